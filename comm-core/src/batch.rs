@@ -1,0 +1,48 @@
+use crate::{Landing, Message};
+
+/// Sends and receives that are posted together, so that none of them waits for another to start.
+#[derive(Debug, Default)]
+#[must_use = "nothing moves until the batch is posted"]
+pub struct Batch {
+    pub(crate) entries: Vec<(usize, Entry)>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Entry {
+    Send { message: Message, buffered: bool },
+    Recv { tag: u64, landing: Option<Landing> },
+}
+
+impl Batch {
+    /// An empty batch.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sends `message` to `peer`.
+    pub fn send(self, peer: usize, message: Message) -> Self {
+        self.with(peer, Entry::Send { message, buffered: true })
+    }
+
+    /// Sends `message` to `peer`, and lets the transport hold it back until its receive is posted.
+    /// That spares the receiver a buffer and a copy.
+    pub fn send_unbuffered(self, peer: usize, message: Message) -> Self {
+        self.with(peer, Entry::Send { message, buffered: false })
+    }
+
+    /// Receives the next message from `peer` into new host memory. It must have this `tag`.
+    pub fn recv(self, peer: usize, tag: u64) -> Self {
+        self.with(peer, Entry::Recv { tag, landing: None })
+    }
+
+    /// Receives the next message from `peer` into `landing`. It must have the landing's tag,
+    /// element type and shape.
+    pub fn recv_into(self, peer: usize, landing: Landing) -> Self {
+        self.with(peer, Entry::Recv { tag: landing.descriptor().tag(), landing: Some(landing) })
+    }
+
+    fn with(mut self, peer: usize, entry: Entry) -> Self {
+        self.entries.push((peer, entry));
+        self
+    }
+}

@@ -1,0 +1,107 @@
+//! The test suite that every backend passes, and tools for testing code that communicates.
+//!
+//! A backend's test file is one call of [`conformance_suite!`](crate::conformance_suite).
+
+pub mod collectives;
+pub mod faults;
+pub mod messages;
+mod unbuffered;
+
+use std::{
+    panic,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+pub use unbuffered::{DeviceMemory, unbuffered_groups};
+
+use crate::{CommResult, Group, Limits};
+
+/// Forms a job of so many ranks under these limits, and returns its groups in rank order.
+pub type Factory = fn(usize, Limits) -> Vec<Group>;
+
+const WATCHDOG: Duration = Duration::from_secs(120);
+
+/// Runs `body` for every rank at once, each on its own thread, and returns the results in order.
+///
+/// # Panics
+///
+/// If a rank panics, or if two minutes pass with no rank finishing.
+pub fn on_each_rank<C: Send + 'static, T: Send + 'static>(
+    ranks: Vec<C>,
+    body: impl Fn(C) -> T + Clone + Send + 'static,
+) -> Vec<T> {
+    let mut results: Vec<Option<T>> = ranks.iter().map(|_| None).collect();
+    let (sender, finished) = mpsc::channel();
+    for (rank, context) in ranks.into_iter().enumerate() {
+        let (sender, body) = (sender.clone(), body.clone());
+        thread::spawn(move || {
+            let outcome = panic::catch_unwind(panic::AssertUnwindSafe(|| body(context)));
+            // Nobody listens if another rank has already failed the test.
+            drop(sender.send((rank, outcome)));
+        });
+    }
+    drop(sender);
+    loop {
+        match finished.recv_timeout(WATCHDOG) {
+            Ok((rank, Ok(result))) => results[rank] = Some(result),
+            Ok((_, Err(payload))) => panic::resume_unwind(payload),
+            Err(RecvTimeoutError::Disconnected) => return results.into_iter().flatten().collect(),
+            Err(RecvTimeoutError::Timeout) => {
+                let hung: Vec<_> = (0..results.len()).filter(|&r| results[r].is_none()).collect();
+                panic!("ranks {hung:?} hang");
+            }
+        }
+    }
+}
+
+/// Runs `body` on every rank, and fails the test if any of them returns an error.
+fn succeed(ranks: Vec<Group>, body: impl Fn(Group) -> CommResult<()> + Clone + Send + 'static) {
+    for (rank, result) in on_each_rank(ranks, body).into_iter().enumerate() {
+        result.unwrap_or_else(|error| panic!("rank {rank} failed: {error}"));
+    }
+}
+
+/// Defines a `#[test]` for every case of the suite, over a [`Factory`].
+///
+/// With `collectives:` before the factory, only for the cases that need no buffering.
+#[macro_export]
+macro_rules! conformance_suite {
+    (collectives: $factory:expr) => {
+        $crate::conformance_suite!(@cases $factory, collectives:
+            a_barrier_holds_every_rank_until_the_last,
+            gathers_keep_rank_order_and_uneven_lengths,
+            all_reduce_gives_every_rank_the_same_bits,
+            reductions_wrap_integers_and_keep_nan,
+            different_collectives_fail_on_every_rank);
+    };
+    (@cases $factory:expr, $module:ident: $($case:ident),*) => {$(
+        #[test]
+        fn $case() {
+            $crate::conformance::$module::$case($factory);
+        }
+    )*};
+    ($factory:expr) => {
+        $crate::conformance_suite!(collectives: $factory);
+        $crate::conformance_suite!(@cases $factory, messages:
+            the_ring_passes_tensors_on,
+            every_dtype_and_shape_travels_bit_for_bit,
+            any_two_ranks_keep_their_order,
+            spans_are_gathered_and_scattered,
+            groups_and_barriers_overtake_a_waiting_message,
+            all_may_send_before_any_receives,
+            senders_wait_past_the_buffering_limit,
+            transfers_progress_while_nobody_waits,
+            a_request_is_a_future);
+        $crate::conformance_suite!(@cases $factory, faults:
+            bad_arguments_are_refused_and_end_nothing,
+            a_wrong_tag_type_or_shape_fails_every_rank,
+            a_panic_reaches_ranks_that_wait_on_others,
+            the_first_error_repeats,
+            a_message_outlives_its_sender,
+            waiting_on_a_rank_that_left_is_an_error,
+            the_rest_go_on_when_ranks_leave,
+            the_deadline_says_who_waits_for_what);
+    };
+}

@@ -1,0 +1,125 @@
+use std::{any::Any, ops::Range};
+
+use crate::{CommError, CommResult, Element};
+
+/// Storage that a message is read from or lands in: host memory, or an opaque region of a device.
+///
+/// A transport that knows a device's type downcasts to it. The size must not change while a
+/// transfer holds the memory.
+pub trait Memory: Any + Send + Sync {
+    /// The size in bytes.
+    fn size(&self) -> usize;
+
+    /// The bytes, if the host can read them.
+    fn host(&self) -> Option<&[u8]> {
+        None
+    }
+
+    /// The bytes, if the host can write them.
+    fn host_mut(&mut self) -> Option<&mut [u8]> {
+        None
+    }
+}
+
+impl<T: Element> Memory for Vec<T> {
+    fn size(&self) -> usize {
+        size_of_val(self.as_slice())
+    }
+
+    fn host(&self) -> Option<&[u8]> {
+        Some(bytemuck::cast_slice(self))
+    }
+
+    fn host_mut(&mut self) -> Option<&mut [u8]> {
+        Some(bytemuck::cast_slice_mut(self))
+    }
+}
+
+/// Byte ranges of one [`Memory`], in rising order, none of them empty or touching another.
+#[derive(Clone, Debug)]
+pub(crate) struct Spans(Vec<Range<usize>>);
+
+impl Spans {
+    pub(crate) fn first(bytes: usize) -> Self {
+        Self((bytes > 0).then_some(0..bytes).into_iter().collect())
+    }
+
+    /// Checks that `ranges` rise, lie within `size` bytes and cover `total` bytes in all.
+    pub(crate) fn new(
+        ranges: impl IntoIterator<Item = Range<usize>>,
+        size: usize,
+        total: usize,
+    ) -> CommResult<Self> {
+        let mut spans: Vec<Range<usize>> = Vec::new();
+        for range in ranges.into_iter().filter(|range| range.start != range.end) {
+            let floor = spans.last().map_or(0, |last| last.end);
+            if range.start < floor || range.end < range.start || range.end > size {
+                return Err(CommError::InvalidConfig(format!(
+                    "the span {range:?} is not within {floor}..{size}: spans must rise, and lie \
+                     in their memory"
+                )));
+            }
+            match spans.last_mut() {
+                Some(last) if last.end == range.start => last.end = range.end,
+                _ => spans.push(range),
+            }
+        }
+        let covered: usize = spans.iter().map(Range::len).sum();
+        if covered != total {
+            return Err(CommError::InvalidConfig(format!(
+                "the spans cover {covered} bytes, but the shape and type give {total}"
+            )));
+        }
+        Ok(Self(spans))
+    }
+
+    pub(crate) fn ranges(&self) -> &[Range<usize>] {
+        &self.0
+    }
+
+    /// Copies these spans of `source` to the `target_spans` of `target`, which cover as many bytes.
+    pub(crate) fn copy(&self, source: &[u8], target_spans: &Self, target: &mut [u8]) {
+        let mut targets = target_spans.0.iter().cloned();
+        let mut room = 0..0;
+        for span in &self.0 {
+            let mut bytes = &source[span.clone()];
+            while !bytes.is_empty() {
+                if room.is_empty() {
+                    let Some(next) = targets.next() else { return };
+                    room = next;
+                }
+                let (head, tail) = bytes.split_at(bytes.len().min(room.len()));
+                target[room.start..][..head.len()].copy_from_slice(head);
+                room.start += head.len();
+                bytes = tail;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn touching_spans_merge_and_empty_ones_vanish() {
+        let spans = Spans::new([0..2, 2..4, 5..5, 6..8], 8, 6).unwrap();
+        assert_eq!(spans.ranges(), [0..4, 6..8]);
+    }
+
+    #[test]
+    fn spans_that_overlap_overrun_or_miscount_are_refused() {
+        assert!(Spans::new([0..4, 3..5], 8, 6).is_err());
+        assert!(Spans::new([0..4, 7..9], 8, 6).is_err());
+        assert!(Spans::new([0..4, 5..6], 8, 6).is_err());
+    }
+
+    #[test]
+    fn bytes_keep_their_order_between_unlike_spans() {
+        let from = Spans::new([0..3, 5..7], 8, 5).unwrap();
+        let to = Spans::new([1..2, 3..6, 7..8], 8, 5).unwrap();
+        let mut target = [0; 8];
+        from.copy(&[1, 2, 3, 4, 5, 6, 7, 8], &to, &mut target);
+        assert_eq!(target, [0, 1, 0, 2, 3, 6, 0, 7]);
+    }
+}

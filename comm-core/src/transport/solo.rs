@@ -1,0 +1,55 @@
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use super::{Inbox, Transfer, Transport};
+use crate::{CommError, Limits};
+
+/// The transport of a job with one rank, which can only talk to itself.
+pub(crate) struct Solo {
+    inbox: Mutex<Inbox>,
+    failure: OnceLock<CommError>,
+}
+
+impl Solo {
+    pub(crate) fn new(limits: &Limits) -> Self {
+        Self { inbox: Mutex::new(Inbox::new(0, limits)), failure: OnceLock::new() }
+    }
+
+    fn inbox(&self) -> MutexGuard<'_, Inbox> {
+        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Transport for Solo {
+    fn name(&self) -> &'static str {
+        "solo"
+    }
+
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn world_size(&self) -> usize {
+        1
+    }
+
+    fn post(&self, batch: Vec<Transfer>) {
+        for transfer in batch {
+            let outcome = match transfer {
+                Transfer::Send(send) => self.inbox().send(0, send),
+                Transfer::Recv(receive) => self.inbox().receive(receive),
+            };
+            if let Some(error) = outcome.err().or_else(|| self.failure()) {
+                self.abort(error);
+            }
+        }
+    }
+
+    fn abort(&self, error: CommError) {
+        self.failure.get_or_init(|| error);
+        self.inbox().clear();
+    }
+
+    fn failure(&self) -> Option<CommError> {
+        self.failure.get().cloned()
+    }
+}

@@ -1,0 +1,124 @@
+//! The wire format of backends that carry a stream of bytes.
+//!
+//! A frame is a fixed header, then one `u64` for each axis of the shape, then the payload as it
+//! lies in memory. All of it is little-endian.
+//!
+//! | Offset | Size | Field |
+//! | --- | --- | --- |
+//! | 0 | 4 | magic number, `COMM` |
+//! | 4 | 2 | [`VERSION`] |
+//! | 6 | 1 | [`Kind`] |
+//! | 7 | 1 | [`ElementType`] |
+//! | 8 | 8 | stream |
+//! | 16 | 8 | tag |
+//! | 24 | 8 | bytes in the payload, which must be what the shape gives |
+//! | 32 | 8 | number of axes, at most [`Descriptor::MAX_AXES`] |
+//!
+//! The first six bytes keep their meaning in every version.
+
+pub mod control;
+
+use crate::{CommError, CommResult, Descriptor, ElementType, transport::Stream};
+
+#[cfg(target_endian = "big")]
+compile_error!("payloads travel as they lie in memory, which must be little-endian");
+
+/// The version of the wire format. Peers with different versions refuse each other.
+pub const VERSION: u16 = 1;
+
+const MAGIC: &[u8; 4] = b"COMM";
+const FIXED: usize = 40;
+
+/// What a frame is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// A [control] message.
+    Control = 0,
+    /// A message with its payload.
+    Eager = 1,
+    /// A message without its payload, to be fetched when there is room for it.
+    Offer = 2,
+    /// A message without its payload, to be fetched when its receive is posted.
+    UnbufferedOffer = 3,
+    /// The payload of an offer, in the order in which they were asked for.
+    Fetched = 4,
+}
+
+/// All of a frame that precedes its payload.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// What the frame is for.
+    pub kind: Kind,
+    /// The stream of the message.
+    pub stream: Stream,
+    /// The tag, element type and shape of the message.
+    pub descriptor: Descriptor,
+}
+
+impl Header {
+    /// The header's bytes.
+    pub fn encode(&self) -> Vec<u8> {
+        let (descriptor, shape) = (&self.descriptor, self.descriptor.shape());
+        let mut bytes = Vec::with_capacity(FIXED + 8 * shape.len());
+        bytes.extend(MAGIC);
+        bytes.extend(VERSION.to_le_bytes());
+        bytes.extend([self.kind as u8, descriptor.element() as u8]);
+        let fixed =
+            [self.stream.0, descriptor.tag(), descriptor.bytes() as u64, shape.len() as u64];
+        for word in fixed.into_iter().chain(shape.iter().map(|&axis| axis as u64)) {
+            bytes.extend(word.to_le_bytes());
+        }
+        bytes
+    }
+
+    /// The header at the start of `bytes` and its length, or `None` if more bytes are needed.
+    ///
+    /// A message of more than `limit` bytes is refused, as is a control message past its own limit.
+    pub fn decode(bytes: &[u8], limit: u64) -> CommResult<Option<(Self, usize)>> {
+        let refuse = |text: String| CommError::Serialization(text);
+        if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
+            return Err(refuse("the peer does not speak this protocol: no magic number".into()));
+        }
+        let Some(&[low, high]) = bytes.get(4..6) else { return Ok(None) };
+        let version = u16::from_le_bytes([low, high]);
+        if version != VERSION {
+            return Err(refuse(format!(
+                "the peer uses wire version {version} and this build uses {VERSION}: run the same \
+                 release on every rank"
+            )));
+        }
+        let (words, _) = bytes.as_chunks::<8>();
+        let [[.., kind, element], stream, tag, size, axes, shape @ ..] = words else {
+            return Ok(None);
+        };
+        let [stream, tag, size, axes] = [stream, tag, size, axes].map(|w| u64::from_le_bytes(*w));
+
+        let kinds = [Kind::Control, Kind::Eager, Kind::Offer, Kind::UnbufferedOffer, Kind::Fetched];
+        let kind = *(kinds.get(usize::from(*kind)))
+            .ok_or_else(|| refuse(format!("a header has the unknown kind {kind}")))?;
+        let element = *(ElementType::ALL.get(usize::from(*element)))
+            .ok_or_else(|| refuse(format!("a header has the unknown element type {element}")))?;
+        let limit = if kind == Kind::Control { control::LIMIT as u64 } else { limit };
+        if size > limit {
+            return Err(refuse(format!("a header claims {size} bytes; the limit is {limit}")));
+        }
+        if axes > Descriptor::MAX_AXES as u64 {
+            let limit = Descriptor::MAX_AXES;
+            return Err(refuse(format!("a header claims {axes} axes; the limit is {limit}")));
+        }
+        let Some(shape) = shape.get(..axes as usize) else { return Ok(None) };
+        let axis = |word: &[u8; 8]| usize::try_from(u64::from_le_bytes(*word));
+        let shape: Vec<usize> = (shape.iter().map(axis).collect::<Result<_, _>>())
+            .map_err(|_| refuse("a header's shape does not fit this machine".into()))?;
+        let length = FIXED + 8 * shape.len();
+        let descriptor = Descriptor::new(element, shape)?.tagged(tag);
+        if descriptor.bytes() as u64 != size {
+            let real = descriptor.bytes();
+            return Err(refuse(format!(
+                "a header claims {size} bytes for {descriptor}, not {real}"
+            )));
+        }
+        Ok(Some((Self { kind, stream: Stream(stream), descriptor }, length)))
+    }
+}

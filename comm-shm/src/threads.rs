@@ -1,0 +1,131 @@
+//! The transport between threads.
+//!
+//! Each rank has a channel of events in front of its inbox. Whoever queues an event also works the
+//! queue off, unless another thread is at it already. So transfers need no thread of their own, and
+//! nobody who posts waits for someone else's copy.
+
+use std::sync::{
+    Arc, Mutex, OnceLock, TryLockError,
+    atomic::{Ordering, fence},
+};
+
+use comm_core::{
+    CommError, Limits,
+    transport::{Inbox, Incoming, Outgoing, Transfer, Transport},
+};
+use crossbeam_channel::{Receiver, Sender};
+
+enum Event {
+    Send { from: usize, send: Outgoing },
+    Receive(Incoming),
+    Left(usize),
+    Failed,
+}
+
+struct Desk {
+    queue: Sender<Event>,
+    events: Receiver<Event>,
+    inbox: Mutex<Inbox>,
+}
+
+struct Job {
+    desks: Vec<Desk>,
+    failure: OnceLock<CommError>,
+}
+
+pub(crate) struct Threads {
+    rank: usize,
+    job: Arc<Job>,
+}
+
+pub(crate) fn connect(ranks: usize, limits: &Limits) -> impl Iterator<Item = Threads> + use<> {
+    let desk = |rank| {
+        let (queue, events) = crossbeam_channel::unbounded();
+        Desk { queue, events, inbox: Mutex::new(Inbox::new(rank, limits)) }
+    };
+    let job = Arc::new(Job { desks: (0..ranks).map(desk).collect(), failure: OnceLock::new() });
+    (0..ranks).map(move |rank| Threads { rank, job: job.clone() })
+}
+
+impl Job {
+    fn tell(&self, rank: usize, event: Event) {
+        let desk = &self.desks[rank];
+        // The desk holds the receiver, so the channel is open.
+        desk.queue.send(event).ok();
+        loop {
+            // Pairs with itself in the thread that holds the lock: either this thread sees the lock
+            // free, or that one sees the event once it has let go.
+            fence(Ordering::SeqCst);
+            if desk.events.is_empty() {
+                return;
+            }
+            let mut inbox = match desk.inbox.try_lock() {
+                Ok(inbox) => inbox,
+                Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+                Err(TryLockError::WouldBlock) => return,
+            };
+            desk.events.try_iter().for_each(|event| self.handle(&mut inbox, event));
+        }
+    }
+
+    fn handle(&self, inbox: &mut Inbox, event: Event) {
+        if self.failure.get().is_some() {
+            return inbox.clear();
+        }
+        let outcome = match event {
+            Event::Send { from, send } => inbox.send(from, send),
+            Event::Receive(receive) => inbox.receive(receive),
+            Event::Left(peer) => inbox.left(peer),
+            Event::Failed => Ok(()),
+        };
+        outcome.unwrap_or_else(|error| self.fail(error));
+    }
+
+    fn fail(&self, error: CommError) {
+        if self.failure.set(error).is_ok() {
+            (0..self.desks.len()).for_each(|rank| self.tell(rank, Event::Failed));
+        }
+    }
+}
+
+impl Transport for Threads {
+    fn name(&self) -> &'static str {
+        "threads"
+    }
+
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.job.desks.len()
+    }
+
+    fn post(&self, batch: Vec<Transfer>) {
+        let from = self.rank;
+        for transfer in batch {
+            match transfer {
+                Transfer::Send(send) => self.job.tell(send.peer, Event::Send { from, send }),
+                Transfer::Recv(receive) => self.job.tell(self.rank, Event::Receive(receive)),
+            }
+        }
+    }
+
+    fn abort(&self, error: CommError) {
+        self.job.fail(error);
+    }
+
+    fn failure(&self) -> Option<CommError> {
+        self.job.failure.get().cloned()
+    }
+
+    fn shares_host(&self, _: usize) -> bool {
+        true
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        (0..self.world_size()).for_each(|rank| self.job.tell(rank, Event::Left(self.rank)));
+    }
+}

@@ -1,0 +1,36 @@
+//! The conformance suite, and what is special to threads.
+#![cfg(test)]
+
+use comm_core::{Batch, CommError, Communicator, Group, Limits, Message, TensorData};
+use comm_shm::SharedMemoryGroup;
+
+fn groups(ranks: usize, limits: Limits) -> Vec<Group> {
+    let comms = SharedMemoryGroup::with_limits(ranks, limits).unwrap().into_comms();
+    comms.iter().map(|comm| comm.group().clone()).collect()
+}
+
+comm_core::conformance_suite!(groups);
+
+#[test]
+fn a_payload_that_is_handed_over_is_not_copied() {
+    let comms = groups(2, Limits::default());
+
+    let tensor = TensorData::new(vec![1.0f32; 1000], [10, 100]);
+    let address = tensor.as_bytes().as_ptr();
+    comms[0].isend(1, tensor).wait().unwrap();
+    assert_eq!(comms[1].recv().unwrap().as_bytes().as_ptr(), address);
+
+    let values = vec![1u16; 1000];
+    let address = values.as_ptr();
+    let request = comms[1].post(Batch::new().recv(0, 0));
+    comms[0].post(Batch::new().send(1, Message::from_vec(values))).wait().unwrap();
+    let received: Vec<u16> = request.wait().unwrap().remove(0).into_vec().unwrap();
+    assert_eq!(received.as_ptr(), address);
+}
+
+#[test]
+fn a_group_of_no_ranks_or_too_many_is_refused() {
+    for ranks in [0, usize::MAX] {
+        assert!(matches!(SharedMemoryGroup::new(ranks), Err(CommError::InvalidConfig(_))));
+    }
+}

@@ -1,0 +1,112 @@
+use std::{net::TcpListener, thread, time::Duration};
+
+use comm_core::{Cause, CommError, CommResult, Group, Limits};
+
+use crate::{
+    Launch, TcpComm, address,
+    rendezvous::{self, Seat},
+    transport::Tcp,
+};
+
+/// The most ranks in a job; their addresses fit in one control message.
+const MAX_RANKS: usize = 65_536;
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// Settings for a job over TCP, and the ways to form one. Each returns when all ranks are there.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct TcpBuilder {
+    timeout: Duration,
+    limits: Limits,
+}
+
+impl Default for TcpBuilder {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(60), limits: Limits::default() }
+    }
+}
+
+impl TcpBuilder {
+    /// The longest wait for the job to form, or for a peer that shows no sign of life. A peer that
+    /// is busy still shows them. From 10 ms to a year; the default is 60 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// The bounds on buffering, message size and waiting.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
+    }
+
+    /// Joins as `rank`, given one `host:port` per rank. It listens on its own entry, which must be
+    /// an address that the others can reach. Every port but rank 0's may be 0, for any free one.
+    pub fn connect(self, addresses: &[String], rank: usize) -> CommResult<TcpComm> {
+        let seat = self.seat(rank, addresses.len())?;
+        addresses.iter().try_for_each(|address| address::check(address))?;
+        self.form(seat, Some(address::listen(&addresses[rank])?), &addresses[0])
+    }
+
+    /// Joins a job of which only rank 0's address is known.
+    pub fn join(self, launch: &Launch) -> CommResult<TcpComm> {
+        let seat = self.seat(launch.rank, launch.world_size)?;
+        address::check(&launch.root)?;
+        let listener = (seat.rank == 0).then(|| address::listen(&launch.root)).transpose()?;
+        self.form(seat, listener, &launch.root)
+    }
+
+    /// Is rank 0, on a listener that is already bound. The others [`join`](Self::join) its address.
+    pub fn host(self, listener: TcpListener, world_size: usize) -> CommResult<TcpComm> {
+        self.form(self.seat(0, world_size)?, Some(listener), "")
+    }
+
+    /// Forms a whole job within this process, on loopback, and returns its ranks in order.
+    pub fn loopback(self, world_size: usize) -> CommResult<Vec<TcpComm>> {
+        self.seat(0, world_size).map(drop)?;
+        let listener = address::listen("127.0.0.1:0")?;
+        let root = address::of(&listener)?.to_string();
+        let mut listener = Some(listener);
+        let failed = |peer, why: String| CommError::ConnectionFailed {
+            peer: Some(peer),
+            address: root.clone(),
+            source: Cause::new(why),
+        };
+        thread::scope(|scope| {
+            let start = |rank| {
+                let (this, root, listener) = (&self, &root, listener.take());
+                let form = move || this.form(this.seat(rank, world_size)?, listener, root);
+                (rank, thread::Builder::new().spawn_scoped(scope, form))
+            };
+            let threads: Vec<_> = (0..world_size).map(start).collect();
+            (threads.into_iter())
+                .map(|(rank, thread)| {
+                    let thread = thread.map_err(|error| failed(rank, error.to_string()))?;
+                    thread.join().map_err(|_| failed(rank, "its thread panicked".into()))?
+                })
+                .collect()
+        })
+    }
+
+    fn seat(&self, rank: usize, world_size: usize) -> CommResult<Seat> {
+        let timeout = self.timeout;
+        let problem = if !(1..=MAX_RANKS).contains(&world_size) {
+            format!("a job has 1 to {MAX_RANKS} ranks, not {world_size}")
+        } else if rank >= world_size {
+            format!("there is no rank {rank} in a job of {world_size}: ranks count from 0")
+        } else if !(Duration::from_millis(10)..=MAX_TIMEOUT).contains(&timeout) {
+            format!("the timeout must be from 10 ms to a year, not {timeout:?}")
+        } else {
+            return Ok(Seat { rank, world_size, timeout });
+        };
+        Err(CommError::InvalidConfig(problem))
+    }
+
+    fn form(&self, seat: Seat, listener: Option<TcpListener>, root: &str) -> CommResult<TcpComm> {
+        let formed = match listener {
+            Some(listener) if seat.rank == 0 => rendezvous::host(seat, listener),
+            listener => rendezvous::join(seat, listener, root),
+        }?;
+        Ok(TcpComm { group: Group::new(Tcp::start(formed, self.limits)?, self.limits) })
+    }
+}

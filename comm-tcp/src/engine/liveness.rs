@@ -1,0 +1,192 @@
+//! Who is still in the job: heartbeats, departures and aborts.
+//!
+//! A rank watches the first rank still present at or after 1, 2, 4, ... places on. News floods these
+//! links, so it reaches everyone in a logarithmic number of hops whichever ranks have left.
+
+use std::{
+    io::ErrorKind,
+    time::{Duration, Instant},
+};
+
+use comm_core::{Cause, CommError, CommResult};
+
+use super::{
+    Engine, Key,
+    channel::{Channel, Role},
+};
+use crate::{address::cannot_reach, protocol::Control};
+
+/// A rank that fails or leaves closes its links. So a broken link waits this long for the flood to
+/// explain it, before its peer is blamed.
+const GRACE: Duration = Duration::from_millis(250);
+/// How long a failed rank stays to pass the error on.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub(super) enum Phase {
+    Running,
+    /// Leaving: waits for the receivers to confirm that they have its data.
+    Flushing,
+    /// Has said `Left` or `Abort` on every link, and waits for the peers to close them.
+    Ended(Control),
+}
+
+impl Engine {
+    pub(super) fn heartbeat(&self) -> Duration {
+        (self.roster.timeout / 4).clamp(Duration::from_millis(2), Duration::from_secs(1))
+    }
+
+    /// The longest sleep between turns.
+    pub(super) fn tick(&self) -> Duration {
+        let deciding = self.channels.values().any(|channel| channel.broken.is_some());
+        (self.heartbeat() / 2).min(if deciding { GRACE / 8 } else { Duration::MAX })
+    }
+
+    /// Time for which this process was itself stopped, as by Ctrl-Z, is not held against its peers.
+    pub(super) fn excuse_own_pause(&mut self, pause: Duration) {
+        if pause > self.seat.timeout / 2 {
+            let links = self.channels.values_mut().filter_map(Channel::live);
+            links.for_each(|link| link.last_heard = Instant::now());
+        }
+    }
+
+    pub(super) fn watch_neighbours(&mut self) {
+        let (rank, ranks) = (self.seat.rank, self.seat.world_size);
+        for distance in std::iter::successors(Some(1), |d| Some(d * 2)).take_while(|&d| d < ranks) {
+            let mut onwards = (distance..ranks).map(|places| (rank + places) % ranks);
+            let Some(peer) = onwards.find(|peer| !self.departed.contains(peer)) else { return };
+            if !self.channels.contains_key(&(peer, Role::Watching)) {
+                let news = Control::Left(self.departed.iter().copied().collect());
+                self.channel((peer, Role::Watching)).say(&news);
+            }
+        }
+    }
+
+    /// Tells a peer that has just dialled what it has missed.
+    pub(super) fn brief(&self, role: Role, channel: &mut Channel) {
+        if role.is_liveness() {
+            channel.say(&Control::Left(self.departed.iter().copied().collect()));
+        }
+        if let Phase::Ended(farewell) = &self.phase {
+            channel.say(farewell);
+        }
+    }
+
+    /// Judges a link that is broken or silent.
+    pub(super) fn examine(&mut self, key @ (peer, role): Key) -> CommResult<()> {
+        let allowed = self.seat.timeout.saturating_sub(self.tick());
+        let Some(channel) = self.channels.get_mut(&key) else { return Ok(()) };
+        let silence = channel.live().map_or(Duration::ZERO, |link| link.last_heard.elapsed());
+        if silence < allowed && channel.broken.is_none() {
+            return Ok(());
+        }
+        if !matches!(self.phase, Phase::Running) {
+            self.channels.remove(&key);
+            return Ok(());
+        }
+
+        let (rank, address, open) = (self.seat.rank, self.roster.addresses[peer], channel.open);
+        if channel.broken.is_none() {
+            let seconds = silence.as_secs_f64();
+            let detail =
+                format!("rank {peer} ({address}) stopped answering rank {rank} {seconds:.1} s ago");
+            // It would not confirm the abort either.
+            channel.broken = Some((Instant::now(), ErrorKind::TimedOut.into()));
+            return Err(CommError::Timeout { peer, detail });
+        }
+        // An open liveness link would have carried the explanation itself.
+        let certain = open && role.is_liveness();
+        let due = |(since, _): &mut (Instant, _)| certain || since.elapsed() >= GRACE;
+        let Some((_, error)) = channel.broken.take_if(due) else { return Ok(()) };
+
+        use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+        let hung_up = matches!(
+            error.kind(),
+            BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof
+        );
+        Err(match role {
+            // Every rank listens from before the job forms until it is gone.
+            Role::Watching if !open && hung_up => return self.depart(peer),
+            _ if !open => cannot_reach(peer, address, error),
+            _ if hung_up => {
+                let detail =
+                    format!("({address}) died: its link to rank {rank} closed unannounced");
+                CommError::Disconnected { peer, detail }
+            }
+            Role::Sending => CommError::SendFailed { peer, source: Cause::new(error) },
+            _ => CommError::RecvFailed { peer, source: Cause::new(error) },
+        })
+    }
+
+    /// Takes the news that `peer` has left, and passes it on.
+    pub(super) fn depart(&mut self, peer: usize) -> CommResult<()> {
+        if peer >= self.seat.world_size || peer == self.seat.rank || !self.departed.insert(peer) {
+            return Ok(());
+        }
+        let running = matches!(self.phase, Phase::Running);
+        if running && self.channels.get(&(peer, Role::Sending)).is_some_and(Channel::holds_a_send) {
+            self.fail(self.left_before_receiving(peer));
+        }
+        self.channels.retain(|key, _| key.0 != peer);
+        for (_, channel) in self.channels.iter_mut().filter(|(key, _)| key.1.is_liveness()) {
+            channel.say(&Control::Left(vec![peer]));
+        }
+        if matches!(self.phase, Phase::Running) {
+            self.watch_neighbours();
+        }
+        self.inbound.close(peer)
+    }
+
+    pub(super) fn left_before_receiving(&self, peer: usize) -> CommError {
+        let detail = format!("left before it received a message from rank {}", self.seat.rank);
+        CommError::Disconnected { peer, detail }
+    }
+
+    pub(super) fn fail(&mut self, error: CommError) {
+        if !matches!(self.phase, Phase::Ended(_)) {
+            let error = self.failure.get_or_init(|| error).clone();
+            tracing::debug!(rank = self.seat.rank, %error, "the job failed");
+            self.end(Control::Abort(error));
+        }
+    }
+
+    pub(super) fn leave(&mut self) {
+        self.leaving_since = Some(Instant::now());
+        if matches!(self.phase, Phase::Running) {
+            self.phase = Phase::Flushing;
+            let heartbeat = self.heartbeat();
+            for (_, channel) in self.channels.iter_mut().filter(|(key, _)| key.1 == Role::Sending) {
+                channel.speak(heartbeat);
+                channel.say(&Control::End);
+            }
+        }
+    }
+
+    fn end(&mut self, farewell: Control) {
+        self.channels.retain(|key, _| key.1 != Role::Sending && key.0 != self.seat.rank);
+        self.channels.values_mut().for_each(|channel| channel.say(&farewell));
+        self.inbound.clear();
+        self.linked = None;
+        self.phase = Phase::Ended(farewell);
+    }
+
+    pub(super) fn advance_phase(&mut self) {
+        let of = |role| self.channels.iter().filter(move |(key, _)| key.1 == role);
+        if self.linked.is_some() && of(Role::Watching).all(|(_, channel)| channel.open) {
+            self.linked.take().map(|linked| linked.send(()));
+        }
+        if matches!(self.phase, Phase::Flushing) && of(Role::Sending).next().is_none() {
+            self.end(Control::Left(vec![self.seat.rank]));
+        }
+    }
+
+    /// Whether the thread may end: the peers have hung up, or have had long enough to.
+    pub(super) fn has_left(&self) -> bool {
+        let (ended, patience) = match self.phase {
+            Phase::Ended(Control::Abort(_)) => (true, LINGER.min(self.seat.timeout)),
+            Phase::Ended(_) => (true, self.seat.timeout),
+            Phase::Running | Phase::Flushing => (false, self.seat.timeout),
+        };
+        let hung_up = ended && self.channels.is_empty();
+        self.leaving_since.is_some_and(|since| hung_up || since.elapsed() >= patience)
+    }
+}

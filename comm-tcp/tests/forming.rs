@@ -1,0 +1,143 @@
+//! What happens while a job forms.
+#![cfg(test)]
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    thread,
+    time::{Duration, Instant},
+};
+
+use comm_core::{CommError, CommResult, Communicator, TensorData, conformance::on_each_rank};
+use comm_tcp::{Launch, TcpComm};
+
+const LONG: Duration = Duration::from_secs(60);
+
+fn listener() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    (listener, address)
+}
+
+/// Starts rank 0 of `world_size` and a process for each `(rank, world size, timeout)`.
+fn form(
+    (listener, root): (TcpListener, String),
+    (world_size, timeout): (usize, Duration),
+    guests: &[(usize, usize, Duration)],
+) -> Vec<CommResult<()>> {
+    let guests = guests.iter().map(|&(rank, size, timeout)| (None, rank, size, timeout));
+    let all = [(Some(listener), 0, world_size, timeout)].into_iter().chain(guests).collect();
+    on_each_rank(all, move |(listener, rank, size, timeout)| {
+        let builder = TcpComm::builder().timeout(timeout);
+        match listener {
+            Some(listener) => builder.host(listener, size),
+            None => builder.join(&Launch::new(rank, size, &root)),
+        }?
+        .barrier()
+    })
+}
+
+fn texts(results: Vec<CommResult<()>>) -> Vec<String> {
+    results.into_iter().map(|result| result.unwrap_err().to_string()).collect()
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn ranks_start_in_any_order_and_a_restart_binds_at_once() {
+    // No other test uses this loopback address, so the ports stay free once they are let go.
+    let free = [(); 3].map(|()| TcpListener::bind("127.0.0.77:0").unwrap());
+    let addresses = free.map(|listener| listener.local_addr().unwrap().to_string()).to_vec();
+    for delays in [[200, 100, 0], [0, 200, 100]] {
+        let addresses = addresses.clone();
+        let received = on_each_rank(vec![0, 1, 2], move |rank| {
+            thread::sleep(Duration::from_millis(delays[rank]));
+            let comm = TcpComm::connect(addresses.clone(), rank).unwrap();
+            comm.send_recv(&TensorData::from([rank as i32])).unwrap()
+        });
+        assert_eq!(received, [2, 0, 1].map(|rank| TensorData::from([rank])));
+    }
+}
+
+#[test]
+fn every_rank_lists_the_missing_whoever_times_out_first() {
+    let short = Duration::from_secs(1);
+    for (at_root, at_guest) in [(short, LONG), (LONG, short)] {
+        let results = form(listener(), (5, at_root), &[(1, 5, at_guest), (3, 5, LONG)]);
+        assert_eq!(texts(results), ["2 of 5 ranks did not join within 1 s: [2, 4]"; 3]);
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_missing_rank_0_is_named_with_its_address() {
+    let root = TcpListener::bind("127.0.0.78:0").unwrap().local_addr().unwrap().to_string();
+    let builder = TcpComm::builder().timeout(Duration::from_millis(100));
+    let error = builder.join(&Launch::new(1, 2, &root)).unwrap_err().to_string();
+    assert!(error.starts_with(&format!("cannot connect to rank 0 at {root}")), "{error}");
+}
+
+#[test]
+fn a_duplicate_rank_or_another_world_size_fails_at_once() {
+    let start = Instant::now();
+    let results = form(listener(), (3, LONG), &[(1, 3, LONG), (1, 3, LONG)]);
+    assert_eq!(texts(results), ["two processes claim rank 1"; 3]);
+    let results = form(listener(), (3, LONG), &[(1, 4, LONG)]);
+    let sizes = "rank 0 expected a world size of 3, but rank 1 gave a world size of 4";
+    assert_eq!(texts(results), [sizes; 2]);
+    assert!(start.elapsed() < LONG);
+}
+
+#[test]
+fn a_port_in_use_is_named() {
+    let (_holder, address) = listener();
+    let error = TcpComm::connect(vec![address.clone()], 0).unwrap_err().to_string();
+    assert!(error.starts_with(&format!("cannot listen on {address}")), "{error}");
+}
+
+#[test]
+fn bad_settings_are_refused_before_anything_is_opened() {
+    let local = || "127.0.0.1:0".to_string();
+    let attempts = [
+        TcpComm::connect(vec![], 0),
+        TcpComm::connect(vec![local()], 1),
+        TcpComm::connect(vec![local(), "no-port".into()], 0),
+        TcpComm::connect(vec![local(), "localhost:70000".into()], 0),
+        TcpComm::builder().timeout(Duration::ZERO).connect(&[local()], 0),
+        TcpComm::builder().timeout(Duration::MAX).connect(&[local()], 0),
+    ];
+    for attempt in attempts {
+        assert!(matches!(attempt, Err(CommError::InvalidConfig(_))), "{attempt:?}");
+    }
+}
+
+#[test]
+fn strangers_delay_nobody_and_another_version_is_told_why() {
+    let (listener, root) = listener();
+    let stranger = |words: &[u8]| {
+        let mut stream = TcpStream::connect(&root).unwrap();
+        stream.set_read_timeout(Some(LONG)).unwrap();
+        stream.write_all(words).unwrap();
+        stream
+    };
+    let _others = [stranger(b""), stranger(b"CO"), stranger(b"GET /health HTTP/1.1\r\n\r\n")];
+    let mut newer = stranger(b"COMM\x02\x00");
+
+    let results = form((listener, root), (2, LONG), &[(1, 2, LONG)]);
+    assert!(results.iter().all(Result::is_ok), "{results:?}");
+    let mut reply = Vec::new();
+    newer.read_to_end(&mut reply).unwrap();
+    assert!(String::from_utf8_lossy(&reply).contains("wire version 2 and this build uses 1"));
+}
+
+#[test]
+fn a_root_with_another_version_is_refused() {
+    let (listener, root) = listener();
+    let answer = thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        stream.write_all(b"COMM\x09\x00").unwrap();
+        stream
+    });
+    let error = TcpComm::builder().join(&Launch::new(1, 2, root)).unwrap_err().to_string();
+    assert!(error.contains("wire version 9 and this build uses 1"), "{error}");
+    answer.join().unwrap();
+}
