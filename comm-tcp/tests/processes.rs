@@ -1,7 +1,8 @@
 //! Faults that need a real process: one that is killed, frozen, or exits.
 //!
 //! The test binary starts itself as that process. The other ranks are threads of the test.
-#![cfg(all(test, unix))]
+#![cfg(test)]
+#![cfg(unix)]
 
 use std::{
     env,

@@ -1,0 +1,125 @@
+//! Arrays of floats whose dtype is known only at run time.
+
+use std::fmt;
+
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use clap::ValueEnum;
+use half::{bf16, f16};
+
+use crate::failure::{Failure, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Float {
+    F32,
+    F16,
+    #[value(name = "bf16")]
+    BF16,
+    /// In files only.
+    #[value(skip)]
+    F64,
+}
+
+impl Float {
+    pub(crate) fn burn(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::F16 => DType::F16,
+            Self::BF16 => DType::BF16,
+            Self::F64 => DType::F64,
+        }
+    }
+
+    pub(crate) fn size(self) -> usize {
+        self.burn().size()
+    }
+
+    /// The dtype in which the library is given data of this one.
+    pub(crate) fn computed(self) -> Self {
+        if self == Self::F64 { Self::F32 } else { self }
+    }
+
+    /// The most that rounding to this dtype changes a value of this magnitude.
+    pub(crate) fn rounding(self, magnitude: f64) -> f64 {
+        let (epsilon, smallest) = match self.computed() {
+            Self::F16 => (f16::EPSILON.to_f64(), f16::MIN_POSITIVE.to_f64()),
+            Self::BF16 => (bf16::EPSILON.to_f64(), bf16::MIN_POSITIVE.to_f64()),
+            _ => (f32::EPSILON.into(), f32::MIN_POSITIVE.into()),
+        };
+        epsilon / 2.0 * magnitude.max(smallest)
+    }
+
+    pub(crate) fn decode(self, bytes: &[u8]) -> impl Iterator<Item = f64> {
+        use bytemuck::pod_read_unaligned as read;
+        bytes.chunks_exact(self.size()).map(move |bytes| match self {
+            Self::F32 => read::<f32>(bytes).into(),
+            Self::F16 => read::<f16>(bytes).into(),
+            Self::BF16 => read::<bf16>(bytes).into(),
+            Self::F64 => read(bytes),
+        })
+    }
+
+    pub(crate) fn encode(self, values: impl Iterator<Item = f64>, bytes: &mut [u8]) {
+        for (value, bytes) in values.zip(bytes.chunks_exact_mut(self.size())) {
+            match self {
+                Self::F32 => bytes.copy_from_slice(&(value as f32).to_le_bytes()),
+                Self::F16 => bytes.copy_from_slice(&f16::from_f32(value as f32).to_le_bytes()),
+                Self::BF16 => bytes.copy_from_slice(&bf16::from_f32(value as f32).to_le_bytes()),
+                Self::F64 => bytes.copy_from_slice(&value.to_le_bytes()),
+            }
+        }
+    }
+}
+
+impl fmt::Display for Float {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.burn().name())
+    }
+}
+
+/// `[batch, heads, tokens, columns]`, dense.
+pub(crate) struct Array {
+    pub(crate) dtype: Float,
+    pub(crate) shape: [usize; 4],
+    pub(crate) bytes: Vec<u8>,
+}
+
+impl Array {
+    pub(crate) fn zeros(dtype: Float, shape: [usize; 4]) -> Result<Self> {
+        let size = shape.iter().try_fold(dtype.size(), |size, &axis| size.checked_mul(axis));
+        let bytes = size.and_then(|size| bytemuck::try_zeroed_vec(size).ok());
+        let failure = || Failure::other(format!("there is no memory for {dtype} {shape:?}"));
+        Ok(Self { dtype, shape, bytes: bytes.ok_or_else(failure)? })
+    }
+
+    /// Axes that the tensor lacks, at the end, have length 1.
+    pub(crate) fn from_tensor<const D: usize>(tensor: Tensor<D>, dtype: Float) -> Self {
+        let shape = std::array::from_fn(|axis| tensor.dims().get(axis).copied().unwrap_or(1));
+        Self { dtype, shape, bytes: tensor.into_data().as_bytes().to_vec() }
+    }
+
+    pub(crate) fn into_tensor(self) -> Tensor<4> {
+        let data = TensorData::from_bytes_vec(self.bytes, self.shape, self.dtype.burn());
+        Tensor::from_data(data, (&Device::flex(), self.dtype.burn()))
+    }
+
+    pub(crate) fn row_bytes(&self) -> usize {
+        self.shape[3] * self.dtype.size()
+    }
+
+    fn row_start(&self, [entry, head, token]: [usize; 3]) -> usize {
+        ((entry * self.shape[1] + head) * self.shape[2] + token) * self.row_bytes()
+    }
+
+    pub(crate) fn row(&self, index: [usize; 3]) -> &[u8] {
+        &self.bytes[self.row_start(index)..][..self.row_bytes()]
+    }
+
+    pub(crate) fn row_mut(&mut self, index: [usize; 3]) -> &mut [u8] {
+        let (start, len) = (self.row_start(index), self.row_bytes());
+        &mut self.bytes[start..][..len]
+    }
+
+    pub(crate) fn values(&self, index: [usize; 3]) -> impl Iterator<Item = f64> {
+        self.dtype.decode(self.row(index))
+    }
+}

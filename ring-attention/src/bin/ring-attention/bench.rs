@@ -1,0 +1,152 @@
+//! `ring-attention bench`.
+
+use std::time::Instant;
+
+use ring_attention::{
+    Dimensions, RingAttention,
+    comm_core::{Collectives, Communicator, Reduction},
+};
+use serde_json::json;
+
+use crate::{
+    array::Array,
+    check::{Results, check},
+    failure::Result,
+    flags::BenchFlags,
+    problem::{Masks, Operand, Problem, Selection, Source, placement},
+    progress, ranks,
+};
+
+pub(crate) fn bench(flags: &BenchFlags) -> Result<()> {
+    let problem = problem(flags)?;
+    ranks::run(&flags.ranks, |ring| {
+        let report = bench_rank(ring, flags, &problem)?;
+        if ring.rank() == 0 { crate::print(&report) } else { Ok(()) }
+    })
+}
+
+fn problem(flags: &BenchFlags) -> Result<Problem> {
+    let ends = |lengths: &Vec<usize>| {
+        let add = |end: &mut usize, &length| {
+            *end = end.saturating_add(length);
+            Some(*end)
+        };
+        [0].iter().chain(lengths).scan(0, add).collect::<Vec<_>>()
+    };
+    let listed = flags.document_lengths.as_ref().map(ends);
+    let keys =
+        flags.tokens.or(listed.as_ref().and_then(|ends| ends.last().copied())).unwrap_or(4096);
+    let queries = flags.queries.unwrap_or(keys);
+    let even = |tokens: usize| {
+        let count = flags.documents? as u128;
+        Some((0..=count).map(|number| (number * tokens as u128 / count) as usize).collect())
+    };
+    let masks = Masks {
+        cu_seqlens: listed.or(even(queries)),
+        cu_seqlens_k: even(keys),
+        ..Masks::default()
+    };
+
+    let kv = [flags.batch, flags.kv_heads.unwrap_or(flags.heads), keys, flags.head_dim];
+    let dims = Dimensions::new([flags.batch, flags.heads, queries, flags.head_dim], kv, kv)?;
+    Problem::new(dims, flags.dtype, &flags.job, masks)
+}
+
+fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Result<String> {
+    let (dims, source, scores) = (&problem.dims, Random(problem), problem.scores());
+    let attention = ring.prepare(problem.sequence())?;
+    let pairs = attention.pairs(dims.batch).saturating_mul(dims.heads as u64);
+
+    let mut times = Vec::new();
+    let (mut bytes_sent, mut wait) = (0, 0.0f64);
+    let calls = flags.repeat + 1;
+    let (verdict, rss) =
+        progress::show(ring, pairs.saturating_mul(calls as u64), || -> Result<_> {
+            let [q, k, v] = problem.load(&source, &attention)?;
+            let call = || attention.forward_with(q.clone(), k.clone(), v.clone(), &scores);
+            let mut output = call()?;
+            for _ in 0..flags.repeat {
+                drop(output);
+                ring.barrier()?;
+                let (before, start) = (ring.stats(), Instant::now());
+                output = call()?;
+                ring.barrier()?;
+                times.push(start.elapsed().as_secs_f64());
+                bytes_sent = ring.stats().bytes_sent - before.bytes_sent;
+                wait = wait.max((ring.stats().wait - before.wait).as_secs_f64());
+            }
+            let rss = peak_rss();
+            // Threads share a process, whose peak none of them may raise before all have read it.
+            ring.barrier()?;
+            Ok((check(ring, problem, &source, &Results::new(output, problem, &attention))?, rss))
+        })?;
+
+    let (mut sums, mut maxima) = ([pairs, bytes_sent], [wait, rss.unwrap_or(0) as f64]);
+    ring.all_reduce(&mut sums, Reduction::Sum)?;
+    ring.all_reduce(&mut maxima, Reduction::Max)?;
+    let ([pairs, bytes_sent], [wait, most_rss]) = (sums, maxima);
+    times.sort_by(f64::total_cmp);
+    let seconds = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0;
+    let flops = pairs.saturating_mul(2 * (dims.head_dim + dims.value_dim) as u64);
+
+    if flags.json {
+        let report = json!({
+            "seconds": seconds,
+            "flops": flops,
+            "max_error": verdict.error,
+            "peak_rss_bytes": rss.map(|_| most_rss as u64),
+            "bytes_sent": bytes_sent,
+            "wait_seconds": wait,
+            "kernel": ring.kernel(),
+            "backend": ring.group().backend(),
+            "layout": attention.layout().to_string(),
+            "strategy": "ring",
+            "ranks": ring.world_size(),
+            "threads": ring.threads(),
+        });
+        return Ok(report.to_string());
+    }
+    let (mib, rate) = (f64::from(1 << 20), flops as f64 / seconds / 1e9);
+    let mut report = vec![
+        format!("job     {}", problem.describe()),
+        format!("ran     {}", placement(ring, &attention)),
+        format!("took    {seconds:.4} s, the median of {}: {rate:.1} GFLOP/s", flags.repeat),
+        format!("sent    {:.1} MiB; a rank waited {wait:.4} s at most", bytes_sent as f64 / mib),
+        format!("error   {:.2e} at most, in {} rows against f64", verdict.error, verdict.rows),
+    ];
+    report.extend(rss.map(|_| format!("memory  {:.0} MiB in the largest process", most_rss / mib)));
+    Ok(report.join("\n"))
+}
+
+/// The most memory that this process has held, where the system tells.
+fn peak_rss() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+}
+
+/// Uniform values of variance 1, each a function of the seed and of its place. So a rank can make
+/// any row, and the job is the same however it is split.
+struct Random<'a>(&'a Problem);
+
+impl Source for Random<'_> {
+    fn rows(&self, operand: Operand, selection: &Selection) -> Result<Array> {
+        let mix = |state: u64, word: usize| {
+            let x =
+                (state ^ state >> 32).wrapping_add(word as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            (x ^ x >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9)
+        };
+        let mut array = self.0.zeros(operand, selection)?;
+        let (dtype, [_, heads, tokens, _], row_bytes) =
+            (array.dtype, array.shape, array.row_bytes());
+        for (number, row) in array.bytes.chunks_exact_mut(row_bytes).enumerate() {
+            let entry = selection.entries.start + number / tokens / heads;
+            let head = selection.heads.start + number / tokens % heads;
+            let place = [operand as usize + 1, entry, head, selection.tokens[number % tokens]];
+            let key = place.into_iter().fold(self.0.flags.seed, mix);
+            let unit = |column| f64::from((mix(key, column) >> 32) as i32) / 2f64.powi(31);
+            dtype.encode((0..).map(|column| unit(column) * 3f64.sqrt()), row);
+        }
+        Ok(array)
+    }
+}

@@ -1,0 +1,142 @@
+//! The tensors of a file by their proper names, and their bytes.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, BufReader, Read},
+    path::{Path, PathBuf},
+};
+
+use safetensors::Dtype;
+
+use super::header::{self, unreadable};
+use crate::{
+    array::Float,
+    failure::{Failure, Result, require},
+};
+
+const NAMES: [&str; 8] =
+    ["q", "k", "v", "cu_seqlens", "cu_seqlens_k", "key_lengths", "query_offset", "key_ranges"];
+const ALIASES: [(&str, &str); 3] = [("query", "q"), ("key", "k"), ("value", "v")];
+
+pub(super) struct Stored {
+    /// As the file spells it.
+    pub(super) name: String,
+    pub(super) shape: Vec<usize>,
+    dtype: Dtype,
+    start: u64,
+    bytes: usize,
+}
+
+impl Stored {
+    fn wrong_dtype(&self, expected: &str) -> Failure {
+        let (name, dtype) = (&self.name, self.dtype.to_string().to_lowercase());
+        Failure::input(format!("{name} is {dtype}, but must be {expected}"))
+    }
+
+    pub(super) fn float(&self) -> Result<Float> {
+        match self.dtype {
+            Dtype::F32 => Ok(Float::F32),
+            Dtype::F16 => Ok(Float::F16),
+            Dtype::BF16 => Ok(Float::BF16),
+            Dtype::F64 => Ok(Float::F64),
+            _ => Err(self.wrong_dtype("f32, f16, bf16 or f64")),
+        }
+    }
+}
+
+pub(super) struct Store {
+    path: PathBuf,
+    tensors: BTreeMap<&'static str, Stored>,
+}
+
+impl Store {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let (contents, data) = header::read(path)?;
+        let mut tensors = BTreeMap::new();
+        for (name, info) in contents.tensors().into_iter().collect::<BTreeMap<_, _>>() {
+            let mut spellings = NAMES.map(|name| (name, name)).into_iter().chain(ALIASES);
+            let Some((_, proper)) =
+                spellings.find(|(spelling, _)| name.eq_ignore_ascii_case(spelling))
+            else {
+                let (path, known) = (path.display(), NAMES.join(", "));
+                return Err(Failure::input(format!(
+                    "{path} has a tensor named {name:?}; the known names are {known}"
+                )));
+            };
+            let (shape, (from, to)) = (info.shape.clone(), info.data_offsets);
+            let stored = Stored {
+                name: name.clone(),
+                shape,
+                dtype: info.dtype,
+                start: data + from as u64,
+                bytes: to - from,
+            };
+            if let Some(twin) = tensors.insert(proper, stored) {
+                let (path, twin) = (path.display(), twin.name);
+                return Err(Failure::input(format!(
+                    "{path} has {proper} twice: as {twin} and as {name}"
+                )));
+            }
+        }
+        Ok(Self { path: path.into(), tensors })
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&Stored> {
+        self.tensors.get(name)
+    }
+
+    pub(super) fn need(&self, name: &str) -> Result<&Stored> {
+        let missing =
+            || format!("{} has no tensor {name}; q, k and v are required", self.path.display());
+        self.get(name).ok_or_else(|| Failure::input(missing()))
+    }
+
+    pub(super) fn reader<'a>(&'a self, tensor: &'a Stored) -> Result<Reader<'a>> {
+        let file = File::open(&self.path).map_err(|error| unreadable(&self.path, error))?;
+        Ok(Reader { path: &self.path, tensor, file: BufReader::new(file), position: 0 })
+    }
+
+    /// All the values of an integer tensor. Those that do not fit `T` are refused as negative.
+    pub(super) fn integers<T: TryFrom<i64>>(&self, tensor: &Stored) -> Result<Vec<T>> {
+        const LIMIT: usize = 1 << 31;
+        let size = match tensor.dtype {
+            Dtype::I32 => 4,
+            Dtype::I64 => 8,
+            _ => return Err(tensor.wrong_dtype("i32 or i64")),
+        };
+        require!(tensor.bytes <= LIMIT, "{} is larger than the limit of 2 GiB", tensor.name);
+        let mut bytes = vec![0; tensor.bytes];
+        self.reader(tensor)?.read(0, &mut bytes)?;
+        let value = |bytes: &[u8]| {
+            use bytemuck::pod_read_unaligned as read;
+            let value = if size == 4 { read::<i32>(bytes).into() } else { read::<i64>(bytes) };
+            let negative = |_| {
+                Failure::input(format!("{} holds {value}, but must not be negative", tensor.name))
+            };
+            T::try_from(value).map_err(negative)
+        };
+        bytes.chunks_exact(size).map(value).collect()
+    }
+}
+
+/// Reads parts of one tensor, fastest in rising order.
+pub(super) struct Reader<'a> {
+    path: &'a Path,
+    tensor: &'a Stored,
+    file: BufReader<File>,
+    position: u64,
+}
+
+impl Reader<'_> {
+    pub(super) fn read(&mut self, offset: u64, target: &mut [u8]) -> Result<()> {
+        let start = self.tensor.start + offset;
+        let mut read = || -> io::Result<()> {
+            self.file.seek_relative(start.wrapping_sub(self.position) as i64)?;
+            self.file.read_exact(target)
+        };
+        read().map_err(|error| unreadable(self.path, error))?;
+        self.position = start + target.len() as u64;
+        Ok(())
+    }
+}

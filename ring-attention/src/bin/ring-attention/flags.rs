@@ -1,0 +1,168 @@
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, ValueEnum, builder::RangedU64ValueParser};
+
+use crate::{array::Float, file::Order};
+
+/// Exact attention over a sequence that is split among ranks.
+#[derive(Parser)]
+#[command(name = "ring-attention", version)]
+pub(crate) struct Program {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Compute attention over the q, k and v of a safetensors file
+    Run(RunFlags),
+    /// Time attention on seeded random data
+    Bench(BenchFlags),
+}
+
+#[derive(Args)]
+pub(crate) struct RunFlags {
+    /// A safetensors file with q, k and v, and any masks
+    pub(crate) input: PathBuf,
+    /// The safetensors file to write, with out and lse
+    #[arg(long, short, value_name = "OUT")]
+    pub(crate) output: PathBuf,
+    /// The order of the axes of q, k, v and out
+    #[arg(long, default_value = "bhsd")]
+    pub(crate) dims: Order,
+    /// Recompute sampled rows in f64, and fail if the error is too large
+    #[arg(long)]
+    pub(crate) check: bool,
+    #[command(flatten)]
+    pub(crate) job: JobFlags,
+    #[command(flatten)]
+    pub(crate) ranks: RankFlags,
+}
+
+#[derive(Args)]
+pub(crate) struct BenchFlags {
+    /// Keys in the sequence [default: 4096, or the sum of --document-lengths]
+    #[arg(long, value_name = "N")]
+    pub(crate) tokens: Option<usize>,
+    /// Queries; 1 is a decoding step [default: as many as tokens]
+    #[arg(long, value_name = "N")]
+    pub(crate) queries: Option<usize>,
+    /// Entries in the batch
+    #[arg(long, value_name = "N", default_value = "1", value_parser = up_to(1 << 24))]
+    pub(crate) batch: usize,
+    /// Query heads
+    #[arg(long, value_name = "N", default_value = "8")]
+    pub(crate) heads: usize,
+    /// Key and value heads [default: as many as query heads]
+    #[arg(long, value_name = "N")]
+    pub(crate) kv_heads: Option<usize>,
+    /// The size of a head
+    #[arg(long, value_name = "N", default_value = "64")]
+    pub(crate) head_dim: usize,
+    /// The type of q, k and v
+    #[arg(long, default_value = "f32")]
+    pub(crate) dtype: Float,
+    /// Pack so many documents of equal length
+    #[arg(long, value_name = "N", value_parser = up_to(1 << 24))]
+    pub(crate) documents: Option<usize>,
+    /// Pack documents of these lengths
+    #[arg(long, value_name = "A,B,…", value_delimiter = ',', conflicts_with_all = ["documents", "queries"])]
+    pub(crate) document_lengths: Option<Vec<usize>>,
+    /// Timed calls, after one warm-up
+    #[arg(long, value_name = "N", default_value = "5", value_parser = up_to(1_000_000))]
+    pub(crate) repeat: usize,
+    /// Print one JSON object
+    #[arg(long)]
+    pub(crate) json: bool,
+    #[command(flatten)]
+    pub(crate) job: JobFlags,
+    #[command(flatten)]
+    pub(crate) ranks: RankFlags,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "What is computed")]
+pub(crate) struct JobFlags {
+    /// Hide the keys after each query
+    #[arg(long)]
+    pub(crate) causal: bool,
+    /// Hide the keys more than N positions before each query
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub(crate) window_left: Option<usize>,
+    /// Hide the keys more than N positions after each query
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub(crate) window_right: Option<usize>,
+    /// Multiply q·k by X [default: 1/√(head size)]
+    #[arg(long, value_name = "X", value_parser = finite, allow_hyphen_values = true)]
+    pub(crate) scale: Option<f32>,
+    /// The seed of all that is random
+    #[arg(long, value_name = "N", default_value = "0")]
+    pub(crate) seed: u64,
+    /// Which tokens each rank holds
+    #[arg(long, default_value = "auto")]
+    pub(crate) layout: LayoutName,
+    /// How keys and queries meet
+    #[arg(long, default_value = "auto", value_parser = ["auto", "ring"])]
+    pub(crate) strategy: String,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Where the ranks come from")]
+pub(crate) struct RankFlags {
+    /// Start N ranks on this machine [default: 1, or join the job of RANK, WORLD_SIZE, MASTER_ADDR
+    /// and MASTER_PORT]
+    #[arg(long, value_name = "N", value_parser = up_to(1024), conflicts_with = "peers")]
+    pub(crate) ranks: Option<usize>,
+    /// How the ranks reach each other
+    #[arg(long, default_value = "auto")]
+    pub(crate) backend: BackendName,
+    /// Compute threads per rank [default: the cores, shared among the ranks on the host]
+    #[arg(long, value_name = "N", value_parser = up_to(4096))]
+    pub(crate) threads: Option<usize>,
+    /// Where the kernel runs
+    #[arg(long, default_value = "cpu", value_parser = ["cpu"])]
+    pub(crate) device: String,
+    /// The longest wait for the job to form, or for a peer that shows no sign of life
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    pub(crate) timeout: Duration,
+    /// This process's place among --peers, from 0
+    #[arg(long, value_name = "R", requires = "peers")]
+    pub(crate) rank: Option<usize>,
+    /// Join by address, one host:port per rank; @FILE reads one per line
+    #[arg(long, value_name = "A,B,…", requires = "rank")]
+    pub(crate) peers: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum BackendName {
+    /// The fastest that is compiled in and usable
+    Auto,
+    /// Ranks are threads of this process
+    Threads,
+    /// One process per rank, over TCP
+    Tcp,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum LayoutName {
+    Auto,
+    Contiguous,
+    Zigzag,
+    Striped,
+}
+
+fn up_to(limit: u64) -> RangedU64ValueParser<usize> {
+    (1..=limit).into()
+}
+
+fn finite(text: &str) -> Result<f32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|x: &f32| x.is_finite())
+        .ok_or("expected a number that is finite in f32")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.01..=31_536_000.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.01 to a year")
+}

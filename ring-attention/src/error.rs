@@ -1,0 +1,45 @@
+use comm_core::CommError;
+
+/// The result of this crate's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A tensor or an option is wrong. The text says which, what was given and what was expected.
+    #[error("{0}")]
+    InvalidInput(String),
+
+    /// This build cannot do what was asked.
+    #[error("{0}")]
+    Unsupported(String),
+
+    /// Memory or threads ran out.
+    #[error("{0}")]
+    Exhausted(String),
+
+    /// A rank was lost, or the ranks disagree. The job is over, on every rank.
+    #[error(transparent)]
+    Comm(#[from] CommError),
+}
+
+/// Returns an [`Error::InvalidInput`] with the formatted text, unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($text:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::InvalidInput(format!($($text)+)));
+        }
+    };
+}
+pub(crate) use require;
+
+/// A zeroed vector with the product of `axes` as its length, or an error if it does not fit.
+pub(crate) fn zeroed<T: bytemuck::Zeroable>(axes: &[usize]) -> Result<Vec<T>> {
+    let length = axes.iter().try_fold(1usize, |length, &axis| length.checked_mul(axis));
+    length.and_then(|length| bytemuck::try_zeroed_vec(length).ok()).ok_or_else(|| {
+        let size = size_of::<T>();
+        Error::Exhausted(format!("there is no memory for {axes:?} elements of {size} bytes"))
+    })
+}

@@ -1,0 +1,97 @@
+//! The instruction sets, chosen at run time.
+
+use fearless_simd::{Fallback, Level, Simd, SimdBase};
+
+/// Vectors of queries in a tile.
+pub(super) const VECTORS: usize = 3;
+/// Lanes in the widest tile.
+pub(super) const MAX_WIDTH: usize = VECTORS * 16;
+
+/// An instruction set, with the proof that this machine has it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(fearless_simd::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(fearless_simd::Neon),
+    Scalar,
+}
+
+/// Work that is generic over the instruction set. `ROWS × VECTORS` accumulators fit in its registers.
+///
+/// `run` and all that it calls must be `#[inline(always)]`, to be compiled for that set.
+pub(super) trait Vectorised {
+    type Output;
+    fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Self::Output;
+}
+
+impl Isa {
+    /// Those that this machine has, the fastest first.
+    pub(crate) fn available() -> Vec<Self> {
+        let _level = Level::new();
+        let all = [
+            #[cfg(target_arch = "x86_64")]
+            _level.as_avx512().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            _level.as_avx2().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            _level.as_neon().map(Self::Neon),
+            Some(Self::Scalar),
+        ];
+        all.into_iter().flatten().collect()
+    }
+
+    pub(crate) fn best() -> Self {
+        Self::available()[0]
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
+            Self::Scalar => "scalar",
+        }
+    }
+
+    pub(super) fn run<W: Vectorised>(self, work: W) -> W::Output {
+        fn on<S: Simd, const ROWS: usize, W: Vectorised>(simd: S, work: W) -> W::Output {
+            simd.vectorize(
+                #[inline(always)]
+                || work.run::<S, ROWS>(simd),
+            )
+        }
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(simd) => on::<_, 8, _>(simd, work),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(simd) => on::<_, 4, _>(simd, work),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(simd) => on::<_, 8, _>(simd, work),
+            Self::Scalar => on::<_, 4, _>(Fallback::new(), work),
+        }
+    }
+
+    /// Lanes in a tile.
+    pub(super) fn width(self) -> usize {
+        struct Width;
+        impl Vectorised for Width {
+            type Output = usize;
+            fn run<S: Simd, const ROWS: usize>(self, _: S) -> usize {
+                width::<S>()
+            }
+        }
+        self.run(Width)
+    }
+}
+
+/// Lanes in a tile.
+#[inline(always)]
+pub(super) const fn width<S: Simd>() -> usize {
+    VECTORS * S::f32s::LEN
+}

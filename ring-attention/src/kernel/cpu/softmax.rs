@@ -1,0 +1,102 @@
+//! The online softmax of one tile over one chunk of keys.
+#![allow(clippy::needless_range_loop)]
+
+use fearless_simd::prelude::*;
+
+use super::{
+    isa::{VECTORS, width},
+    math::{self, Lanes, exp, load, splat, store},
+    tile::Sight,
+};
+use crate::interval::{Interval, Packed};
+
+/// Rows of a tile's running state before its weighted sum of values: the maximum and the total.
+pub(super) const STATISTICS: usize = 2;
+
+/// Makes `state` that of a tile that has seen nothing.
+pub(super) fn reset(state: &mut [f32], width: usize) {
+    state.fill(0.0);
+    // Finite, so that a hidden score minus it is -inf and not NaN. No real score is lower.
+    state[..width].fill(f32::MIN);
+}
+
+/// Writes one lane's output, and returns its log-sum-exp.
+pub(super) fn conclude(state: &[f32], width: usize, lane: usize, out: &mut [f32]) -> f32 {
+    let (max, total) = (state[lane], state[width + lane]);
+    if total == 0.0 {
+        out.fill(0.0);
+        return f32::NEG_INFINITY;
+    }
+    for (out, sums) in out.iter_mut().zip(state[STATISTICS * width..].chunks_exact(width)) {
+        *out = sums[lane];
+    }
+    out.iter_mut().for_each(|out| *out /= total);
+    max + total.ln()
+}
+
+/// Turns `scores` into weights under the new maximum, and updates the [`STATISTICS`]. Returns the
+/// factor that brings earlier sums under that maximum.
+#[inline(always)]
+pub(super) fn weigh<S: Simd>(simd: S, scores: &mut [f32], statistics: &mut [f32]) -> Lanes<S> {
+    let (maxima, totals) = statistics.split_at_mut(width::<S>());
+    let before = load(simd, maxima);
+    let mut max = before;
+    for row in scores.chunks_exact(width::<S>()) {
+        let row = load(simd, row);
+        for i in 0..VECTORS {
+            max[i] = max[i].max(row[i]);
+        }
+    }
+    store::<S>(max, maxima);
+
+    let mut total = splat(simd, 0.0);
+    for row in scores.chunks_exact_mut(width::<S>()) {
+        let mut weights = load(simd, row);
+        for i in 0..VECTORS {
+            weights[i] = exp(simd, weights[i] - max[i]);
+            total[i] += weights[i];
+        }
+        store::<S>(weights, row);
+    }
+    let mut keep = before;
+    for i in 0..VECTORS {
+        keep[i] = exp(simd, before[i] - max[i]);
+    }
+    math::merge(simd, total, keep, totals);
+    keep
+}
+
+/// `sums = sums · keep + Σ weights · rows`, where a hidden key's weight is 0.
+///
+/// Zero times NaN is NaN. So if a key that some lane must not see holds one, or an infinity, the
+/// products are masked too. That is slow, and gives the same bits.
+#[inline(always)]
+pub(super) fn add_weighted<S: Simd, const ROWS: usize>(
+    simd: S,
+    (sight, keys): (&Sight, Interval<Packed>),
+    (rows, weights): (&[f32], &[f32]),
+    keep: Lanes<S>,
+    sums: &mut [f32],
+) {
+    let columns = sums.len() / width::<S>();
+    let mut finite = true;
+    for edge in sight.edges(keys) {
+        for value in &rows[edge.start * columns..edge.end * columns] {
+            finite &= value.is_finite();
+        }
+    }
+    if finite {
+        return math::multiply_transposed::<S, ROWS>(simd, rows, weights, keep, sums);
+    }
+    for (column, out) in sums.chunks_exact_mut(width::<S>()).enumerate() {
+        let mut sum = splat(simd, 0.0);
+        for (index, weights) in weights.chunks_exact(width::<S>()).enumerate() {
+            let value = S::f32s::splat(simd, rows[index * columns + column]);
+            let (weights, masks) = (load(simd, weights), sight.mask(simd, keys.start() + index));
+            for i in 0..VECTORS {
+                sum[i] = masks[i].select(value.mul_add(weights[i], sum[i]), sum[i]);
+            }
+        }
+        math::merge(simd, sum, keep, out);
+    }
+}

@@ -1,0 +1,161 @@
+//! A tile: as many queries as there are lanes, and the keys that they see.
+//!
+//! The queries of a unit are numbered row by row, and within a row head by head. So the heads that
+//! share a key read it once, and a tile spans as few rows as it can.
+
+use std::ops::Range;
+
+use fearless_simd::prelude::*;
+
+use super::{
+    floats::Floats,
+    isa::{MAX_WIDTH, VECTORS, width},
+};
+use crate::{
+    Dimensions,
+    interval::{Interval, Packed},
+};
+
+/// How the queries of each unit fall into tiles.
+#[derive(Clone, Copy)]
+pub(super) struct Tiling {
+    /// Query heads per unit.
+    pub(super) group: usize,
+    /// Queries per head.
+    pub(super) rows: usize,
+    /// Lanes per tile.
+    pub(super) width: usize,
+}
+
+impl Tiling {
+    pub(super) fn new(dims: &Dimensions, width: usize) -> Self {
+        Self { group: dims.group(), rows: dims.queries, width }
+    }
+
+    pub(super) fn tiles(&self) -> usize {
+        (self.group * self.rows).div_ceil(self.width)
+    }
+
+    /// The head within the unit, and the row, of each lane of `tiles` that holds a query.
+    #[inline(always)]
+    pub(super) fn lanes(&self, tiles: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
+        let (group, first) = (self.group, tiles.start * self.width);
+        let count = (tiles.end * self.width).min(group * self.rows) - first;
+        let next = move |&(head, row): &(usize, usize)| {
+            Some(if head + 1 < group { (head + 1, row) } else { (0, row + 1) })
+        };
+        std::iter::successors(Some((first % group, first / group)), next).take(count)
+    }
+
+    /// The tile and the lane of a query.
+    pub(super) fn locate(&self, head: usize, row: usize) -> (usize, usize) {
+        let number = row * self.group + head;
+        (number / self.width, number % self.width)
+    }
+
+    /// Fills `out[column][lane]` with `scale` times a tile's rows of a `[.., heads, rows, columns]`
+    /// array. `scratch` holds one row.
+    #[inline(always)]
+    pub(super) fn transpose(
+        &self,
+        (array, scale): (Floats, f32),
+        (unit, tile): (usize, usize),
+        out: &mut [f32],
+        scratch: &mut [f32],
+    ) {
+        let columns = out.len() / self.width;
+        if tile + 1 == self.tiles() {
+            out.fill(0.0);
+        }
+        for (lane, (head, row)) in self.lanes(tile..tile + 1).enumerate() {
+            let start = ((unit * self.group + head) * self.rows + row) * columns;
+            let values = array.widen(start..start + columns, scratch);
+            for (column, &value) in out.chunks_exact_mut(self.width).zip(values) {
+                column[lane] = value * scale;
+            }
+        }
+    }
+}
+
+/// The keys that each lane of a tile sees.
+#[derive(Clone, Copy)]
+pub(super) struct Sight {
+    starts: [i32; MAX_WIDTH],
+    ends: [i32; MAX_WIDTH],
+    /// Spans all that any lane sees.
+    pub(super) any: Interval<Packed>,
+    /// What every lane sees: these keys need no mask.
+    all: Interval<Packed>,
+}
+
+impl Sight {
+    pub(super) fn blind() -> Self {
+        let (none, empty) = ([0; MAX_WIDTH], Interval::default());
+        Self { starts: none, ends: none, any: empty, all: empty }
+    }
+
+    /// Lanes past the last query are never written out, so they do not count.
+    #[inline(always)]
+    pub(super) fn new(tiling: &Tiling, tile: usize, ranges: &[Interval<Packed>]) -> Self {
+        let mut sight = Self::blind();
+        for (lane, (_, row)) in tiling.lanes(tile..tile + 1).enumerate() {
+            let range = ranges[row];
+            (sight.starts[lane], sight.ends[lane]) = (range.start() as i32, range.end() as i32);
+            sight.any = sight.any.hull(range);
+            sight.all = if lane == 0 { range } else { sight.all.intersect(range) };
+        }
+        sight
+    }
+
+    /// The part of `keys` that the tile must work on. It is empty if no lane sees any of them.
+    #[inline(always)]
+    pub(super) fn within(&self, keys: Interval<Packed>) -> Interval<Packed> {
+        if !self.all.is_empty() {
+            return keys.intersect(self.any);
+        }
+        let lane = |(&start, &end): (&i32, &i32)| Interval::new(start as usize, end as usize);
+        let seen = self.starts.iter().zip(&self.ends).map(lane);
+        seen.fold(Interval::default(), |hull, seen| hull.hull(seen.intersect(keys)))
+    }
+
+    /// The keys at either end of `keys` that some lane does not see, counted from its start.
+    #[inline(always)]
+    pub(super) fn edges(&self, keys: Interval<Packed>) -> [Range<usize>; 2] {
+        match keys.intersect(self.all) {
+            inner if inner.is_empty() => [0..keys.len(), 0..0],
+            inner => [0..inner.start() - keys.start(), inner.end() - keys.start()..keys.len()],
+        }
+    }
+
+    /// Which lanes see `key`.
+    #[inline(always)]
+    pub(super) fn mask<S: Simd>(&self, simd: S, key: usize) -> [S::mask32s; VECTORS] {
+        let (key, len) = (S::i32s::splat(simd, key as i32), S::i32s::LEN);
+        let mut masks = [S::mask32s::splat(simd, false); VECTORS];
+        for (i, mask) in masks.iter_mut().enumerate() {
+            let start = S::i32s::from_slice(simd, &self.starts[i * len..][..len]);
+            let end = S::i32s::from_slice(simd, &self.ends[i * len..][..len]);
+            *mask = start.simd_le(key) & key.simd_lt(end);
+        }
+        masks
+    }
+
+    /// Sets `tile[key][lane]` to `value` wherever the lane does not see the key.
+    #[inline(always)]
+    pub(super) fn hide<S: Simd>(
+        &self,
+        simd: S,
+        keys: Interval<Packed>,
+        tile: &mut [f32],
+        value: f32,
+    ) {
+        let value = S::f32s::splat(simd, value);
+        for index in self.edges(keys).into_iter().flatten() {
+            let row = &mut tile[index * width::<S>()..][..width::<S>()];
+            let masks = self.mask(simd, keys.start() + index);
+            for (vector, mask) in row.chunks_exact_mut(S::f32s::LEN).zip(masks) {
+                mask.select(S::f32s::from_slice(simd, vector), value).store_slice(vector);
+            }
+        }
+    }
+}

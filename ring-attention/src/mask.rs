@@ -1,0 +1,213 @@
+//! From options to the one range of keys that each query sees.
+
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+};
+
+use twox_hash::XxHash64;
+
+use crate::{
+    Result, Sequence,
+    error::require,
+    interval::{Global, Interval},
+};
+
+/// The most key ranges in a mask: its queries, times the batch size if it depends on the entry.
+const MAX_RANGES: usize = 1 << 30;
+
+/// The batch size that an option has fixed, if any, with that option's name.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct BatchSize(Option<(usize, &'static str)>);
+
+impl BatchSize {
+    fn fix(&mut self, size: usize, option: &'static str) -> Result<()> {
+        let (fixed, by) = *self.0.get_or_insert((size, option));
+        require!(
+            size == fixed,
+            "{option} is for a batch of {size}, but {by} is for one of {fixed}"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn check(self, batch: usize) -> Result<()> {
+        let (fixed, by) = self.0.unwrap_or((batch, ""));
+        require!(batch == fixed, "{by} is for a batch of {fixed}, but q has a batch of {batch}");
+        Ok(())
+    }
+
+    /// How many different masks there are: one for each batch entry, or one for all.
+    pub(crate) fn variants(self) -> usize {
+        self.0.map_or(1, |(size, _)| size)
+    }
+
+    /// Which of them a batch entry uses.
+    pub(crate) fn variant(self, entry: usize) -> usize {
+        self.0.map_or(0, |_| entry)
+    }
+}
+
+/// A [`Sequence`] whose options have been checked.
+pub(crate) struct Mask<'a> {
+    sequence: &'a Sequence,
+    /// The boundaries among the queries and among the keys.
+    documents: Option<(&'a [usize], &'a [usize])>,
+    batch: BatchSize,
+}
+
+impl<'a> Mask<'a> {
+    pub(crate) fn new(sequence: &'a Sequence) -> Result<Self> {
+        let Sequence { queries, keys, .. } = *sequence;
+        let limit = Sequence::MAX_TOKENS;
+        require!(
+            queries.max(keys) <= limit,
+            "{} tokens are past the limit of {limit}",
+            queries.max(keys)
+        );
+
+        let mut batch = BatchSize::default();
+        if let Some(lengths) = &sequence.key_lengths {
+            batch.fix(lengths.len(), "key_lengths")?;
+            for (entry, &length) in lengths.iter().enumerate() {
+                require!(length <= keys, "key_lengths[{entry}] is {length}, past the {keys} keys");
+            }
+        }
+        if let Some(offsets) = &sequence.query_offset {
+            batch.fix(offsets.len(), "query_offset")?;
+        }
+        if let Some(lists) = &sequence.key_ranges {
+            if lists.len() != 1 {
+                batch.fix(lists.len(), "key_ranges")?;
+            }
+            for (entry, list) in lists.iter().enumerate() {
+                let given = list.len();
+                require!(given == queries, "key_ranges has {given} ranges for {queries} queries");
+                for (query, range) in list.iter().enumerate() {
+                    require!(
+                        range.start <= range.end && range.end <= keys,
+                        "key_ranges[{entry}][{query}] is {range:?}, which is not a range within \
+                         the {keys} keys"
+                    );
+                }
+            }
+        }
+        let variants = batch.variants();
+        require!(
+            variants.saturating_mul(queries) <= MAX_RANGES,
+            "{variants} masks of {queries} queries are past the limit of {MAX_RANGES} in all"
+        );
+        Ok(Self { sequence, documents: documents(sequence)?, batch })
+    }
+
+    pub(crate) fn batch(&self) -> BatchSize {
+        self.batch
+    }
+
+    pub(crate) fn queries(&self) -> usize {
+        self.sequence.queries
+    }
+
+    pub(crate) fn keys(&self) -> usize {
+        self.sequence.keys
+    }
+
+    /// The key position of `query`, and the keys of its document.
+    fn place(&self, variant: usize, query: usize) -> (i128, Interval<Global>) {
+        let Sequence { queries, keys, ref query_offset, .. } = *self.sequence;
+        let (offset, own) = match (self.documents, query_offset) {
+            (Some((q_ends, k_ends)), _) => match q_ends.partition_point(|&end| end <= query) {
+                next if next == 0 || next == q_ends.len() => (0, Interval::default()),
+                next => (
+                    k_ends[next] as i128 - q_ends[next] as i128,
+                    Interval::new(k_ends[next - 1], k_ends[next]),
+                ),
+            },
+            (None, Some(offsets)) => (offsets[variant].into(), Interval::new(0, keys)),
+            (None, None) => (keys as i128 - queries as i128, Interval::new(0, keys)),
+        };
+        (query as i128 + offset, own)
+    }
+
+    /// The keys that `query` sees under one of the [variants](BatchSize::variants).
+    pub(crate) fn range(&self, variant: usize, query: usize) -> Interval<Global> {
+        let sequence = self.sequence;
+        let (position, mut seen) = self.place(variant, query);
+        let key = |position: i128| position.clamp(0, sequence.keys as i128) as usize;
+        let right = if sequence.causal { Some(0) } else { sequence.window_right };
+        seen = seen.intersect(Interval::new(
+            sequence.window_left.map_or(0, |left| key(position - left as i128)),
+            right.map_or(sequence.keys, |right| key(position + right as i128 + 1)),
+        ));
+        if let Some(lengths) = &sequence.key_lengths {
+            seen = seen.intersect(Interval::new(0, lengths[variant]));
+        }
+        if let Some(lists) = &sequence.key_ranges {
+            let range = &lists[variant.min(lists.len() - 1)][query];
+            seen = seen.intersect(Interval::new(range.start, range.end));
+        }
+        seen
+    }
+}
+
+fn documents(sequence: &Sequence) -> Result<Option<(&[usize], &[usize])>> {
+    let Some(q_ends) = &sequence.cu_seqlens else {
+        require!(sequence.cu_seqlens_k.is_none(), "cu_seqlens_k is given without cu_seqlens");
+        return Ok(None);
+    };
+    require!(
+        sequence.query_offset.is_none(),
+        "query_offset cannot be given with cu_seqlens: in each document, the last query meets the \
+         last key"
+    );
+    let (k_name, k_ends) = match &sequence.cu_seqlens_k {
+        Some(k_ends) => ("cu_seqlens_k", k_ends),
+        None => ("cu_seqlens", q_ends),
+    };
+    let sides = [
+        ("cu_seqlens", q_ends, sequence.queries, "queries"),
+        (k_name, k_ends, sequence.keys, "keys"),
+    ];
+    for (name, ends, tokens, what) in sides {
+        require!(
+            !ends.is_empty(),
+            "{name} is empty; it needs one more entry than there are documents"
+        );
+        for (index, pair) in ends.windows(2).enumerate() {
+            let (at, from, to) = (index + 1, pair[0], pair[1]);
+            require!(
+                from <= to,
+                "{name}[{at}] falls from {from} to {to}; boundaries must not decrease"
+            );
+        }
+        let last = ends[ends.len() - 1];
+        require!(last <= tokens, "{name} ends at {last}, past the {tokens} {what}");
+    }
+    let (of_q, of_k) = (q_ends.len(), k_ends.len());
+    require!(of_q == of_k, "cu_seqlens_k has {of_k} boundaries, but cu_seqlens has {of_q}");
+    Ok(Some((q_ends, k_ends)))
+}
+
+/// The options in words, for ranks to compare. Lists appear as fingerprints.
+impl fmt::Display for Mask<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fn fingerprint(list: &Option<impl Hash>) -> Option<String> {
+            let mut hasher = XxHash64::with_seed(0);
+            list.as_ref()?.hash(&mut hasher);
+            Some(format!("#{:016x}", hasher.finish()))
+        }
+        let sequence = self.sequence;
+        write!(f, "{} queries, {} keys", sequence.queries, sequence.keys)?;
+        f.write_str(if sequence.causal { ", causal" } else { "" })?;
+        let options = [
+            ("window_left", sequence.window_left.map(|left| left.to_string())),
+            ("window_right", sequence.window_right.map(|right| right.to_string())),
+            ("cu_seqlens", fingerprint(&sequence.cu_seqlens)),
+            ("cu_seqlens_k", fingerprint(&sequence.cu_seqlens_k)),
+            ("key_lengths", fingerprint(&sequence.key_lengths)),
+            ("query_offset", fingerprint(&sequence.query_offset)),
+            ("key_ranges", fingerprint(&sequence.key_ranges)),
+        ];
+        let mut given = options.into_iter().filter_map(|(name, value)| Some((name, value?)));
+        given.try_for_each(|(name, value)| write!(f, ", {name} {value}"))
+    }
+}

@@ -1,0 +1,134 @@
+use std::{
+    fmt,
+    sync::{Arc, Mutex, PoisonError, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use burn::tensor::Bytes;
+use comm_core::{Communicator, Group};
+
+use crate::{
+    Attention, Builder, Result, Sequence,
+    executor::{Counters, Spares},
+    kernel::cpu::{Cpu, Isa},
+    mask::Mask,
+    plan::Plan,
+};
+
+/// One rank of a job: its link to the others, and its compute threads.
+///
+/// It is also a [`Communicator`], for barriers, collectives and messages of your own, which never
+/// mix with those of attention.
+#[derive(Clone)]
+pub struct RingAttention {
+    group: Group,
+    ring: Arc<Ring>,
+    kernel: &'static str,
+    threads: usize,
+}
+
+/// What a rank has done since it was built. It can be read during a call, to show progress.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Visible query-key pairs computed, over all heads.
+    pub pairs: u64,
+    /// Bytes of keys and values sent.
+    pub bytes_sent: u64,
+    /// Time spent waiting for other ranks, within calls.
+    pub wait: Duration,
+}
+
+pub(crate) struct Ring {
+    /// Attention's own stream of messages.
+    pub(crate) group: Group,
+    pub(crate) counters: Counters,
+    pub(crate) piece_bytes: usize,
+    workspace: Mutex<Workspace>,
+}
+
+pub(crate) struct Workspace {
+    pub(crate) cpu: Cpu,
+    pub(crate) spares: Spares<Bytes>,
+}
+
+impl RingAttention {
+    /// The settings, and the ways to form a job.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn new(group: Group, isa: Isa, threads: usize, piece_bytes: usize) -> Result<Self> {
+        let workspace =
+            Mutex::new(Workspace { cpu: Cpu::new(isa, threads)?, spares: Spares::default() });
+        let ring = Ring {
+            group: group.duplicate(),
+            counters: Counters::default(),
+            piece_bytes,
+            workspace,
+        };
+        Ok(Self { group, ring: Arc::new(ring), kernel: isa.name(), threads })
+    }
+
+    /// Plans this rank's part of attention over `sequence`. It sends nothing, and is cheap enough to
+    /// call for each batch.
+    pub fn prepare(&self, sequence: Sequence) -> Result<Attention> {
+        let plan =
+            Plan::new(&Mask::new(&sequence)?, sequence.layout, self.world_size(), self.rank());
+        tracing::debug!(rank = self.rank(), plan = plan.summary, "planned");
+        Ok(Attention { ring: self.ring.clone(), plan: Arc::new(plan) })
+    }
+
+    /// The instruction set of the kernel: `avx512`, `avx2`, `neon` or `scalar`.
+    pub fn kernel(&self) -> &'static str {
+        self.kernel
+    }
+
+    /// This rank's compute threads.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// What this rank has done so far.
+    pub fn stats(&self) -> Stats {
+        let Counters { pairs, bytes_sent, wait_nanos } = &self.ring.counters;
+        let wait = Duration::from_nanos(wait_nanos.load(Relaxed));
+        Stats { pairs: pairs.load(Relaxed), bytes_sent: bytes_sent.load(Relaxed), wait }
+    }
+}
+
+impl Communicator for RingAttention {
+    fn group(&self) -> &Group {
+        &self.group
+    }
+}
+
+impl fmt::Debug for RingAttention {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RingAttention({:?}, {} × {})", self.group, self.threads, self.kernel)
+    }
+}
+
+impl Ring {
+    /// Makes a collective call, once all ranks agree on its text and on the plan.
+    ///
+    /// No rank is left waiting for one that has dropped out. One whose input is invalid still takes
+    /// part in the agreement, so the job survives only if all refuse the call; one that fails later
+    /// ends the job.
+    pub(crate) fn together<C: fmt::Display, T>(
+        &self,
+        plan: &Plan,
+        call: Result<C>,
+        work: impl FnOnce(C, &mut Workspace) -> Result<T>,
+    ) -> Result<T> {
+        let mut workspace = self.workspace.lock().unwrap_or_else(PoisonError::into_inner);
+        let intent = match &call {
+            Ok(call) => format!("{call} ({})", plan.summary),
+            Err(_) => "a call with invalid input".into(),
+        };
+        let agreed = self.counters.waiting(|| self.group.agree(&intent));
+        let call = call?;
+        agreed?;
+        work(call, &mut workspace).inspect_err(|error| self.group.abort(&error.to_string()))
+    }
+}

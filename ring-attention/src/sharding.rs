@@ -1,0 +1,159 @@
+//! Splitting a user's tensors among the ranks, and putting them together again.
+
+use std::fmt;
+
+use burn::tensor::{DType, Int, Tensor, TensorData, kind::Basic};
+use comm_core::{Collectives, CommError, Communicator};
+
+use crate::{
+    Attention, Error, Result,
+    error::{require, zeroed},
+    layout::Shard,
+};
+
+/// Indexes a plan's lengths.
+#[derive(Clone, Copy)]
+enum Side {
+    Queries,
+    Keys,
+}
+
+impl Attention {
+    /// The global position of each of this rank's queries, in rising order: for rotary embeddings,
+    /// or to load only this rank's tokens.
+    pub fn positions(&self) -> Vec<usize> {
+        self.plan.queries.positions().collect()
+    }
+
+    /// The same for its keys. They differ only if there are not as many keys as queries.
+    pub fn key_positions(&self) -> Vec<usize> {
+        self.plan.keys.positions().collect()
+    }
+
+    /// This rank's queries, from a tensor that has the whole sequence on `axis`. It sends nothing.
+    pub fn shard<const D: usize, K: Basic>(
+        &self,
+        whole: Tensor<D, K>,
+        axis: usize,
+    ) -> Result<Tensor<D, K>> {
+        self.take(Side::Queries, whole, axis)
+    }
+
+    /// [`shard`](Self::shard), for keys and values.
+    pub fn shard_keys<const D: usize, K: Basic>(
+        &self,
+        whole: Tensor<D, K>,
+        axis: usize,
+    ) -> Result<Tensor<D, K>> {
+        self.take(Side::Keys, whole, axis)
+    }
+
+    /// Undoes [`shard`](Self::shard): gives every rank the whole sequence, in its own order. It is
+    /// collective, and no gradient flows through it.
+    pub fn gather<const D: usize, K: Basic>(
+        &self,
+        part: Tensor<D, K>,
+        axis: usize,
+    ) -> Result<Tensor<D, K>> {
+        self.collect(Side::Queries, part, axis)
+    }
+
+    /// [`gather`](Self::gather), for keys and values.
+    pub fn gather_keys<const D: usize, K: Basic>(
+        &self,
+        part: Tensor<D, K>,
+        axis: usize,
+    ) -> Result<Tensor<D, K>> {
+        self.collect(Side::Keys, part, axis)
+    }
+
+    fn shard_of(&self, side: Side, rank: usize) -> Shard {
+        self.plan.layout.shard(self.plan.lengths[side as usize], self.ring.group.world_size(), rank)
+    }
+
+    fn take<const D: usize, K: Basic>(
+        &self,
+        side: Side,
+        whole: Tensor<D, K>,
+        axis: usize,
+    ) -> Result<Tensor<D, K>> {
+        let (mut dims, tokens) = (whole.dims(), self.plan.lengths[side as usize]);
+        check_axis(&dims, axis, tokens, "of the whole sequence")?;
+        let shard = self.shard_of(side, self.ring.group.rank());
+        if shard.len() == tokens {
+            return Ok(whole);
+        }
+        dims[axis] = shard.len();
+        let device = whole.device();
+        if dims.contains(&0) {
+            return Ok(Tensor::empty(dims, (&device, whole.dtype())));
+        }
+        let positions: Vec<_> = shard.positions().map(|position| position as i32).collect();
+        let positions = TensorData::new(positions, [shard.len()]);
+        Ok(whole.select(axis, Tensor::<1, Int>::from_data(positions, (&device, DType::I32))))
+    }
+
+    fn collect<const D: usize, K: Basic>(
+        &self,
+        side: Side,
+        part: Tensor<D, K>,
+        axis: usize,
+    ) -> Result<Tensor<D, K>> {
+        let (group, device) = (&self.ring.group, part.device());
+        let check = || {
+            let mut dims = part.dims();
+            check_axis(&dims, axis, self.shard_of(side, group.rank()).len(), "of this rank")?;
+            dims[axis] = self.plan.lengths[side as usize];
+            let data =
+                part.try_into_data().map_err(|error| Error::InvalidInput(error.to_string()))?;
+            require!(
+                !matches!(data.dtype(), DType::QFloat(_)),
+                "quantised tensors cannot be gathered"
+            );
+            Ok(Gather { data, dims: dims.to_vec(), axis })
+        };
+        let whole = self.ring.together(&self.plan, check(), |Gather { data, dims, axis }, _| {
+            let (dtype, tokens) = (data.dtype(), dims[axis]);
+            let row = dims[axis + 1..].iter().product::<usize>() * dtype.size();
+            let mut whole = zeroed::<u8>(&[dims[..axis].iter().product(), tokens, row])?;
+            for (rank, part) in group.all_gather(data.as_bytes().to_vec())?.iter().enumerate() {
+                let shard = self.shard_of(side, rank);
+                if part.len() != whole.len() / tokens.max(1) * shard.len() {
+                    let text = format!("rank {rank} sent a shard of the wrong size");
+                    return Err(CommError::Serialization(text).into());
+                }
+                let mut rows = part.chunks_exact(row.max(1));
+                for slab in whole.chunks_exact_mut((tokens * row).max(1)) {
+                    for (position, bytes) in shard.positions().zip(&mut rows) {
+                        slab[position * row..][..row].copy_from_slice(bytes);
+                    }
+                }
+            }
+            Ok(TensorData::from_bytes_vec(whole, dims, dtype))
+        })?;
+        let dtype = whole.dtype();
+        Ok(Tensor::from_data(whole, (&device, dtype)))
+    }
+}
+
+fn check_axis(dims: &[usize], axis: usize, tokens: usize, whose: &str) -> Result<()> {
+    require!(axis < dims.len(), "a tensor of shape {dims:?} has no axis {axis}");
+    require!(
+        dims[axis] == tokens,
+        "axis {axis} of a tensor of shape {dims:?} does not hold the {tokens} tokens {whose}"
+    );
+    Ok(())
+}
+
+struct Gather {
+    data: TensorData,
+    /// Of the whole tensor.
+    dims: Vec<usize>,
+    axis: usize,
+}
+
+impl fmt::Display for Gather {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a gather of {} {:?} on axis {}", self.data.dtype().name(), self.dims, self.axis)
+    }
+}
