@@ -1,2 +1,24 @@
-//! x
-fn main() {}
+//! `cargo xtask`: what CI runs, and benchmarks beside peers.
+#![allow(clippy::print_stdout, clippy::print_stderr)]
+
+mod bench;
+mod ci;
+mod shell;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Format, clippy, rustdoc, tests and the feature matrix
+    Ci(ci::Flags),
+    /// Time attention beside PyTorch's, in turns
+    Bench(bench::Flags),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::Ci(flags) => ci::run(&flags),
+        Task::Bench(flags) => bench::run(&flags),
+    }
+}

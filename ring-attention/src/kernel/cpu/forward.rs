@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// The most tiles that share each chunk of keys while it is in the cache.
-const BAND: usize = 8;
+const BAND: usize = 12;
 /// Keys per chunk. Chunks lie on a fixed grid, so a row's sums do not depend on the tiles' bands.
 const CHUNK: usize = 96;
 /// Rows of output per task.
@@ -218,7 +218,7 @@ impl Vectorised for (Band<'_>, &mut [f32]) {
                 let scores = &mut scores[..seen.len() * width];
                 let (statistics, sums) = state.split_at_mut(STATISTICS * width);
 
-                math::multiply::<S, ROWS>(simd, keys, head_dim, queries, scores);
+                math::multiply::<S, ROWS>(simd, keys, queries, scores);
                 sight.hide(simd, seen, scores, f32::NEG_INFINITY);
                 let keep = softmax::weigh(simd, scores, statistics);
                 softmax::add_weighted::<S, ROWS>(simd, (sight, seen), (values, scores), keep, sums);

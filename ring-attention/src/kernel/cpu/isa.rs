@@ -3,7 +3,7 @@
 use fearless_simd::{Fallback, Level, Simd, SimdBase};
 
 /// Vectors of queries in a tile.
-pub(super) const VECTORS: usize = 3;
+pub(super) const VECTORS: usize = 2;
 /// Lanes in the widest tile.
 pub(super) const MAX_WIDTH: usize = VECTORS * 16;
 
@@ -70,7 +70,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(simd) => on::<_, 8, _>(simd, work),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(simd) => on::<_, 4, _>(simd, work),
+            Self::Avx2(simd) => on::<_, 6, _>(simd, work),
             #[cfg(target_arch = "aarch64")]
             Self::Neon(simd) => on::<_, 8, _>(simd, work),
             Self::Scalar => on::<_, 4, _>(Fallback::new(), work),

@@ -9,6 +9,12 @@ use super::isa::{VECTORS, width};
 /// One value for each lane of a tile.
 pub(super) type Lanes<S> = [<S as Simd>::f32s; VECTORS];
 
+/// Compiles `work` as a function of its own, which then has all the registers to itself.
+#[inline(never)]
+pub(super) fn apart<S: Simd, T>(simd: S, work: impl FnOnce() -> T) -> T {
+    simd.vectorize(work)
+}
+
 #[inline(always)]
 pub(super) fn splat<S: Simd>(simd: S, value: f32) -> Lanes<S> {
     [S::f32s::splat(simd, value); VECTORS]
@@ -40,46 +46,71 @@ fn accumulate<S: Simd>(simd: S, sums: &mut Lanes<S>, factor: f32, lanes: Lanes<S
     }
 }
 
-/// `out[r] = Σ_d matrix[r][d] · tile[d]`, for each row of `matrix`, which has `depth` columns.
+/// A product whose output rows are made `N` at a time, with all their sums in registers.
+pub(super) trait Product<S: Simd> {
+    fn rows<const N: usize>(&mut self, simd: S, first: usize);
+
+    /// Makes `count` rows: `ROWS` at a time, then the rest in ever smaller groups.
+    #[inline(always)]
+    fn make<const ROWS: usize>(&mut self, simd: S, count: usize) {
+        let done = self.groups::<ROWS>(simd, 0, count);
+        let done = self.groups::<4>(simd, done, count);
+        let done = self.groups::<2>(simd, done, count);
+        self.groups::<1>(simd, done, count);
+    }
+
+    #[inline(always)]
+    fn groups<const N: usize>(&mut self, simd: S, from: usize, count: usize) -> usize {
+        let to = count - (count - from) % N;
+        if from < to {
+            apart(
+                simd,
+                #[inline(always)]
+                || {
+                    for first in (from..to).step_by(N) {
+                        self.rows::<N>(simd, first);
+                    }
+                },
+            );
+        }
+        to
+    }
+}
+
+/// `out[r] = Σ_c matrix[r][c] · tile[c]`, for each row of `matrix`.
 #[inline(always)]
 pub(super) fn multiply<S: Simd, const ROWS: usize>(
     simd: S,
     matrix: &[f32],
-    depth: usize,
     tile: &[f32],
     out: &mut [f32],
 ) {
-    let whole = matrix.len() / depth / ROWS * ROWS;
-    let (matrix, out) = (matrix.split_at(whole * depth), out.split_at_mut(whole * width::<S>()));
-    multiply_by::<S, ROWS>(simd, matrix.0, depth, tile, out.0);
-    multiply_by::<S, 1>(simd, matrix.1, depth, tile, out.1);
-}
+    struct ByRow<'a>(&'a [f32], &'a [f32], &'a mut [f32]);
 
-#[inline(always)]
-fn multiply_by<S: Simd, const ROWS: usize>(
-    simd: S,
-    matrix: &[f32],
-    depth: usize,
-    tile: &[f32],
-    out: &mut [f32],
-) {
-    let width = width::<S>();
-    for (matrix, out) in matrix.chunks_exact(ROWS * depth).zip(out.chunks_exact_mut(ROWS * width)) {
-        let mut rows = [&matrix[..depth]; ROWS];
-        for r in 0..ROWS {
-            rows[r] = &matrix[r * depth..][..depth];
-        }
-        let mut sums = [splat(simd, 0.0); ROWS];
-        for (d, lanes) in (0..depth).zip(tile.chunks_exact(width)) {
-            let lanes = load(simd, lanes);
-            for r in 0..ROWS {
-                accumulate(simd, &mut sums[r], rows[r][d], lanes);
+    impl<S: Simd> Product<S> for ByRow<'_> {
+        #[inline(always)]
+        fn rows<const N: usize>(&mut self, simd: S, first: usize) {
+            let (Self(matrix, tile, out), width) = (self, width::<S>());
+            let columns = tile.len() / width;
+            let mut rows = [&matrix[..columns]; N];
+            for r in 0..N {
+                rows[r] = &matrix[(first + r) * columns..][..columns];
+            }
+            let mut sums = [splat(simd, 0.0); N];
+            for (c, lanes) in (0..columns).zip(tile.chunks_exact(width)) {
+                let lanes = load(simd, lanes);
+                for r in 0..N {
+                    accumulate(simd, &mut sums[r], rows[r][c], lanes);
+                }
+            }
+            let out = &mut out[first * width..][..N * width];
+            for r in 0..N {
+                store::<S>(sums[r], &mut out[r * width..]);
             }
         }
-        for r in 0..ROWS {
-            store::<S>(sums[r], &mut out[r * width..]);
-        }
     }
+    let count = out.len() / width::<S>();
+    ByRow(matrix, tile, out).make::<ROWS>(simd, count);
 }
 
 /// `out[c] = out[c] · keep + Σ_r matrix[r][c] · tile[r]`, for each column of `matrix`.
@@ -91,40 +122,30 @@ pub(super) fn multiply_transposed<S: Simd, const ROWS: usize>(
     keep: Lanes<S>,
     out: &mut [f32],
 ) {
-    let width = width::<S>();
-    let columns = out.len() / width;
-    let whole = columns / ROWS * ROWS;
-    for first in (0..whole).step_by(ROWS) {
-        columns_by::<S, ROWS>(simd, matrix, columns, first, tile, keep, &mut out[first * width..]);
-    }
-    for first in whole..columns {
-        columns_by::<S, 1>(simd, matrix, columns, first, tile, keep, &mut out[first * width..]);
-    }
-}
+    struct ByColumn<'a, S: Simd>(&'a [f32], &'a [f32], Lanes<S>, &'a mut [f32]);
 
-#[inline(always)]
-fn columns_by<S: Simd, const ROWS: usize>(
-    simd: S,
-    matrix: &[f32],
-    columns: usize,
-    first: usize,
-    tile: &[f32],
-    keep: Lanes<S>,
-    out: &mut [f32],
-) {
-    let width = width::<S>();
-    let mut sums = [splat(simd, 0.0); ROWS];
-    assert!(first < columns && ROWS <= columns - first);
-    for (row, lanes) in matrix.chunks_exact(columns).zip(tile.chunks_exact(width)) {
-        let (row, lanes) = (&row[first..][..ROWS], load(simd, lanes));
-        for c in 0..ROWS {
-            accumulate(simd, &mut sums[c], row[c], lanes);
+    impl<S: Simd> Product<S> for ByColumn<'_, S> {
+        #[inline(always)]
+        fn rows<const N: usize>(&mut self, simd: S, first: usize) {
+            let (Self(matrix, tile, keep, out), width) = (self, width::<S>());
+            let columns = out.len() / width;
+            // Lifts the bounds check out of the loop.
+            assert!(first < columns && N <= columns - first);
+            let mut sums = [splat(simd, 0.0); N];
+            for (row, lanes) in matrix.chunks_exact(columns).zip(tile.chunks_exact(width)) {
+                let (row, lanes) = (&row[first..][..N], load(simd, lanes));
+                for c in 0..N {
+                    accumulate(simd, &mut sums[c], row[c], lanes);
+                }
+            }
+            let out = &mut out[first * width..][..N * width];
+            for c in 0..N {
+                merge(simd, sums[c], *keep, &mut out[c * width..]);
+            }
         }
     }
-    let out = &mut out[..ROWS * width];
-    for c in 0..ROWS {
-        merge(simd, sums[c], keep, &mut out[c * width..]);
-    }
+    let count = out.len() / width::<S>();
+    ByColumn(matrix, tile, keep, out).make::<ROWS>(simd, count);
 }
 
 /// `row = row · keep + sums`.
@@ -137,7 +158,7 @@ pub(super) fn merge<S: Simd>(simd: S, sums: Lanes<S>, keep: Lanes<S>, row: &mut 
     store::<S>(lanes, row);
 }
 
-/// e^x for x below 88. It is exactly 0 from -87.7 down, -inf included, and NaN for NaN.
+/// e^x for x below 88. It is exactly 0 below -87, -inf included, and NaN for NaN.
 ///
 /// Scores stay in natural units until here, so that no finite one overflows on its way to base 2.
 #[inline(always)]
@@ -149,15 +170,14 @@ pub(super) fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     const SERIES: [f32; 5] =
         [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147];
 
-    let floor = S::f32s::splat(simd, -88.0);
-    let x = x.simd_lt(floor).select(floor, x);
     let rounded = x.mul_add(LOG2_E, ROUNDER);
     let fraction = x.mul_sub(LOG2_E, rounded - ROUNDER);
     let mut series = S::f32s::splat(simd, SERIES[0]);
     for coefficient in [SERIES[1], SERIES[2], SERIES[3], SERIES[4], 1.0] {
         series = series.mul_add(fraction, coefficient);
     }
-    series * S::f32s::from_bits(rounded.to_bits() << 23)
+    let power = series * S::f32s::from_bits(rounded.to_bits() << 23);
+    x.simd_lt(-87.0).select(S::f32s::splat(simd, 0.0), power)
 }
 
 #[cfg(test)]

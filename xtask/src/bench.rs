@@ -1,0 +1,119 @@
+//! Our attention and PyTorch's, timed in turns, because only a ratio from one run means anything on
+//! a shared machine.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    path::{Path, PathBuf},
+    process::{Child, ChildStdout, Stdio},
+};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use crate::shell::{self, cargo};
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// A Python that has torch [default: install one under the target folder]
+    #[arg(long)]
+    python: Option<PathBuf>,
+    /// Turns that each side gets at each job
+    #[arg(long, default_value = "5", value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+}
+
+const TOKENS: usize = 4096;
+const HEADS: usize = 8;
+/// Timed calls in a turn, after a warm-up. The turn's time is their median.
+const REPEAT: usize = 3;
+
+#[derive(Clone, Copy)]
+struct Job {
+    head_dim: usize,
+    causal: bool,
+}
+
+pub(crate) fn run(flags: &Flags) -> Result<()> {
+    shell::run(&mut cargo("build --locked --release -p ring-attention"))?;
+    let python =
+        flags.python.clone().map_or_else(|| shell::python_with("peers-venv", "torch numpy"), Ok)?;
+    let mut torch = Torch::start(&python)?;
+
+    println!("f32, one thread, {HEADS} heads, {TOKENS} tokens, beside PyTorch {}\n", torch.line()?);
+    println!(
+        "| Head size | Mask | Kernel | Ours, GFLOP/s | PyTorch, GFLOP/s | Ratio (least to most) |"
+    );
+    println!("| --- | --- | --- | --- | --- | --- |");
+    for (head_dim, causal) in [(64, false), (64, true), (128, false), (128, true)] {
+        let job = Job { head_dim, causal };
+        let (mut ours, mut theirs, mut report) = (Vec::new(), Vec::new(), Value::Null);
+        for _ in 0..flags.rounds {
+            report = job.time_ours()?;
+            ours.push(report["seconds"].as_f64().context("no seconds")?);
+            theirs.push(torch.time(job)?);
+        }
+        let ratios = spread(theirs.iter().zip(&ours).map(|(theirs, ours)| theirs / ours).collect());
+        let gflop = report["flops"].as_f64().context("no flops")? / 1e9;
+        println!(
+            "| {head_dim} | {} | {} | {:.1} | {:.1} | {:.2}× ({:.2} to {:.2}) |",
+            if causal { "causal" } else { "none" },
+            report["kernel"].as_str().context("no kernel")?,
+            gflop / spread(ours)[1],
+            gflop / spread(theirs)[1],
+            ratios[1],
+            ratios[0],
+            ratios[2],
+        );
+    }
+    torch.stop()
+}
+
+/// The least, the median and the greatest.
+fn spread(mut values: Vec<f64>) -> [f64; 3] {
+    values.sort_by(f64::total_cmp);
+    let last = values.len() - 1;
+    [values[0], (values[last / 2] + values[last.div_ceil(2)]) / 2.0, values[last]]
+}
+
+impl Job {
+    fn time_ours(self) -> Result<Value> {
+        let (head_dim, causal) = (self.head_dim, if self.causal { "--causal" } else { "" });
+        let words = format!(
+            "bench --json --threads 1 --tokens {TOKENS} --heads {HEADS} --repeat {REPEAT} \
+             --head-dim {head_dim} {causal}"
+        );
+        let program = shell::target().join("release/ring-attention");
+        Ok(serde_json::from_str(&shell::output(&mut shell::command(program, &words))?)?)
+    }
+}
+
+/// A Python process that sleeps until it is given a job.
+struct Torch {
+    process: Child,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Torch {
+    fn start(python: &Path) -> Result<Self> {
+        let mut command = shell::command(python, "xtask/peers/torch_attention.py");
+        let mut process = (command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn())
+            .with_context(|| format!("cannot start {}", python.display()))?;
+        let answers = BufReader::new(process.stdout.take().context("no stdout")?);
+        Ok(Self { process, answers })
+    }
+
+    fn line(&mut self) -> Result<String> {
+        Ok((&mut self.answers).lines().next().context("PyTorch's process ended")??)
+    }
+
+    fn time(&mut self, Job { head_dim, causal }: Job) -> Result<f64> {
+        let job =
+            json!({"shape": [1, HEADS, TOKENS, head_dim], "causal": causal, "repeat": REPEAT});
+        writeln!(self.process.stdin.as_ref().context("no stdin")?, "{job}")?;
+        Ok(self.line()?.parse()?)
+    }
+
+    fn stop(mut self) -> Result<()> {
+        Ok(self.process.wait().map(drop)?)
+    }
+}

@@ -1,0 +1,69 @@
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{self, cargo};
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// Also install ruff and mypy, and check the Python files
+    #[arg(long)]
+    python: bool,
+}
+
+/// Each is linted. The whole workspace, with every feature, comes on top.
+const FEATURE_SETS: [&str; 9] = [
+    "-p comm-core --no-default-features",
+    "-p comm-core --no-default-features --features collectives",
+    "-p comm-core --no-default-features --features burn",
+    "-p comm-shm",
+    "-p comm-tcp",
+    "-p ring-attention --no-default-features",
+    "-p ring-attention --no-default-features --features cli",
+    "-p ring-attention --no-default-features --features cli,shm",
+    "-p ring-attention --no-default-features --features cli,tcp",
+];
+
+/// The most crates that `comm-core` may bring with it, without its default features.
+const CORE_CRATES: usize = 24;
+
+pub(crate) fn run(flags: &Flags) -> Result<()> {
+    shell::run(&mut cargo("fmt --all --check"))?;
+    shell::run(&mut cargo(
+        "clippy --locked --workspace --all-targets --all-features -- -D warnings",
+    ))?;
+    for set in FEATURE_SETS {
+        shell::run(&mut cargo(&format!("clippy --locked {set} -- -D warnings")))?;
+    }
+    let mut doc = cargo("doc --locked --workspace --all-features --no-deps");
+    shell::run(doc.env("RUSTDOCFLAGS", "-D warnings"))?;
+    check_core_is_small()?;
+
+    if flags.python {
+        let python = shell::python_with("lint-venv", "ruff mypy")?;
+        for check in ["ruff check", "ruff format --check", "mypy --strict --ignore-missing-imports"]
+        {
+            shell::run(&mut shell::command(&python, &format!("-m {check} xtask/peers")))?;
+        }
+    }
+
+    shell::run(&mut cargo("test --locked --workspace"))?;
+    shell::run(&mut cargo("test --locked -p comm-core --no-default-features --lib --test wire"))?;
+    for backend in ["", "--features shm", "--features tcp"] {
+        let set = format!("-p ring-attention --no-default-features {backend}");
+        shell::run(&mut cargo(&format!("test --locked {set} --test backends")))?;
+    }
+    Ok(())
+}
+
+fn check_core_is_small() -> Result<()> {
+    let tree = "tree --locked -p comm-core --no-default-features --edges normal --prefix none";
+    let tree = shell::output(&mut cargo(tree))?;
+    let crates: BTreeSet<_> = tree.lines().filter_map(|line| line.split(' ').next()).collect();
+    ensure!(
+        crates.len() <= CORE_CRATES,
+        "comm-core alone needs {} crates: {crates:?}",
+        crates.len()
+    );
+    Ok(())
+}
