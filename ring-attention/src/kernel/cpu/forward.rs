@@ -22,9 +22,9 @@ use crate::{
 };
 
 /// The most tiles that share each chunk of keys while it is in the cache.
-const BAND: usize = 12;
+const BAND: usize = 16;
 /// Keys per chunk. Chunks lie on a fixed grid, so a row's sums do not depend on the tiles' bands.
-const CHUNK: usize = 96;
+const CHUNK: usize = 192;
 /// Rows of output per task.
 const OUTPUT_ROWS: usize = 256;
 
@@ -54,9 +54,15 @@ impl Call<'_> {
     }
 
     /// The parts of a band's scratch memory: queries, scores, and widened keys and values.
-    fn scratch(&self) -> [usize; 4] {
+    fn scratch(&self) -> [usize; 5] {
         let (Dimensions { head_dim, value_dim, .. }, width) = (self.dims, self.tiling.width);
-        [BAND * head_dim * width, CHUNK * width, CHUNK * head_dim, CHUNK * value_dim]
+        [
+            BAND * head_dim * width,
+            CHUNK * width,
+            CHUNK * head_dim,
+            CHUNK * value_dim,
+            CHUNK * value_dim,
+        ]
     }
 }
 
@@ -181,7 +187,7 @@ impl Vectorised for (Band<'_>, &mut [f32]) {
         let (Band { call, keys, values, number, unit, tiles, fresh, state }, scratch) = self;
         let (Dimensions { head_dim, value_dim, .. }, tiling) = (call.dims, &call.tiling);
         let (width, state_len) = (super::isa::width::<S>(), call.state_len());
-        let [queries, scores, wide_keys, wide_values] = carve(scratch, call.scratch());
+        let [queries, scores, wide_keys, wide_values, strips] = carve(scratch, call.scratch());
         if fresh {
             state.chunks_exact_mut(state_len).for_each(|state| softmax::reset(state, width));
         }
@@ -203,6 +209,9 @@ impl Vectorised for (Band<'_>, &mut [f32]) {
             let rows = unit.rows.start + chunk.start()..unit.rows.start + chunk.end();
             let keys = keys.widen(rows.start * head_dim..rows.end * head_dim, wide_keys);
             let values = values.widen(rows.start * value_dim..rows.end * value_dim, wide_values);
+            let strips = math::Strips::new::<S, ROWS>(simd, values, value_dim, strips);
+            let values =
+                softmax::Chunk { first: chunk.start(), columns: value_dim, values, strips };
 
             let tiles = sights.iter().zip(queries.chunks(head_dim * width));
             for ((sight, queries), state) in tiles.zip(state.chunks_exact_mut(state_len)) {
@@ -211,17 +220,20 @@ impl Vectorised for (Band<'_>, &mut [f32]) {
                     continue;
                 }
                 let (from, to) = (seen.start() - chunk.start(), seen.end() - chunk.start());
-                let (keys, values) = (
-                    &keys[from * head_dim..to * head_dim],
-                    &values[from * value_dim..to * value_dim],
-                );
+                let keys = &keys[from * head_dim..to * head_dim];
                 let scores = &mut scores[..seen.len() * width];
                 let (statistics, sums) = state.split_at_mut(STATISTICS * width);
 
                 math::multiply::<S, ROWS>(simd, keys, queries, scores);
                 sight.hide(simd, seen, scores, f32::NEG_INFINITY);
                 let keep = softmax::weigh(simd, scores, statistics);
-                softmax::add_weighted::<S, ROWS>(simd, (sight, seen), (values, scores), keep, sums);
+                softmax::add_weighted::<S, ROWS>(
+                    simd,
+                    (sight, seen),
+                    (&values, scores),
+                    keep,
+                    sums,
+                );
             }
         }
     }

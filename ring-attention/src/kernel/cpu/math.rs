@@ -6,6 +6,10 @@ use fearless_simd::prelude::*;
 
 use super::isa::{VECTORS, width};
 
+/// Terms of a sum per turn of its loop. Fewer instructions per product matter most on a core that
+/// is shared with another hardware thread.
+const UNROLL: usize = 4;
+
 /// One value for each lane of a tile.
 pub(super) type Lanes<S> = [<S as Simd>::f32s; VECTORS];
 
@@ -97,8 +101,18 @@ pub(super) fn multiply<S: Simd, const ROWS: usize>(
                 rows[r] = &matrix[(first + r) * columns..][..columns];
             }
             let mut sums = [splat(simd, 0.0); N];
-            for (c, lanes) in (0..columns).zip(tile.chunks_exact(width)) {
-                let lanes = load(simd, lanes);
+            let whole = columns / UNROLL;
+            for (step, lanes) in (0..whole).zip(tile.chunks_exact(UNROLL * width)) {
+                for u in 0..UNROLL {
+                    let lanes = load(simd, &lanes[u * width..]);
+                    for r in 0..N {
+                        let factor = rows[r].as_chunks::<UNROLL>().0[step][u];
+                        accumulate(simd, &mut sums[r], factor, lanes);
+                    }
+                }
+            }
+            for c in whole * UNROLL..columns {
+                let lanes = load(simd, &tile[c * width..]);
                 for r in 0..N {
                     accumulate(simd, &mut sums[r], rows[r][c], lanes);
                 }
@@ -113,27 +127,69 @@ pub(super) fn multiply<S: Simd, const ROWS: usize>(
     ByRow(matrix, tile, out).make::<ROWS>(simd, count);
 }
 
-/// `out[c] = out[c] · keep + Σ_r matrix[r][c] · tile[r]`, for each column of `matrix`.
+/// A matrix in strips of as many columns as a product takes at once, each strip in one piece. Read
+/// down its columns in place, a matrix with long rows would fall into a few sets of the cache.
+#[derive(Clone, Copy)]
+pub(super) struct Strips<'a> {
+    values: &'a [f32],
+    rows: usize,
+}
+
+impl<'a> Strips<'a> {
+    #[inline(always)]
+    pub(super) fn new<S: Simd, const ROWS: usize>(
+        simd: S,
+        matrix: &[f32],
+        columns: usize,
+        scratch: &'a mut [f32],
+    ) -> Self {
+        struct Pack<'a>(&'a [f32], usize, &'a mut [f32]);
+
+        impl<S: Simd> Product<S> for Pack<'_> {
+            #[inline(always)]
+            fn rows<const N: usize>(&mut self, _: S, first: usize) {
+                let Self(matrix, columns, out) = self;
+                let strip = out[first * (matrix.len() / *columns)..].as_chunks_mut::<N>().0;
+                for (out, row) in strip.iter_mut().zip(matrix.chunks_exact(*columns)) {
+                    out.copy_from_slice(&row[first..][..N]);
+                }
+            }
+        }
+        Pack(matrix, columns, scratch).make::<ROWS>(simd, columns);
+        Self { values: scratch, rows: matrix.len() / columns }
+    }
+}
+
+/// `out[c] = out[c] · keep + Σ_r matrix[skip + r][c] · tile[r]`, for each column of `matrix`.
 #[inline(always)]
 pub(super) fn multiply_transposed<S: Simd, const ROWS: usize>(
     simd: S,
-    matrix: &[f32],
+    (matrix, skip): (Strips, usize),
     tile: &[f32],
     keep: Lanes<S>,
     out: &mut [f32],
 ) {
-    struct ByColumn<'a, S: Simd>(&'a [f32], &'a [f32], Lanes<S>, &'a mut [f32]);
+    struct ByColumn<'a, S: Simd>(Strips<'a>, usize, &'a [f32], Lanes<S>, &'a mut [f32]);
 
     impl<S: Simd> Product<S> for ByColumn<'_, S> {
         #[inline(always)]
         fn rows<const N: usize>(&mut self, simd: S, first: usize) {
-            let (Self(matrix, tile, keep, out), width) = (self, width::<S>());
-            let columns = out.len() / width;
-            // Lifts the bounds check out of the loop.
-            assert!(first < columns && N <= columns - first);
+            let (Self(matrix, skip, tile, keep, out), width) = (self, width::<S>());
+            let strip = &matrix.values[first * matrix.rows + *skip * N..][..tile.len() / width * N];
+            let (strip, rest) = strip.as_chunks::<N>().0.as_chunks::<UNROLL>();
             let mut sums = [splat(simd, 0.0); N];
-            for (row, lanes) in matrix.chunks_exact(columns).zip(tile.chunks_exact(width)) {
-                let (row, lanes) = (&row[first..][..N], load(simd, lanes));
+            for (rows, lanes) in strip.iter().zip(tile.chunks_exact(UNROLL * width)) {
+                for u in 0..UNROLL {
+                    let lanes = load(simd, &lanes[u * width..]);
+                    for c in 0..N {
+                        accumulate(simd, &mut sums[c], rows[u][c], lanes);
+                    }
+                }
+            }
+            for (row, lanes) in
+                rest.iter().zip(tile[strip.len() * UNROLL * width..].chunks_exact(width))
+            {
+                let lanes = load(simd, lanes);
                 for c in 0..N {
                     accumulate(simd, &mut sums[c], row[c], lanes);
                 }
@@ -145,7 +201,7 @@ pub(super) fn multiply_transposed<S: Simd, const ROWS: usize>(
         }
     }
     let count = out.len() / width::<S>();
-    ByColumn(matrix, tile, keep, out).make::<ROWS>(simd, count);
+    ByColumn(matrix, skip, tile, keep, out).make::<ROWS>(simd, count);
 }
 
 /// `row = row · keep + sums`.

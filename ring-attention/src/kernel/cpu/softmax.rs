@@ -5,7 +5,7 @@ use fearless_simd::prelude::*;
 
 use super::{
     isa::{VECTORS, width},
-    math::{self, Lanes, exp, load, splat, store},
+    math::{self, Lanes, Strips, exp, load, splat, store},
     tile::Sight,
 };
 use crate::interval::{Interval, Packed};
@@ -66,6 +66,21 @@ pub(super) fn weigh<S: Simd>(simd: S, scores: &mut [f32], statistics: &mut [f32]
     keep
 }
 
+/// Neighbouring rows of a block's keys or values, in f32, both as they lie and in strips.
+pub(super) struct Chunk<'a> {
+    pub(super) first: usize,
+    pub(super) columns: usize,
+    pub(super) values: &'a [f32],
+    pub(super) strips: Strips<'a>,
+}
+
+impl Chunk<'_> {
+    #[inline(always)]
+    pub(super) fn rows(&self, rows: Interval<Packed>) -> &[f32] {
+        &self.values[(rows.start() - self.first) * self.columns..][..rows.len() * self.columns]
+    }
+}
+
 /// `sums = sums · keep + Σ weights · rows`, where a hidden key's weight is 0.
 ///
 /// Zero times NaN is NaN. So if a key that some lane must not see holds one, or an infinity, the
@@ -74,11 +89,11 @@ pub(super) fn weigh<S: Simd>(simd: S, scores: &mut [f32], statistics: &mut [f32]
 pub(super) fn add_weighted<S: Simd, const ROWS: usize>(
     simd: S,
     (sight, keys): (&Sight, Interval<Packed>),
-    (rows, weights): (&[f32], &[f32]),
+    (chunk, weights): (&Chunk, &[f32]),
     keep: Lanes<S>,
     sums: &mut [f32],
 ) {
-    let columns = sums.len() / width::<S>();
+    let (columns, rows) = (chunk.columns, chunk.rows(keys));
     let mut finite = true;
     for edge in sight.edges(keys) {
         for value in &rows[edge.start * columns..edge.end * columns] {
@@ -86,7 +101,8 @@ pub(super) fn add_weighted<S: Simd, const ROWS: usize>(
         }
     }
     if finite {
-        return math::multiply_transposed::<S, ROWS>(simd, rows, weights, keep, sums);
+        let strips = (chunk.strips, keys.start() - chunk.first);
+        return math::multiply_transposed::<S, ROWS>(simd, strips, weights, keep, sums);
     }
     for (column, out) in sums.chunks_exact_mut(width::<S>()).enumerate() {
         let mut sum = splat(simd, 0.0);
