@@ -57,14 +57,19 @@ pub(crate) struct Shard {
     runs: Vec<Run>,
 }
 
+/// Evenly spaced positions.
 #[derive(Clone, Copy, Debug)]
-struct Run {
-    start: usize,
-    step: usize,
-    len: usize,
+pub(crate) struct Run {
+    pub(crate) start: usize,
+    pub(crate) step: usize,
+    pub(crate) len: usize,
 }
 
 impl Shard {
+    pub(crate) fn runs(&self) -> &[Run] {
+        &self.runs
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.runs.iter().map(|run| run.len).sum()
     }

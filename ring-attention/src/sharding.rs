@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use burn::tensor::{DType, Int, Tensor, TensorData, kind::Basic};
+use burn::tensor::{DType, Slice, Tensor, TensorData, kind::Basic};
 use comm_core::{Collectives, CommError, Communicator};
 
 use crate::{
@@ -84,13 +84,15 @@ impl Attention {
             return Ok(whole);
         }
         dims[axis] = shard.len();
-        let device = whole.device();
         if dims.contains(&0) {
-            return Ok(Tensor::empty(dims, (&device, whole.dtype())));
+            return Ok(Tensor::empty(dims, (&whole.device(), whole.dtype())));
         }
-        let positions: Vec<_> = shard.positions().map(|position| position as i32).collect();
-        let positions = TensorData::new(positions, [shard.len()]);
-        Ok(whole.select(axis, Tensor::<1, Int>::from_data(positions, (&device, DType::I32))))
+        let runs = shard.runs().iter().filter(|run| run.len > 0).map(|run| {
+            let end = run.start + (run.len - 1) * run.step + 1;
+            let slice = Slice::new(run.start as isize, Some(end as isize), run.step as isize);
+            whole.clone().slice_dim(axis, slice)
+        });
+        Ok(Tensor::cat(runs.collect(), axis))
     }
 
     fn collect<const D: usize, K: Basic>(

@@ -223,6 +223,7 @@ pub(super) fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     /// Adding it rounds to a whole number, and leaves that plus the exponent bias in the low bits.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     /// Minimax for (2^f - 1) / f on [-1/2, 1/2], highest power first. 2^f is within 1e-7.
+    #[allow(clippy::approx_constant)]
     const SERIES: [f32; 5] =
         [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147];
 

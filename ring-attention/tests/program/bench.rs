@@ -1,0 +1,48 @@
+use serde_json::Value;
+
+use crate::sandbox::Sandbox;
+
+fn bench(flags: &str) -> Value {
+    let words = format!("bench --json --repeat 2 --heads 4 --kv-heads 2 --head-dim 8 {flags}");
+    serde_json::from_str(&Sandbox::new().start(&words).finish().succeeded().stdout).unwrap()
+}
+
+#[test]
+fn the_report_says_what_ran_and_counts_pairs_and_bytes() {
+    for backend in ["threads", "tcp"] {
+        let flags = "--tokens 90 --causal --dtype bf16 --ranks 3 --layout contiguous --backend";
+        let report = bench(&format!("{flags} {backend}"));
+        assert_eq!(report["flops"], 90 * 91 / 2 * 4 * 2 * (8 + 8));
+        // Three shards of 30 keys and values travel: rank 0's twice, and rank 1's once.
+        assert_eq!(report["bytes_sent"], 3 * 30 * 2 * (8 + 8) * 2);
+        let names = ["backend", "layout", "strategy"].map(|field| report[field].as_str().unwrap());
+        assert_eq!(names, [backend, "contiguous", "ring"]);
+        assert!(["avx512", "avx2", "neon", "scalar"].contains(&report["kernel"].as_str().unwrap()));
+        assert!((1e-6..1e-2).contains(&report["max_error"].as_f64().unwrap()), "{report}");
+        assert!(report["seconds"].as_f64() > Some(0.0) && report["wait_seconds"].is_f64());
+        assert_eq!(report["peak_rss_bytes"].as_u64() > Some(1 << 20), cfg!(target_os = "linux"));
+    }
+}
+
+#[test]
+fn documents_and_decoding_steps_have_their_own_pairs() {
+    for (flags, pairs) in [
+        ("--tokens 60 --documents 3", 3 * 20 * 20),
+        ("--document-lengths 10,0,30 --batch 2", 2 * (10 * 10 + 30 * 30)),
+        ("--tokens 500 --queries 1 --causal --ranks 2", 500),
+    ] {
+        assert_eq!(bench(flags)["flops"], pairs * 4 * 2 * (8 + 8), "{flags}");
+    }
+}
+
+#[test]
+fn impossible_sizes_are_refused() {
+    for (flags, text) in [
+        ("--kv-heads 3", "does not divide"),
+        ("--head-dim 0", "head size of 0"),
+        ("--tokens 99999999999", "past the limit"),
+        ("--tokens 10 --document-lengths 6,6", "past the 10"),
+    ] {
+        Sandbox::new().start(&format!("bench {flags}")).finish().failed(2, text);
+    }
+}
