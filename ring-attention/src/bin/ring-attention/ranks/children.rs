@@ -46,11 +46,9 @@ pub(super) fn run(
         }
         thread::sleep(POLL);
     }
-    let comm = forming.join().map_err(|_| Failure::other("rank 0 panicked"))??;
-    let ring = builder.communicator(&comm).build()?;
-    drop(comm);
-
-    let outcome = work(ring);
+    let formed = forming.join().map_err(|_| Failure::other("rank 0 panicked"))?;
+    let ring = formed.map_err(Into::into).and_then(|comm| builder.communicator(&comm).build());
+    let outcome = ring.map_err(Failure::from).and_then(work);
     children.wait(if outcome.is_ok() { timeout } else { Duration::from_secs(1) });
     match (outcome, children.failure()) {
         (Ok(()), failure) => failure.map_or(Ok(()), Err),
