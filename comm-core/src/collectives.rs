@@ -33,15 +33,29 @@ impl Reduction {
 ///
 /// Ranks whose calls differ all get a [`CommError::Mismatch`]. None relies on buffering.
 pub trait Collectives: Communicator {
+    /// Gives every rank the values of `root`. What the others pass is ignored.
+    fn broadcast<T: Element>(&self, values: Vec<T>, root: usize) -> CommResult<Vec<T>> {
+        let group = begin(self, &format!("a broadcast of {} from rank {root}", T::TYPE))?;
+        let ranks = check_root(&group, root)?;
+        // The ranks that have the values double in each round.
+        let place = (group.rank() + ranks - root) % ranks;
+        let mut message = Message::from_vec(values);
+        for distance in (0..usize::BITS).map(|round| 1 << round).take_while(|&d| d < ranks) {
+            let (to, from) = group.ring(distance);
+            if (distance..2 * distance).contains(&place) {
+                message = exchange(&group, Batch::new().recv(from, 0))?.remove(0);
+            } else if place < distance && place + distance < ranks {
+                exchange(&group, Batch::new().send(to, message.clone()))?;
+            }
+        }
+        message.into_vec()
+    }
+
     /// Gives `root` the values of every rank, in rank order, and the others `None`. Lengths may
     /// differ between ranks.
     fn gather<T: Element>(&self, values: Vec<T>, root: usize) -> CommResult<Option<Vec<Vec<T>>>> {
         let group = begin(self, &format!("a gather of {} to rank {root}", T::TYPE))?;
-        let (rank, ranks) = (group.rank(), group.world_size());
-        if root >= ranks {
-            let text = format!("there is no rank {root} in a group of {ranks}");
-            return Err(CommError::InvalidConfig(text));
-        }
+        let (rank, ranks) = (group.rank(), check_root(&group, root)?);
         if rank != root {
             exchange(&group, Batch::new().send_unbuffered(root, Message::from_vec(values)))?;
             return Ok(None);
@@ -96,6 +110,16 @@ fn begin<C: Communicator + ?Sized>(comm: &C, intent: &str) -> CommResult<Group> 
     let group = comm.group().for_collectives();
     agree(&group, intent)?;
     Ok(group)
+}
+
+/// Returns the number of ranks.
+fn check_root(group: &Group, root: usize) -> CommResult<usize> {
+    let ranks = group.world_size();
+    if root >= ranks {
+        let text = format!("there is no rank {root} in a group of {ranks}");
+        return Err(CommError::InvalidConfig(text));
+    }
+    Ok(ranks)
 }
 
 fn exchange(group: &Group, batch: Batch) -> CommResult<Vec<Message>> {

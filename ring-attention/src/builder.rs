@@ -46,6 +46,7 @@ pub struct Builder {
     threads: Option<usize>,
     timeout: Option<Duration>,
     limits: Limits,
+    seed: u64,
     source: Source,
 }
 
@@ -82,6 +83,13 @@ impl Builder {
     /// The backend's bounds, among them the deadline for ranks that wait on each other.
     pub fn limits(mut self, limits: Limits) -> Self {
         self.limits = limits;
+        self
+    }
+
+    /// Where the seeds for dropout start, the same on every rank. The default is 0, so give each
+    /// data-parallel replica, and each resumed run, its own.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = seed;
         self
     }
 
@@ -162,7 +170,7 @@ impl Builder {
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         let threads = self.threads.unwrap_or((cores / group.ranks_on_host()).max(1));
         tracing::debug!(?group, threads, "joined");
-        RingAttention::new(group, Isa::best(), threads, PIECE_BYTES)
+        RingAttention::new(group, Isa::best(), threads, PIECE_BYTES, self.seed)
     }
 }
 

@@ -111,6 +111,24 @@ impl<N: Copy> IntervalSet<N> {
         Interval::new(self.count_below(interval.start()), self.count_below(interval.end()))
     }
 
+    /// The tokens of this set that `other` lacks.
+    pub(crate) fn without(&self, other: &Self) -> Self {
+        let mut holes = other.iter().peekable();
+        let mut kept = Vec::new();
+        for run in self.iter() {
+            let mut start = run.start();
+            while let Some(hole) = holes.next_if(|hole| hole.end() <= run.end()) {
+                kept.push(Interval::new(start, hole.start()));
+                start = start.max(hole.end());
+            }
+            kept.push(Interval::new(
+                start,
+                holes.peek().map_or(run.end(), |hole| hole.start().min(run.end())),
+            ));
+        }
+        kept.into_iter().collect()
+    }
+
     pub(crate) fn contains(&self, other: &Self) -> bool {
         other.iter().all(|run| self.pack(run).len() == run.len())
     }
@@ -132,6 +150,13 @@ mod tests {
             [(0, 6), (8, 10), (12, 14)]
         );
         assert_eq!(merged.len(), 10);
+    }
+
+    #[test]
+    fn a_difference_keeps_what_the_other_lacks() {
+        let (rows, holes) =
+            (set(&[(2, 9), (12, 15), (20, 22)]), set(&[(0, 1), (4, 5), (8, 13), (20, 30)]));
+        assert_eq!(rows.without(&holes), set(&[(2, 4), (5, 8), (13, 15)]));
     }
 
     #[test]

@@ -79,6 +79,19 @@ impl Shard {
         self.runs.iter().flat_map(|run| (0..run.len).map(|index| run.start + index * run.step))
     }
 
+    /// The global positions of some rows.
+    pub(crate) fn positions_of(&self, rows: &IntervalSet<Local>) -> Vec<u32> {
+        let mut runs = self.runs.iter().peekable();
+        let mut first = 0;
+        let position = |row: usize| {
+            while let Some(run) = runs.next_if(|run| row >= first + run.len) {
+                first += run.len;
+            }
+            runs.peek().map(|run| (run.start + (row - first) * run.step) as u32)
+        };
+        rows.iter().flat_map(|run| run.start()..run.end()).filter_map(position).collect()
+    }
+
     /// The rows whose positions lie in `tokens`. Positions rise, so they are again one interval.
     pub(crate) fn rows(&self, tokens: Interval<Global>) -> Interval<Local> {
         let below = |position: usize| {

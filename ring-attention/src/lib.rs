@@ -1,7 +1,7 @@
 //! Exact attention over a sequence that is split among ranks, for [Burn](burn).
 //!
 //! Each rank keeps its queries. The keys and values rotate through the ranks while they compute,
-//! and the result is that of attention over the whole sequence, to rounding.
+//! and the result and its gradients are those of attention over the whole sequence, to rounding.
 //!
 //! ```
 //! use burn::tensor::{Device, Distribution, Tensor};
@@ -21,7 +21,9 @@
 //! ```
 
 mod attention;
+mod autodiff;
 mod builder;
+mod call;
 mod dimensions;
 mod error;
 mod executor;
@@ -37,6 +39,7 @@ mod sharding;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod training;
 
 pub use attention::{Attention, Output};
 pub use builder::{Backend, Builder};
@@ -47,3 +50,4 @@ pub use layout::Layout;
 pub use ring::{RingAttention, Stats};
 pub use scores::Scores;
 pub use sequence::Sequence;
+pub use training::{Loss, NextTokens, SelfAttention, SelfAttentionConfig};

@@ -112,7 +112,7 @@ impl<'a> Mask<'a> {
     }
 
     /// The key position of `query`, and the keys of its document.
-    fn place(&self, variant: usize, query: usize) -> (i128, Interval<Global>) {
+    pub(crate) fn place(&self, variant: usize, query: usize) -> (i128, Interval<Global>) {
         let Sequence { queries, keys, ref query_offset, .. } = *self.sequence;
         let (offset, own) = match (self.documents, query_offset) {
             (Some((q_ends, k_ends)), _) => match q_ends.partition_point(|&end| end <= query) {
@@ -187,25 +187,27 @@ fn documents(sequence: &Sequence) -> Result<Option<(&[usize], &[usize])>> {
     Ok(Some((q_ends, k_ends)))
 }
 
+/// A list, in few enough words for ranks to compare.
+pub(crate) fn fingerprint(list: &impl Hash) -> String {
+    let mut hasher = XxHash64::with_seed(0);
+    list.hash(&mut hasher);
+    format!("#{:016x}", hasher.finish())
+}
+
 /// The options in words, for ranks to compare. Lists appear as fingerprints.
 impl fmt::Display for Mask<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fn fingerprint(list: &Option<impl Hash>) -> Option<String> {
-            let mut hasher = XxHash64::with_seed(0);
-            list.as_ref()?.hash(&mut hasher);
-            Some(format!("#{:016x}", hasher.finish()))
-        }
         let sequence = self.sequence;
         write!(f, "{} queries, {} keys", sequence.queries, sequence.keys)?;
         f.write_str(if sequence.causal { ", causal" } else { "" })?;
         let options = [
             ("window_left", sequence.window_left.map(|left| left.to_string())),
             ("window_right", sequence.window_right.map(|right| right.to_string())),
-            ("cu_seqlens", fingerprint(&sequence.cu_seqlens)),
-            ("cu_seqlens_k", fingerprint(&sequence.cu_seqlens_k)),
-            ("key_lengths", fingerprint(&sequence.key_lengths)),
-            ("query_offset", fingerprint(&sequence.query_offset)),
-            ("key_ranges", fingerprint(&sequence.key_ranges)),
+            ("cu_seqlens", sequence.cu_seqlens.as_ref().map(fingerprint)),
+            ("cu_seqlens_k", sequence.cu_seqlens_k.as_ref().map(fingerprint)),
+            ("key_lengths", sequence.key_lengths.as_ref().map(fingerprint)),
+            ("query_offset", sequence.query_offset.as_ref().map(fingerprint)),
+            ("key_ranges", sequence.key_ranges.as_ref().map(fingerprint)),
         ];
         let mut given = options.into_iter().filter_map(|(name, value)| Some((name, value?)));
         given.try_for_each(|(name, value)| write!(f, ", {name} {value}"))

@@ -2,6 +2,7 @@
 //!
 //! At step s, rank r works on the keys of rank r - s, cut to the rows that its queries see. They
 //! come from the previous rank if that held them all one step earlier, else from their owner.
+//! Their gradients follow them, growing at each rank, and go home from the last that holds them.
 
 use crate::{
     Layout,
@@ -27,6 +28,10 @@ impl Selection {
         self.0.iter().all(|rows| rows.len() == 0)
     }
 
+    fn without(&self, other: &Self) -> Self {
+        Self(self.0.iter().zip(&other.0).map(|(own, other)| own.without(other)).collect())
+    }
+
     fn contains(&self, other: &Self) -> bool {
         self.0.iter().zip(&other.0).all(|(own, other)| own.contains(other))
     }
@@ -39,6 +44,18 @@ pub(crate) struct Parcel {
     pub(crate) rows: Selection,
 }
 
+impl Parcel {
+    fn unless_empty(peer: usize, rows: Selection) -> Option<Self> {
+        (!rows.is_empty()).then_some(Self { peer, rows })
+    }
+
+    /// Takes out of `parcel` the rows that go on round the ring.
+    fn keep_all_but(parcel: &mut Option<Self>, onward: &Selection) {
+        *parcel =
+            parcel.take().and_then(|all| Self::unless_empty(all.peer, all.rows.without(onward)));
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Step {
     /// The shard of keys that this step's rows belong to.
@@ -49,6 +66,10 @@ pub(crate) struct Step {
     pub(crate) relay: Option<Parcel>,
     /// Rows of this rank's own shard that a rank needs for this step, and its neighbour lacks.
     pub(crate) supply: Option<Parcel>,
+    /// Rows of this step's block that travel no further, so their gradients go to their owner.
+    pub(crate) homeward: Option<Parcel>,
+    /// Rows of this rank's own shard whose gradients come home after this step.
+    pub(crate) homecoming: Option<Parcel>,
 }
 
 #[derive(Clone, Debug)]
@@ -96,7 +117,9 @@ impl Plan {
 
         let whole = Selection(vec![[Interval::new(0, keys.len())].into_iter().collect(); variants]);
         let block = Parcel { peer: rank, rows: whole.clone() };
-        let mut steps = vec![Step { shard: keys.clone(), block, relay: None, supply: None }];
+        let (relay, supply, homeward, homecoming) = (None, None, None, None);
+        let mut steps =
+            vec![Step { shard: keys.clone(), block, relay, supply, homeward, homecoming }];
         if ranks > 1 {
             let [behind, own, ahead] = [previous, rank, next].map(sight);
             // The rows of this rank's shard that were in use one step earlier.
@@ -107,19 +130,25 @@ impl Plan {
                 let rows = own.within(&shard);
                 let peer = if behind.within(&shard).contains(&rows) { previous } else { owner };
 
-                let held = &steps[step - 1];
-                let relay =
-                    Some(Parcel { peer: next, rows: ahead.within(&held.shard) }).filter(|relay| {
-                        !relay.rows.is_empty() && held.block.rows.contains(&relay.rows)
-                    });
+                let before = &mut steps[step - 1];
+                let relay = Parcel::unless_empty(next, ahead.within(&before.shard))
+                    .filter(|relay| before.block.rows.contains(&relay.rows));
+                if let Some(relay) = &relay {
+                    Parcel::keep_all_but(&mut before.homeward, &relay.rows);
+                }
 
                 let borrower = (rank + step) % ranks;
                 let wanted = sight(borrower).within(&keys);
-                let supply = (!lent.contains(&wanted))
-                    .then(|| Parcel { peer: borrower, rows: wanted.clone() });
+                let homecoming = Parcel::unless_empty(borrower, wanted.clone());
+                let supply = homecoming.clone().filter(|_| !lent.contains(&wanted));
+                if supply.is_none() {
+                    Parcel::keep_all_but(&mut before.homecoming, &wanted);
+                }
                 lent = wanted;
 
-                steps.push(Step { shard, block: Parcel { peer, rows }, relay, supply });
+                let homeward = Parcel::unless_empty(owner, rows.clone());
+                let block = Parcel { peer, rows };
+                steps.push(Step { shard, block, relay, supply, homeward, homecoming });
             }
         }
 
@@ -141,6 +170,11 @@ impl Plan {
     pub(crate) fn block_ranges(&self, step: &Step, variant: usize) -> Vec<Interval<Packed>> {
         let rows = step.block.rows.of(variant);
         self.ranges[variant].iter().map(|&seen| rows.pack(step.shard.rows(seen))).collect()
+    }
+
+    /// The global position of each row of the step's block.
+    pub(crate) fn block_positions(&self, step: &Step, variant: usize) -> Vec<u32> {
+        step.shard.positions_of(step.block.rows.of(variant))
     }
 
     /// The visible pairs of this rank's queries, for one head, over a batch.

@@ -8,11 +8,13 @@ use burn::tensor::Bytes;
 use comm_core::{Communicator, Group};
 
 use crate::{
-    Attention, Builder, Result, Sequence,
+    Attention, Builder, Error, Result, Sequence,
+    autodiff::Tape,
     executor::{Counters, Spares},
     kernel::cpu::{Cpu, Isa},
     mask::Mask,
     plan::Plan,
+    scores::Seeds,
 };
 
 /// One rank of a job: its link to the others, and its compute threads.
@@ -22,7 +24,7 @@ use crate::{
 #[derive(Clone)]
 pub struct RingAttention {
     group: Group,
-    ring: Arc<Ring>,
+    pub(crate) ring: Arc<Ring>,
     kernel: &'static str,
     threads: usize,
 }
@@ -31,9 +33,9 @@ pub struct RingAttention {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Visible query-key pairs computed, over all heads.
+    /// Visible query-key pairs computed, over all heads, in forward and backward passes.
     pub pairs: u64,
-    /// Bytes of keys and values sent.
+    /// Bytes of keys, values and their gradients sent.
     pub bytes_sent: u64,
     /// Time spent waiting for other ranks, within calls.
     pub wait: Duration,
@@ -44,6 +46,8 @@ pub(crate) struct Ring {
     pub(crate) group: Group,
     pub(crate) counters: Counters,
     pub(crate) piece_bytes: usize,
+    pub(crate) seeds: Seeds,
+    pub(crate) tape: Tape,
     workspace: Mutex<Workspace>,
 }
 
@@ -58,13 +62,21 @@ impl RingAttention {
         Builder::default()
     }
 
-    pub(crate) fn new(group: Group, isa: Isa, threads: usize, piece_bytes: usize) -> Result<Self> {
+    pub(crate) fn new(
+        group: Group,
+        isa: Isa,
+        threads: usize,
+        piece_bytes: usize,
+        seed: u64,
+    ) -> Result<Self> {
         let workspace =
             Mutex::new(Workspace { cpu: Cpu::new(isa, threads)?, spares: Spares::default() });
         let ring = Ring {
             group: group.duplicate(),
             counters: Counters::default(),
             piece_bytes,
+            seeds: Seeds::new(seed),
+            tape: Tape::default(),
             workspace,
         };
         Ok(Self { group, ring: Arc::new(ring), kernel: isa.name(), threads })
@@ -76,7 +88,11 @@ impl RingAttention {
         let plan =
             Plan::new(&Mask::new(&sequence)?, sequence.layout, self.world_size(), self.rank());
         tracing::debug!(rank = self.rank(), plan = plan.summary, "planned");
-        Ok(Attention { ring: self.ring.clone(), plan: Arc::new(plan) })
+        Ok(Attention {
+            ring: self.ring.clone(),
+            sequence: Arc::new(sequence),
+            plan: Arc::new(plan),
+        })
     }
 
     /// The instruction set of the kernel: `avx512`, `avx2`, `neon` or `scalar`.
@@ -110,25 +126,29 @@ impl fmt::Debug for RingAttention {
 }
 
 impl Ring {
-    /// Makes a collective call, once all ranks agree on its text and on the plan.
+    /// Makes a collective call, once all ranks agree on its text.
     ///
     /// No rank is left waiting for one that has dropped out. One whose input is invalid still takes
     /// part in the agreement, so the job survives only if all refuse the call; one that fails later
     /// ends the job.
     pub(crate) fn together<C: fmt::Display, T>(
         &self,
-        plan: &Plan,
         call: Result<C>,
         work: impl FnOnce(C, &mut Workspace) -> Result<T>,
     ) -> Result<T> {
         let mut workspace = self.workspace.lock().unwrap_or_else(PoisonError::into_inner);
         let intent = match &call {
-            Ok(call) => format!("{call} ({})", plan.summary),
+            Ok(call) => call.to_string(),
             Err(_) => "a call with invalid input".into(),
         };
         let agreed = self.counters.waiting(|| self.group.agree(&intent));
         let call = call?;
         agreed?;
         work(call, &mut workspace).inspect_err(|error| self.group.abort(&error.to_string()))
+    }
+
+    /// Takes this rank's part in a call that it must refuse.
+    pub(crate) fn refuse(&self, error: Error) -> Error {
+        self.together::<&str, ()>(Err(error.clone()), |_, _| Ok(())).err().unwrap_or(error)
     }
 }

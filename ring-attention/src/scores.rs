@@ -1,10 +1,33 @@
-use crate::{Result, error::require};
+use std::{
+    fmt::Write,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
-/// How one call turns queries and keys into scores.
+use burn::tensor::{Bool, DType, Tensor};
+
+use crate::{
+    Attention, Dimensions, Result,
+    error::require,
+    kernel::{Alibi, Dense, Dropout, Options, mix},
+    mask::{Mask, fingerprint},
+    tensor,
+};
+
+/// How one call turns queries and keys into weights.
+///
+/// A score is q·k × scale, then the softcap, then plus the bias, then minus the ALiBi penalty. An
+/// option that is not set costs nothing.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Scores {
     scale: Option<f32>,
+    softcap: Option<f32>,
+    alibi_slopes: Option<Vec<f32>>,
+    pub(crate) sinks: Option<Tensor<1>>,
+    pub(crate) bias: Option<Tensor<4>>,
+    visible: Option<Tensor<4, Bool>>,
+    dropout: f32,
+    seed: Option<u64>,
 }
 
 impl Scores {
@@ -19,9 +42,185 @@ impl Scores {
         self
     }
 
-    pub(crate) fn resolve_scale(&self, head_dim: usize) -> Result<f32> {
-        let scale = self.scale.unwrap_or((head_dim as f64).sqrt().recip() as f32);
+    /// Replaces a score s by `cap` · tanh(s / `cap`). The cap must be positive.
+    pub fn softcap(mut self, cap: f32) -> Self {
+        self.softcap = Some(cap);
+        self
+    }
+
+    /// Subtracts the head's slope times the distance from the query's position to the key.
+    pub fn alibi(mut self, slopes: impl Into<Vec<f32>>) -> Self {
+        self.alibi_slopes = Some(slopes.into());
+        self
+    }
+
+    /// One more logit for each head, which has no value and counts in the log-sum-exp. Every rank
+    /// passes the same, and gets its own share of their gradient, to be summed like a parameter's.
+    pub fn sinks(mut self, sinks: Tensor<1>) -> Self {
+        self.sinks = Some(sinks);
+        self
+    }
+
+    /// Adds `[batch, heads, this rank's queries, all keys]`, where any axis may be 1. An element of
+    /// -inf hides its key. If the axis of queries is 1, each rank gets its own share of the gradient.
+    pub fn bias(mut self, bias: Tensor<4>) -> Self {
+        self.bias = Some(bias);
+        self
+    }
+
+    /// Hides the keys where `visible`, shaped like a [`bias`](Self::bias), is false. That is the
+    /// opposite of Burn's own masks. It saves no work, as a [`Sequence`](crate::Sequence)'s masks do.
+    pub fn visible(mut self, visible: Tensor<4, Bool>) -> Self {
+        self.visible = Some(visible);
+        self
+    }
+
+    /// Zeroes each weight with this probability, from 0 to below 1, and scales the rest up to match.
+    /// Which are dropped depends on the seed and on global positions alone.
+    pub fn dropout(mut self, probability: f32) -> Self {
+        self.dropout = probability;
+        self
+    }
+
+    /// The seed of this call's dropout. Without one, each call takes the next from the
+    /// [ring's seed](crate::Builder::seed).
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
+    /// The options for the kernel, and in words, for the ranks to compare.
+    pub(crate) fn check(
+        &self,
+        attention: &Attention,
+        dims: &Dimensions,
+    ) -> Result<(Options, String)> {
+        let scale = self.scale.unwrap_or((dims.head_dim as f64).sqrt().recip() as f32);
         require!(scale.is_finite(), "the scale is {scale}, but must be finite");
-        Ok(scale)
+        let cap = self.softcap.unwrap_or(1.0);
+        require!(
+            cap.is_normal() && cap > 0.0,
+            "the softcap is {cap}, but must be finite and above 0"
+        );
+        let rate = self.dropout;
+        require!((0.0..1.0).contains(&rate), "dropout is {rate}, but must be from 0 to below 1");
+
+        let whole = [dims.batch, dims.heads, dims.queries, attention.plan.lengths[1]];
+        let dense = |name: &str, shape: [usize; 4], rows| {
+            require!(
+                shape.iter().zip(whole).all(|(&given, full)| given == full || given == 1),
+                "{name} has shape {shape:?}, which does not broadcast to {whole:?}: [batch, heads, \
+                 this rank's queries, all keys]"
+            );
+            Ok(Dense { rows, shape })
+        };
+        let bias = self.bias.as_ref().map(|bias| -> Result<_> {
+            let precision = tensor::precision("bias", bias.dtype())?;
+            Ok((dense("bias", bias.dims(), tensor::rows("bias", bias.clone())?)?, precision))
+        });
+        let visible = self
+            .visible
+            .as_ref()
+            .map(|mask| dense("visible", mask.dims(), tensor::flags("visible", mask.clone())?));
+        let options = Options {
+            scale,
+            softcap: self.softcap,
+            alibi: self
+                .alibi_slopes
+                .as_ref()
+                .map(|slopes| alibi(slopes, attention, dims))
+                .transpose()?,
+            sinks: self.sinks.as_ref().map(|sinks| read_sinks(sinks, dims)).transpose()?,
+            bias: bias.transpose()?,
+            visible: visible.transpose()?,
+            dropout: (rate > 0.0).then(|| Dropout {
+                seed: self.seed.unwrap_or_else(|| attention.ring.seeds.next()),
+                threshold: (f64::from(rate) * 2f64.powi(32)) as u32,
+                boost: (1.0 - rate).recip(),
+                queries: attention
+                    .plan
+                    .queries
+                    .positions()
+                    .map(|position| position as u32)
+                    .collect(),
+            }),
+        };
+
+        let bits = |values: &[f32]| fingerprint(&bytemuck::cast_slice::<_, u32>(values));
+        let axes = |&Dense { shape: [batch, heads, _, keys], .. }| {
+            format!("[{batch}, {heads}, _, {keys}]")
+        };
+        let parts = [
+            ("softcap", options.softcap.map(|cap| cap.to_string())),
+            ("alibi_slopes", self.alibi_slopes.as_deref().map(bits)),
+            ("sinks", options.sinks.as_deref().map(bits)),
+            ("bias", options.bias.as_ref().map(|(bias, _)| axes(bias))),
+            ("visible", options.visible.as_ref().map(axes)),
+            (
+                "dropout",
+                options
+                    .dropout
+                    .as_ref()
+                    .map(|dropout| format!("{rate} with seed {}", dropout.seed)),
+            ),
+        ];
+        let mut words = format!("scale {scale}");
+        for (name, value) in parts.into_iter().filter_map(|(name, value)| Some((name, value?))) {
+            write!(words, ", {name} {value}").ok();
+        }
+        Ok((options, words))
+    }
+}
+
+fn alibi(slopes: &[f32], attention: &Attention, dims: &Dimensions) -> Result<Alibi> {
+    const FARTHEST: i128 = 1 << 30;
+    let (given, heads) = (slopes.len(), dims.heads);
+    require!(given == heads, "alibi_slopes has {given} slopes for the {heads} heads of q");
+    require!(slopes.iter().all(|slope| slope.is_finite()), "alibi_slopes must be finite");
+    for &offset in attention.sequence.query_offset.iter().flatten() {
+        require!(
+            i128::from(offset).abs() <= FARTHEST,
+            "query_offset {offset} is past ALiBi's limit of ±{FARTHEST}"
+        );
+    }
+    let mask = Mask::new(&attention.sequence)?;
+    let places = |variant| {
+        attention
+            .plan
+            .queries
+            .positions()
+            .map(|query| mask.place(variant, query).0 as i32)
+            .collect()
+    };
+    Ok(Alibi {
+        slopes: slopes.to_vec(),
+        places: (0..mask.batch().variants()).map(places).collect(),
+    })
+}
+
+fn read_sinks(sinks: &Tensor<1>, dims: &Dimensions) -> Result<Vec<f32>> {
+    let ([given], heads) = (sinks.dims(), dims.heads);
+    require!(given == heads, "sinks has {given} logits for the {heads} heads of q");
+    tensor::precision("sinks", sinks.dtype())?;
+    let rows = tensor::rows("sinks", sinks.clone().without_autodiff().cast(DType::F32))?;
+    Ok(rows.memory[rows.offset..].as_chunks().0[..heads]
+        .iter()
+        .map(|&bytes| f32::from_ne_bytes(bytes))
+        .collect())
+}
+
+/// The default seeds of a rank's calls with dropout. All ranks draw the same ones.
+pub(crate) struct Seeds {
+    first: u64,
+    drawn: AtomicU64,
+}
+
+impl Seeds {
+    pub(crate) fn new(first: u64) -> Self {
+        Self { first, drawn: AtomicU64::new(0) }
+    }
+
+    fn next(&self) -> u64 {
+        mix(self.first, self.drawn.fetch_add(1, Relaxed))
     }
 }

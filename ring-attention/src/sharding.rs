@@ -77,15 +77,14 @@ impl Attention {
         whole: Tensor<D, K>,
         axis: usize,
     ) -> Result<Tensor<D, K>> {
-        let (mut dims, tokens) = (whole.dims(), self.plan.lengths[side as usize]);
+        let (dims, tokens) = (whole.dims(), self.plan.lengths[side as usize]);
         check_axis(&dims, axis, tokens, "of the whole sequence")?;
         let shard = self.shard_of(side, self.ring.group.rank());
         if shard.len() == tokens {
             return Ok(whole);
         }
-        dims[axis] = shard.len();
-        if dims.contains(&0) {
-            return Ok(Tensor::empty(dims, (&whole.device(), whole.dtype())));
+        if shard.len() == 0 {
+            return Ok(whole.slice_dim(axis, 0..0));
         }
         let runs = shard.runs().iter().filter(|run| run.len > 0).map(|run| {
             let end = run.start + (run.len - 1) * run.step + 1;
@@ -112,9 +111,9 @@ impl Attention {
                 !matches!(data.dtype(), DType::QFloat(_)),
                 "quantised tensors cannot be gathered"
             );
-            Ok(Gather { data, dims: dims.to_vec(), axis })
+            Ok(Gather { data, dims: dims.to_vec(), axis, plan: &self.plan.summary })
         };
-        let whole = self.ring.together(&self.plan, check(), |Gather { data, dims, axis }, _| {
+        let whole = self.ring.together(check(), |Gather { data, dims, axis, .. }, _| {
             let (dtype, tokens) = (data.dtype(), dims[axis]);
             let row = dims[axis + 1..].iter().product::<usize>() * dtype.size();
             let mut whole = zeroed::<u8>(&[dims[..axis].iter().product(), tokens, row])?;
@@ -147,15 +146,23 @@ fn check_axis(dims: &[usize], axis: usize, tokens: usize, whose: &str) -> Result
     Ok(())
 }
 
-struct Gather {
+struct Gather<'a> {
+    plan: &'a str,
     data: TensorData,
     /// Of the whole tensor.
     dims: Vec<usize>,
     axis: usize,
 }
 
-impl fmt::Display for Gather {
+impl fmt::Display for Gather<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a gather of {} {:?} on axis {}", self.data.dtype().name(), self.dims, self.axis)
+        write!(
+            f,
+            "a gather of {} {:?} on axis {} ({})",
+            self.data.dtype().name(),
+            self.dims,
+            self.axis,
+            self.plan
+        )
     }
 }

@@ -2,7 +2,7 @@
 
 use burn::{
     backend::{Flex, flex::FlexTensor},
-    tensor::{Bytes, DType, Tensor, TensorData},
+    tensor::{Bool, Bytes, DType, Tensor, TensorData},
 };
 
 use crate::{
@@ -21,30 +21,27 @@ pub(crate) fn precision(name: &str, dtype: DType) -> Result<Precision> {
     }
 }
 
-/// The tensor's rows: its own memory if it is contiguous, else a copy.
-pub(crate) fn rows<const D: usize>(name: &str, tensor: Tensor<D>) -> Result<Rows<Bytes>> {
-    if tensor.is_tracked() {
-        let text = format!("{name} requires gradients, and there is no backward pass: detach it");
-        return Err(Error::Unsupported(text));
-    }
-    let size = tensor.dtype().size();
-    let tensor = tensor.without_autodiff().try_into_primitive::<Flex>().map_err(|_| {
-        Error::Unsupported(format!(
-            "{name} is not on the Flex (CPU) device, the only one supported"
-        ))
-    })?;
-    let dense = if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() };
-    let empty = dense.layout().num_elements() == 0;
-    let offset = if empty { 0 } else { dense.layout().start_offset() * size };
-    Ok(Rows { memory: dense.data_arc(), offset })
+fn elsewhere(name: &str) -> Error {
+    Error::Unsupported(format!("{name} is not on the Flex (CPU) device, the only one supported"))
 }
 
-pub(crate) fn from_bytes<const D: usize>(
-    bytes: Bytes,
-    shape: [usize; D],
-    dtype: DType,
-) -> Tensor<D> {
-    Tensor::from_primitive::<Flex>(FlexTensor::from_data(TensorData::from_bytes(
-        bytes, shape, dtype,
-    )))
+/// The tensor's rows: its own memory if it is contiguous, else a copy.
+pub(crate) fn rows<const D: usize>(name: &str, tensor: Tensor<D>) -> Result<Rows<Bytes>> {
+    tensor.without_autodiff().try_into_primitive::<Flex>().map(dense).map_err(|_| elsewhere(name))
+}
+
+/// The same, as a byte for each element.
+pub(crate) fn flags(name: &str, tensor: Tensor<4, Bool>) -> Result<Rows<Bytes>> {
+    tensor.without_autodiff().try_into_primitive::<Flex>().map(dense).map_err(|_| elsewhere(name))
+}
+
+pub(crate) fn dense(tensor: FlexTensor) -> Rows<Bytes> {
+    let dense = if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() };
+    let empty = dense.layout().num_elements() == 0;
+    let offset = if empty { 0 } else { dense.layout().start_offset() * dense.dtype().size() };
+    Rows { memory: dense.data_arc(), offset }
+}
+
+pub(crate) fn primitive(bytes: Bytes, shape: &[usize], dtype: DType) -> FlexTensor {
+    FlexTensor::from_data(TensorData::from_bytes(bytes, shape.to_vec(), dtype))
 }

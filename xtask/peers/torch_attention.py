@@ -13,12 +13,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 
-def median_seconds(shape: list[int], causal: bool, repeat: int) -> float:
-    q, k, v = (torch.randn(shape) for _ in range(3))
+def median_seconds(shape: list[int], causal: bool, backward: bool, repeat: int) -> float:
+    q, k, v = (torch.randn(shape, requires_grad=backward) for _ in range(3))
+    grad_out = torch.randn(shape)
     times = []
     for _ in range(1 + repeat):
         start = time.perf_counter()
-        scaled_dot_product_attention(q, k, v, is_causal=causal)
+        out = scaled_dot_product_attention(q, k, v, is_causal=causal)
+        if backward:
+            torch.autograd.grad(out, (q, k, v), grad_out)
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
 

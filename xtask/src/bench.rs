@@ -18,7 +18,7 @@ pub(crate) struct Flags {
     #[arg(long)]
     python: Option<PathBuf>,
     /// Turns that each side gets at each job
-    #[arg(long, default_value = "5", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value = "7", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
 }
 
@@ -31,6 +31,7 @@ const REPEAT: usize = 3;
 struct Job {
     head_dim: usize,
     causal: bool,
+    backward: bool,
 }
 
 pub(crate) fn run(flags: &Flags) -> Result<()> {
@@ -41,11 +42,14 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
 
     println!("f32, one thread, {HEADS} heads, {TOKENS} tokens, beside PyTorch {}\n", torch.line()?);
     println!(
-        "| Head size | Mask | Kernel | Ours, GFLOP/s | PyTorch, GFLOP/s | Ratio (least to most) |"
+        "| Head size | Mask | Passes | Kernel | Ours, GFLOP/s | PyTorch, GFLOP/s | Ratio (least to most) |"
     );
-    println!("| --- | --- | --- | --- | --- | --- |");
-    for (head_dim, causal) in [(64, false), (64, true), (128, false), (128, true)] {
-        let job = Job { head_dim, causal };
+    println!("| --- | --- | --- | --- | --- | --- | --- |");
+    let shapes = [(64, false), (64, true), (128, false), (128, true)];
+    for (backward, (head_dim, causal)) in
+        [false, true].into_iter().flat_map(|b| shapes.map(|s| (b, s)))
+    {
+        let job = Job { head_dim, causal, backward };
         let (mut ours, mut theirs, mut report) = (Vec::new(), Vec::new(), Value::Null);
         for _ in 0..flags.rounds {
             report = job.time_ours()?;
@@ -55,8 +59,9 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
         let ratios = spread(theirs.iter().zip(&ours).map(|(theirs, ours)| theirs / ours).collect());
         let gflop = report["flops"].as_f64().context("no flops")? / 1e9;
         println!(
-            "| {head_dim} | {} | {} | {:.1} | {:.1} | {:.2}× ({:.2} to {:.2}) |",
+            "| {head_dim} | {} | {} | {} | {:.1} | {:.1} | {:.2}× ({:.2} to {:.2}) |",
             if causal { "causal" } else { "none" },
+            if backward { "both" } else { "forward" },
             report["kernel"].as_str().context("no kernel")?,
             gflop / spread(ours)[1],
             gflop / spread(theirs)[1],
@@ -78,9 +83,10 @@ fn spread(mut values: Vec<f64>) -> [f64; 3] {
 impl Job {
     fn time_ours(self) -> Result<Value> {
         let (head_dim, causal) = (self.head_dim, if self.causal { "--causal" } else { "" });
+        let backward = if self.backward { "--backward" } else { "" };
         let words = format!(
             "bench --json --threads 1 --tokens {TOKENS} --heads {HEADS} --repeat {REPEAT} \
-             --head-dim {head_dim} {causal}"
+             --head-dim {head_dim} {causal} {backward}"
         );
         let program = shell::target().join("release/ring-attention");
         Ok(serde_json::from_str(&shell::output(&mut shell::command(program, &words))?)?)
@@ -106,9 +112,8 @@ impl Torch {
         Ok((&mut self.answers).lines().next().context("PyTorch's process ended")??)
     }
 
-    fn time(&mut self, Job { head_dim, causal }: Job) -> Result<f64> {
-        let job =
-            json!({"shape": [1, HEADS, TOKENS, head_dim], "causal": causal, "repeat": REPEAT});
+    fn time(&mut self, Job { head_dim, causal, backward }: Job) -> Result<f64> {
+        let job = json!({"shape": [1, HEADS, TOKENS, head_dim], "causal": causal, "backward": backward, "repeat": REPEAT});
         writeln!(self.process.stdin.as_ref().context("no stdin")?, "{job}")?;
         Ok(self.line()?.parse()?)
     }

@@ -32,13 +32,14 @@ pub fn a_barrier_holds_every_rank_until_the_last(factory: Factory) {
     }
 }
 
-pub fn gathers_keep_rank_order_and_uneven_lengths(factory: Factory) {
+pub fn broadcasts_and_gathers_keep_rank_order_and_uneven_lengths(factory: Factory) {
     for ranks in SIZES {
         succeed(factory(ranks, Limits::default()), move |comm| {
             let part = |rank: usize| vec![rank as i16; rank * 3];
             let all: Vec<_> = (0..ranks).map(part).collect();
             assert_eq!(comm.all_gather(part(comm.rank()))?, all);
             for root in 0..ranks {
+                assert_eq!(comm.broadcast(part(comm.rank()), root)?, part(root));
                 let gathered = comm.gather(part(comm.rank()), root)?;
                 assert_eq!(gathered.as_ref(), (comm.rank() == root).then_some(&all));
             }

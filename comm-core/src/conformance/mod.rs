@@ -71,7 +71,7 @@ macro_rules! conformance_suite {
     (collectives: $factory:expr) => {
         $crate::conformance_suite!(@cases $factory, collectives:
             a_barrier_holds_every_rank_until_the_last,
-            gathers_keep_rank_order_and_uneven_lengths,
+            broadcasts_and_gathers_keep_rank_order_and_uneven_lengths,
             all_reduce_gives_every_rank_the_same_bits,
             reductions_wrap_integers_and_keep_nan,
             different_collectives_fail_on_every_rank);

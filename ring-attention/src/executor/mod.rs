@@ -5,7 +5,9 @@
 //! steps and post one batch for each, so the loop needs no buffering and suits a transport that runs
 //! batches in order.
 
-mod block;
+mod piece;
+mod spares;
+mod tally;
 
 use std::{
     ops::Range,
@@ -13,12 +15,14 @@ use std::{
     time::Instant,
 };
 
-pub(crate) use block::Spares;
-use block::{Held, Piece};
 use comm_core::{Batch, Communicator, Group};
+use piece::{Format, Held, Piece};
+pub(crate) use spares::Spares;
+use tally::Tally;
 
 use crate::{
     Dimensions, Result,
+    interval::Interval,
     kernel::{Kernel, Precision, Rows},
     plan::Plan,
 };
@@ -44,7 +48,7 @@ impl Counters {
     }
 }
 
-/// One call, on which all ranks have agreed.
+/// One pass, on which all ranks have agreed.
 pub(crate) struct Executor<'a> {
     pub(crate) group: &'a Group,
     pub(crate) plan: &'a Plan,
@@ -61,46 +65,83 @@ impl Executor<'_> {
     pub(crate) fn run<K: Kernel>(
         &self,
         kernel: &mut K,
-        own: &[Rows<K::Memory>; 2],
-        spares: &mut Spares<K::Memory>,
+        own: &[Rows<K::Storage>; 2],
+        spares: &mut Spares<K::Storage>,
+    ) -> Result<()> {
+        self.pieces().try_for_each(|units| self.run_piece(units, kernel, own, spares))
+    }
+
+    fn run_piece<K: Kernel>(
+        &self,
+        units: Range<usize>,
+        kernel: &mut K,
+        own: &[Rows<K::Storage>; 2],
+        spares: &mut Spares<K::Storage>,
     ) -> Result<()> {
         let monitor = |pairs| {
             self.counters.pairs.fetch_add(pairs, Relaxed);
             Ok(self.group.check()?)
         };
-        let steps = &self.plan.steps;
-        for units in self.pieces() {
-            let piece = Piece::new(self, units.clone());
-            let home = piece.at_home(own);
-            let mut received: Option<Held<K::Memory>> = None;
-            kernel.begin(units)?;
+        let (steps, needs) = (&self.plan.steps, kernel.needs());
+        let piece = Piece::new(self, units.clone(), needs.positions);
+        let element = self.precision.element();
+        let formats =
+            [self.dims.head_dim, self.dims.value_dim].map(|columns| Format { element, columns });
+        let home = [0, 1].map(|array| piece.at_home(&own[array], formats[array]));
+        let mut tally = |array: usize| {
+            needs.sums[array]
+                .then(|| Tally::new(&piece, formats[array].columns, spares))
+                .transpose()
+        };
+        let mut tallies = [tally(0)?, tally(1)?];
+        let mut received: Vec<Held<K::Storage>> = Vec::new();
+        kernel.begin(units)?;
 
-            for (number, step) in steps.iter().enumerate() {
-                let held = if number == 0 { Some(&home) } else { received.as_ref() };
-                let next = steps.get(number + 1);
-                let mut batch = Batch::new();
-                if let Some(next) = next {
-                    let tag = number as u64 + 1;
-                    batch = piece
-                        .receive(batch, &next.block, tag, |bytes| spares.take(kernel, bytes))?;
-                    for (from, parcel) in [(held, &next.relay), (Some(&home), &next.supply)] {
-                        if let (Some(from), Some(parcel)) = (from, parcel) {
-                            batch = piece.send(batch, from, parcel, tag)?;
-                        }
+        // Gradients leave one turn after their step. So that the last of them also travel during
+        // compute, half of the rank's own keys wait for a turn at the end.
+        let extra = steps.len() > 1 && needs.sums.contains(&true);
+        let split = if extra { self.dims.keys / 2 } else { self.dims.keys };
+        for turn in 0..steps.len() + usize::from(extra) {
+            let (step, held, keys) = match steps.get(turn) {
+                Some(step) if turn > 0 => (step, &received[..], None),
+                Some(step) => (step, &home[..], Some(Interval::new(0, split))),
+                None => (&steps[0], &home[..], Some(Interval::new(split, self.dims.keys))),
+            };
+            let next = steps.get(turn + 1);
+
+            let mut batch = Batch::new();
+            if let Some(next) = next {
+                for format in formats {
+                    batch = piece.receive(batch, format, &next.block, turn, spares)?;
+                }
+                for (arrays, parcel) in [(held, &next.relay), (&home[..], &next.supply)] {
+                    for (array, parcel) in arrays.iter().zip(parcel.iter().cycle()) {
+                        batch = piece.send(batch, array, parcel, turn)?;
                     }
                 }
-                let request = self.group.post(batch);
-
-                if let Some(held) = held {
-                    piece.with_block(held, step, |block| kernel.update(block, &monitor))?;
-                }
-
-                let arrived = self.counters.waiting(|| request.wait())?;
-                received.into_iter().for_each(|used| spares.keep(used));
-                received = Held::arrived(arrived, &next.unwrap_or(step).block.rows)?;
             }
-            kernel.finish()?;
+            for tally in tallies.iter_mut().flatten() {
+                batch = tally.begin_turn(batch, turn, spares)?;
+            }
+            let request = self.group.post(batch);
+
+            if let [k, v] = held {
+                let sums = tallies.each_mut().map(|tally| tally.as_mut().map(Tally::sums));
+                piece
+                    .with_block([k, v], step, keys, |block| kernel.update(block, sums, &monitor))?;
+            }
+
+            let mut arrived = self.counters.waiting(|| request.wait())?.into_iter();
+            received.drain(..).for_each(|used| spares.keep(used));
+            for (format, next) in formats.into_iter().zip(next.iter().cycle()) {
+                received.extend(piece.arrived(&mut arrived, format, &next.block)?);
+            }
+            for tally in tallies.iter_mut().flatten() {
+                tally.end_turn(&mut arrived, turn, spares)?;
+            }
         }
+        kernel.finish(tallies.each_mut().map(|tally| tally.as_mut().map(Tally::sums)))?;
+        tallies.into_iter().flatten().for_each(|tally| tally.recycle(spares));
         Ok(())
     }
 
@@ -109,7 +150,8 @@ impl Executor<'_> {
         let Dimensions { head_dim, value_dim, .. } = self.dims;
         let [queries, keys] = self.plan.lengths.map(|all| all.div_ceil(self.plan.steps.len()));
         let block = keys.saturating_mul((head_dim + value_dim) * self.precision.element().size());
-        let state = queries.saturating_mul(self.dims.group()).saturating_mul(4 * value_dim);
+        let state =
+            queries.saturating_mul(self.dims.group()).saturating_mul(4 * head_dim.max(value_dim));
         let units = self.dims.units();
         let count = units.div_ceil((self.piece_bytes / block.max(state).max(1)).max(1));
         let start = move |piece: usize| (piece as u64 * units as u64 / count as u64) as usize;

@@ -1,10 +1,13 @@
 //! What the executor needs of a device. A kernel knows nothing of ranks, layouts or kinds of mask.
 
 pub(crate) mod cpu;
+mod options;
 
 use std::{ops::Range, sync::Arc};
 
 use comm_core::{ElementType, Memory};
+
+pub(crate) use options::{Alibi, Dense, Dropout, Options, mix};
 
 use crate::{
     Result,
@@ -49,29 +52,57 @@ pub(crate) struct Block<'a, M> {
 }
 
 /// One K/V head of one batch entry, within a block.
+#[derive(Clone)]
 pub(crate) struct Unit<'a> {
     /// Its rows among those of the block.
     pub(crate) rows: Range<usize>,
     /// For each query, which of those rows it sees, counted from the first.
     pub(crate) ranges: &'a [Interval<Packed>],
+    /// The global position of each of those rows, if the kernel [needs](Needs) it.
+    pub(crate) positions: &'a [u32],
 }
+
+/// What a kernel asks of the executor, besides keys and values.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Needs {
+    pub(crate) positions: bool,
+    /// Sums for the gradients of the keys, and of the values.
+    pub(crate) sums: [bool; 2],
+}
+
+/// The f32 gradients of a block's keys and of its values, row for row, where they are needed.
+pub(crate) type Sums<'a, M> = [Option<&'a mut M>; 2];
 
 /// Told of each batch of query-key pairs that is done. An error stops the kernel.
 pub(crate) type Monitor<'a> = &'a (dyn Fn(u64) -> Result<()> + Sync);
 
+/// Memory that blocks live in, and all that the executor does to it.
+pub(crate) trait Storage: Memory + Sized {
+    fn allocate(bytes: usize) -> Result<Self>;
+
+    fn clear(&mut self, bytes: usize);
+
+    /// Adds the f32 values at the start of `source`, in order, to those in the `spans` of bytes.
+    fn add(&mut self, spans: impl Iterator<Item = Range<usize>>, source: &Self);
+}
+
 /// One pass over this rank's queries, a piece at a time. A piece is a range of units.
 pub(crate) trait Kernel {
-    /// Where blocks live.
-    type Memory: Memory;
+    type Storage: Storage;
 
-    fn allocate(&self, bytes: usize) -> Result<Self::Memory>;
+    fn needs(&self) -> Needs;
 
     /// Starts a piece.
     fn begin(&mut self, units: Range<usize>) -> Result<()>;
 
-    /// Folds a block into the f32 running state of the piece.
-    fn update(&mut self, block: &Block<Self::Memory>, monitor: Monitor) -> Result<()>;
+    /// Folds a block into the f32 running state of the piece, and adds to the block's `sums`.
+    fn update(
+        &mut self,
+        block: &Block<Self::Storage>,
+        sums: Sums<Self::Storage>,
+        monitor: Monitor,
+    ) -> Result<()>;
 
-    /// Writes the results of the piece.
-    fn finish(&mut self) -> Result<()>;
+    /// Writes the results of the piece. `sums` is what all ranks added for this rank's own rows.
+    fn finish(&mut self, sums: Sums<Self::Storage>) -> Result<()>;
 }

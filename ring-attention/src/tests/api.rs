@@ -3,7 +3,7 @@
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
 use comm_core::{CommError, Communicator, conformance::on_each_rank};
 
-use super::case::{Array, Machine};
+use super::{array::Array, case::Machine};
 use crate::{Attention, Error, Layout, Result, RingAttention, Scores, Sequence, tensor};
 
 fn alone(sequence: Sequence) -> Result<Attention> {
@@ -124,6 +124,16 @@ fn bad_tensors_are_refused_by_name_and_end_nothing() {
     refused(attention.forward(x(), x().cast(DType::F16), x()), "k is f16, but q is f32");
     refused(attention.forward(x().cast(DType::F64), x(), x()), "q is f64, not f32, f16 or bf16");
     refused(attention.forward_with(x(), x(), x(), &Scores::new().scale(f32::NAN)), "scale is NaN");
+    let with = |scores: Scores| attention.forward_with(x(), x(), x(), &scores);
+    refused(with(Scores::new().softcap(0.0)), "the softcap is 0");
+    refused(with(Scores::new().dropout(1.0)), "dropout is 1");
+    refused(with(Scores::new().alibi([0.5])), "alibi_slopes has 1 slopes for the 8 heads");
+    refused(with(Scores::new().sinks(random([1, 1, 1, 3]).flatten(0, 3))), "sinks has 3 logits");
+    refused(
+        with(Scores::new().bias(x())),
+        "bias has shape [2, 8, 5, 4], which does not broadcast to [2, 8, 5, 5]",
+    );
+    refused(with(Scores::new().visible(x().greater_elem(0))), "visible has shape [2, 8, 5, 4]");
     refused(attention.shard(x(), 4), "has no axis 4");
     refused(attention.shard(x(), 1), "does not hold the 5 tokens");
     refused(attention.gather(x(), 1), "does not hold the 5 tokens");
@@ -168,6 +178,11 @@ fn ranks_that_disagree_all_see_both_sides() {
         sequence
     });
     all_show(scaled, ["scale 0.25", "scale 0.5"]);
+    let dropping = errors_if_one_rank(|sequence, _, scores| {
+        *scores = Scores::new().dropout(0.5).seed(3);
+        sequence
+    });
+    all_show(dropping, ["dropout 0.5 with seed 3", "scale 0.5, gradients"]);
 }
 
 #[test]

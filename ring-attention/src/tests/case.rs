@@ -1,112 +1,65 @@
 //! A whole job, and running it on any number of ranks.
 
-use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn::tensor::{Bytes, DType, Tensor};
 use comm_core::{
-    Group, Limits,
+    Collectives, Communicator, Group, Limits, Reduction,
     conformance::{on_each_rank, unbuffered_groups},
 };
 
-use super::reference;
-use crate::{RingAttention, Scores, Sequence, executor::PIECE_BYTES, kernel::cpu::Isa};
+use super::{array::Array, reference};
+use crate::{Attention, RingAttention, Scores, Sequence, executor::PIECE_BYTES, kernel::cpu::Isa};
 
-/// `[batch, heads, tokens, columns]` in f64.
-#[derive(Clone, PartialEq)]
-pub(super) struct Array {
-    pub(super) shape: [usize; 4],
-    pub(super) values: Vec<f64>,
+/// Of dropout.
+pub(super) const SEED: u64 = 77;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Options {
+    pub(super) scale: Option<f32>,
+    pub(super) softcap: Option<f32>,
+    pub(super) slopes: Option<Vec<f32>>,
+    /// The heads are on the last axis.
+    pub(super) sinks: Option<Array>,
+    pub(super) bias: Option<Array>,
+    pub(super) visible: Option<Array>,
+    pub(super) dropout: f32,
 }
 
-impl std::fmt::Debug for Array {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:?} {:?}", self.shape, &self.values[..self.values.len().min(8)])
-    }
-}
-
-impl Array {
-    pub(super) fn zeros(shape: [usize; 4]) -> Self {
-        Self { shape, values: vec![0.0; shape.iter().product()] }
-    }
-
-    /// One head of size 1.
-    pub(super) fn column(values: &[f64]) -> Self {
-        Self { shape: [1, 1, values.len(), 1], values: values.to_vec() }
-    }
-
-    /// Values from -2 to 2 that `dtype` holds exactly.
-    pub(super) fn random(shape: [usize; 4], dtype: DType, mut seed: u64) -> Self {
-        let mut array = Self::zeros(shape);
-        for value in &mut array.values {
-            seed = (seed ^ seed >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(1);
-            *value = f64::from((seed >> 32) as i32) / 2f64.powi(30);
-        }
-        Self::of(array.tensor(dtype))
-    }
-
-    pub(super) fn of<const D: usize>(tensor: Tensor<D>) -> Self {
-        let shape = std::array::from_fn(|axis| tensor.dims().get(axis).copied().unwrap_or(1));
-        let data = tensor.into_data();
-        Self { shape, values: if shape.contains(&0) { Vec::new() } else { data.iter().collect() } }
-    }
-
-    pub(super) fn tensor(&self, dtype: DType) -> Tensor<4> {
-        if self.values.is_empty() {
-            return Tensor::empty(self.shape, (&Device::flex(), dtype));
-        }
-        Tensor::from_data(
-            TensorData::new(self.values.clone(), self.shape),
-            (&Device::flex(), dtype),
-        )
-    }
-
-    pub(super) fn indices(&self) -> impl Iterator<Item = [usize; 3]> + use<> {
-        let [batch, heads, tokens, _] = self.shape;
-        (0..batch * heads * tokens)
-            .map(move |n| [n / tokens / heads, n / tokens % heads, n % tokens])
-    }
-
-    fn span(&self, [entry, head, token]: [usize; 3]) -> std::ops::Range<usize> {
-        let row = (entry * self.shape[1] + head) * self.shape[2] + token;
-        row * self.shape[3]..(row + 1) * self.shape[3]
-    }
-
-    pub(super) fn row(&self, at: [usize; 3]) -> &[f64] {
-        &self.values[self.span(at)]
-    }
-
-    pub(super) fn row_mut(&mut self, at: [usize; 3]) -> &mut [f64] {
-        let span = self.span(at);
-        &mut self.values[span]
-    }
-
-    pub(super) fn bits(&self) -> Vec<u64> {
-        self.values.iter().map(|value| value.to_bits()).collect()
-    }
-
-    /// Asserts that each value is within f32 arithmetic and one rounding to `dtype` of `exact`.
-    #[track_caller]
-    pub(super) fn assert_near(&self, exact: &Self, dtype: DType, name: &str) {
-        assert_eq!(self.shape, exact.shape, "{name}");
-        let rounding = match dtype {
-            DType::F16 => 2f64.powi(-11),
-            DType::BF16 => 2f64.powi(-8),
-            _ => 0.0,
-        };
-        for (index, (&got, &exact)) in self.values.iter().zip(&exact.values).enumerate() {
-            let limit = 1e-5 * exact.abs().max(1.0) + rounding * exact.abs();
-            let near = got == exact || exact.is_finite() && (got - exact).abs() <= limit;
-            assert!(near, "{name}[{index}] is {got}, not {exact}");
-        }
-    }
+#[derive(Clone, Debug)]
+pub(super) struct Training {
+    /// Without one, the loss ignores that result.
+    pub(super) grad_out: Option<Array>,
+    pub(super) grad_lse: Option<Array>,
+    /// Which of q, k, v, the sinks and the bias need gradients.
+    pub(super) wanted: [bool; 5],
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Case {
     pub(super) sequence: Sequence,
-    pub(super) scale: Option<f32>,
     pub(super) dtype: DType,
     pub(super) q: Array,
     pub(super) k: Array,
     pub(super) v: Array,
+    pub(super) options: Options,
+    pub(super) training: Option<Training>,
+}
+
+/// For the whole sequence.
+#[derive(Clone, Debug)]
+pub(super) struct Results {
+    pub(super) out: Array,
+    pub(super) lse: Array,
+    pub(super) gradients: [Option<Array>; 5],
+}
+
+impl Results {
+    pub(super) fn bits(&self) -> Vec<Vec<u64>> {
+        [&self.out, &self.lse]
+            .into_iter()
+            .chain(self.gradients.iter().flatten())
+            .map(Array::bits)
+            .collect()
+    }
 }
 
 /// Where a case runs.
@@ -126,9 +79,24 @@ impl Machine {
     /// The ranks, over the strictest transport there is.
     pub(super) fn rings(self) -> Vec<RingAttention> {
         let ring =
-            |group: Group| RingAttention::new(group, self.isa, self.threads, self.piece_bytes);
-        let groups = unbuffered_groups::<burn::tensor::Bytes>(self.ranks, Limits::default());
+            |group: Group| RingAttention::new(group, self.isa, self.threads, self.piece_bytes, 0);
+        let groups = unbuffered_groups::<Bytes>(self.ranks, Limits::default());
         groups.into_iter().map(|group| ring(group).unwrap()).collect()
+    }
+}
+
+/// One rank's part of a case.
+pub(super) struct Shard {
+    pub(super) attention: Attention,
+    /// q, k, v, the sinks and the bias.
+    pub(super) inputs: [Option<Tensor<4>>; 5],
+    pub(super) scores: Scores,
+    pub(super) upstream: [Option<Tensor<4>>; 2],
+}
+
+impl Shard {
+    pub(super) fn qkv(&self) -> [Tensor<4>; 3] {
+        [0, 1, 2].map(|input| self.inputs[input].clone().unwrap())
     }
 }
 
@@ -141,39 +109,125 @@ impl Case {
             k: Array::random([batch, kv_heads, sequence.keys, head_dim], dtype, seed ^ 1 << 40),
             v: Array::random([batch, kv_heads, sequence.keys, value_dim], dtype, seed ^ 1 << 50),
             sequence,
-            scale: None,
             dtype,
+            options: Options::default(),
+            training: None,
         }
     }
 
-    pub(super) fn scores(&self) -> Scores {
-        self.scale.into_iter().fold(Scores::new(), Scores::scale)
+    /// With a random gradient of the output, and every gradient wanted.
+    pub(super) fn trained(self) -> Self {
+        let ([batch, heads, queries, _], [.., columns]) = (self.q.shape, self.v.shape);
+        let grad_out = Some(Array::random([batch, heads, queries, columns], self.dtype, 99));
+        Self { training: Some(Training { grad_out, grad_lse: None, wanted: [true; 5] }), ..self }
     }
 
-    /// The gathered output and log-sum-exp, through the public calls.
-    pub(super) fn run(&self, rings: Vec<RingAttention>) -> [Array; 2] {
+    pub(super) fn shard(&self, ring: &RingAttention) -> Shard {
+        let (attention, options) = (ring.prepare(self.sequence.clone()).unwrap(), &self.options);
+        let rows = |array: &Array, dtype| attention.shard(array.tensor(dtype), 2).unwrap();
+        let dense = |array: &Array| match array.shape[2] {
+            1 => array.tensor(DType::F32),
+            _ => rows(array, DType::F32),
+        };
+        let [k, v] = [&self.k, &self.v].map(|x| attention.shard_keys(x.tensor(self.dtype), 2).ok());
+        let [sinks, bias] = [&options.sinks, &options.bias].map(|array| array.as_ref().map(dense));
+        let mut inputs = [Some(rows(&self.q, self.dtype)), k, v, sinks, bias];
+        let mut upstream = [None, None];
+        if let Some(Training { grad_out, grad_lse, wanted }) = &self.training {
+            for (input, _) in inputs.iter_mut().zip(wanted).filter(|(_, wanted)| **wanted) {
+                *input = input.take().map(|input| input.autodiff().require_grad());
+            }
+            upstream = [(grad_out, self.dtype), (grad_lse, DType::F32)]
+                .map(|(gradient, dtype)| gradient.as_ref().map(|gradient| rows(gradient, dtype)));
+        }
+
+        let mut scores = Scores::new().dropout(options.dropout).seed(SEED);
+        scores = options.scale.into_iter().fold(scores, Scores::scale);
+        scores = options.softcap.into_iter().fold(scores, Scores::softcap);
+        scores = options.slopes.clone().into_iter().fold(scores, Scores::alibi);
+        scores =
+            inputs[3].iter().map(|sinks| sinks.clone().flatten(0, 3)).fold(scores, Scores::sinks);
+        scores = inputs[4].clone().into_iter().fold(scores, Scores::bias);
+        scores = options
+            .visible
+            .iter()
+            .map(|mask| dense(mask).greater_elem(0))
+            .fold(scores, Scores::visible);
+        Shard { attention, inputs, scores, upstream }
+    }
+
+    /// Puts the ranks' results together.
+    pub(super) fn collect(
+        &self,
+        (ring, attention): (&RingAttention, &Attention),
+        [out, lse]: [Tensor<4>; 2],
+        gradients: [Option<Tensor<4>>; 5],
+    ) -> Results {
+        let rows = |part| Array::of(attention.gather(part, 2).unwrap());
+        let keys = |part| Array::of(attention.gather_keys(part, 2).unwrap());
+        let sum = |share| {
+            let mut sum = Array::of(share);
+            ring.all_reduce(&mut sum.values, Reduction::Sum).unwrap();
+            sum
+        };
+        let shared = self.options.bias.as_ref().is_some_and(|bias| bias.shape[2] == 1);
+        let [q, k, v, sinks, bias] = gradients;
+        let bias = if shared { bias.map(sum) } else { bias.map(rows) };
+        Results {
+            out: rows(out),
+            lse: rows(lse),
+            gradients: [q.map(rows), k.map(keys), v.map(keys), sinks.map(sum), bias],
+        }
+    }
+
+    /// Through the public calls.
+    pub(super) fn run(&self, rings: Vec<RingAttention>) -> Results {
         let case = self.clone();
         let mut results = on_each_rank(rings, move |ring| {
-            let attention = ring.prepare(case.sequence.clone()).unwrap();
-            let q = attention.shard(case.q.tensor(case.dtype), 2).unwrap();
-            let [k, v] =
-                [&case.k, &case.v].map(|x| attention.shard_keys(x.tensor(case.dtype), 2).unwrap());
-            let output = attention.forward_with(q, k, v, &case.scores()).unwrap();
+            let shard = case.shard(&ring);
+            let (attention, [q, k, v], [batch, heads, ..]) =
+                (&shard.attention, shard.qkv(), case.q.shape);
+            let output = attention.forward_with(q, k, v, &shard.scores).unwrap();
             assert_eq!((output.out.dtype(), output.lse.dtype()), (case.dtype, DType::F32));
-            let [batch, heads, ..] = case.q.shape;
-            assert_eq!(ring.stats().pairs, attention.pairs(batch) * heads as u64);
-            [
-                Array::of(attention.gather(output.out, 2).unwrap()),
-                Array::of(attention.gather(output.lse, 2).unwrap()),
-            ]
+            assert_eq!(
+                ring.stats().pairs,
+                attention.pairs(batch) * heads as u64,
+                "rank {}",
+                ring.rank()
+            );
+
+            let results = [output.out, output.lse.unsqueeze_dim(3)];
+            let terms = results.iter().zip(shard.upstream.clone());
+            let terms = terms.filter_map(|(result, gradient)| {
+                Some((result.clone() * gradient?).sum().cast(DType::F32))
+            });
+            let all = terms.reduce(|a, b| a + b).map(|loss| ring.backward(&loss).unwrap());
+            let gradients =
+                shard.inputs.each_ref().map(|input| input.as_ref()?.grad(all.as_ref()?));
+            case.collect((&ring, attention), results, gradients)
         });
         results.swap_remove(0)
     }
 
     #[track_caller]
-    pub(super) fn assert_right(&self, [out, lse]: &[Array; 2]) {
-        let [exact_out, exact_lse] = reference::forward(self);
-        out.assert_near(&exact_out, self.dtype, "out");
-        lse.assert_near(&exact_lse, DType::F32, "lse");
+    pub(super) fn assert_right(&self, got: &Results) {
+        let [exact, sizes] = reference::solve(self, &got.out);
+        got.out.assert_near(&exact.out, self.dtype, "out");
+        got.lse.assert_near(&exact.lse, DType::F32, "lse");
+        for (input, name) in
+            ["grad_q", "grad_k", "grad_v", "grad_sinks", "grad_bias"].into_iter().enumerate()
+        {
+            match [got, &exact, &sizes].map(|results| &results.gradients[input]) {
+                [Some(got), Some(exact), Some(sizes)] => {
+                    got.assert_near_sums(
+                        exact,
+                        sizes,
+                        if input < 3 { self.dtype } else { DType::F32 },
+                        name,
+                    );
+                }
+                [got, exact, _] => assert_eq!(got.is_some(), exact.is_some(), "{name}"),
+            }
+        }
     }
 }

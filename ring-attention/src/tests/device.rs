@@ -6,90 +6,134 @@ use std::{
     time::Duration,
 };
 
-use burn::tensor::{Bytes, DType};
+use burn::{
+    backend::Flex,
+    tensor::{Bytes, DType, Tensor},
+};
 use comm_core::{
-    Communicator, Memory,
+    Memory,
     conformance::{DeviceMemory, on_each_rank},
 };
 use proptest::prelude::*;
 
 use super::{
-    case::{Array, Case, Machine},
+    case::{Case, Machine, Results},
     random::{cases, machines},
     seeded,
 };
 use crate::{
-    Dimensions, Layout, Result, RingAttention, Sequence,
-    executor::{Executor, Spares},
+    Layout, Result, RingAttention, Sequence,
+    call::Call,
+    executor::Spares,
     kernel::{
-        Block, Kernel, Monitor, Rows, Unit,
-        cpu::{Cpu, Forward, Isa},
+        Block, Kernel, Monitor, Needs, Rows, Storage, Sums,
+        cpu::{Backward, Cpu, Forward, Isa, Upstream},
     },
     tensor,
 };
 
-/// The CPU kernel behind a wall: only it can look into a block.
-struct OnDevice<K, F> {
+type Opaque = DeviceMemory<Bytes>;
+
+impl Storage for Opaque {
+    fn allocate(bytes: usize) -> Result<Self> {
+        Bytes::allocate(bytes).map(DeviceMemory)
+    }
+
+    fn clear(&mut self, bytes: usize) {
+        self.0.clear(bytes);
+    }
+
+    fn add(&mut self, spans: impl Iterator<Item = Range<usize>>, source: &Self) {
+        self.0.add(spans, &source.0);
+    }
+}
+
+/// A CPU kernel behind a wall: only it can look into a block.
+struct OnDevice<'a, K> {
     kernel: K,
-    before_update: F,
+    before_update: &'a mut dyn FnMut(),
 }
 
 fn copy(bytes: &Bytes) -> Bytes {
     Bytes::from_bytes_vec(bytes.to_vec())
 }
 
-impl<K: Kernel<Memory = Bytes>, F: FnMut()> Kernel for OnDevice<K, F> {
-    type Memory = DeviceMemory<Bytes>;
+fn open(sums: Sums<Opaque>) -> Sums<Bytes> {
+    sums.map(|sums| sums.map(|sums| &mut sums.0))
+}
 
-    fn allocate(&self, bytes: usize) -> Result<Self::Memory> {
-        self.kernel.allocate(bytes).map(DeviceMemory)
+impl<K: Kernel<Storage = Bytes>> Kernel for OnDevice<'_, K> {
+    type Storage = Opaque;
+
+    fn needs(&self) -> Needs {
+        self.kernel.needs()
     }
 
     fn begin(&mut self, units: Range<usize>) -> Result<()> {
         self.kernel.begin(units)
     }
 
-    fn update(&mut self, block: &Block<Self::Memory>, monitor: Monitor) -> Result<()> {
+    fn update(
+        &mut self,
+        block: &Block<Opaque>,
+        sums: Sums<Opaque>,
+        monitor: Monitor,
+    ) -> Result<()> {
         (self.before_update)();
         assert!(block.keys.memory.host().is_none() && block.values.memory.host().is_none());
         let [keys, values] = [block.keys, block.values]
             .map(|rows| Rows { memory: Arc::new(copy(&rows.memory.0)), offset: rows.offset });
-        let units =
-            block.units.iter().map(|unit| Unit { rows: unit.rows.clone(), ..*unit }).collect();
-        self.kernel.update(&Block { keys: &keys, values: &values, units }, monitor)
+        let block = Block { keys: &keys, values: &values, units: block.units.clone() };
+        self.kernel.update(&block, open(sums), monitor)
     }
 
-    fn finish(&mut self) -> Result<()> {
-        self.kernel.finish()
+    fn finish(&mut self, sums: Sums<Opaque>) -> Result<()> {
+        self.kernel.finish(open(sums))
     }
 }
 
-fn run_on_device(case: &Case, ring: &RingAttention, before_update: impl FnMut()) -> [Array; 2] {
-    let attention = ring.prepare(case.sequence.clone()).unwrap();
-    let q = attention.shard(case.q.tensor(case.dtype), 2).unwrap();
-    let [k, v] = [&case.k, &case.v].map(|x| attention.shard_keys(x.tensor(case.dtype), 2).unwrap());
-    let dims = Dimensions::new(q.dims(), k.dims(), v.dims()).unwrap();
-    let precision = tensor::precision("q", case.dtype).unwrap();
-    let scale = case.scores().resolve_scale(dims.head_dim).unwrap();
-    let [q, k, v] = [q, k, v].map(|x| tensor::rows("x", x).unwrap());
-    let own =
-        [k, v].map(|x| Rows { memory: Arc::new(DeviceMemory(copy(&x.memory))), offset: x.offset });
+fn run_on_device(case: &Case, ring: &RingAttention, before_update: &mut dyn FnMut()) -> Results {
+    let shard = case.shard(ring);
+    let call = Call::new(&shard.attention, shard.qkv().each_ref(), &shard.scores).unwrap();
+    let on_device = |rows: &Rows<Bytes>| Rows {
+        memory: Arc::new(DeviceMemory(copy(&rows.memory))),
+        offset: rows.offset,
+    };
+    let (executor, own) =
+        (call.executor(&ring.ring), call.keys_and_values.each_ref().map(on_device));
+    let (mut cpu, mut spares) = (Cpu::new(Isa::best(), 1).unwrap(), Spares::default());
+    let on_cpu = call.on(&cpu).unwrap();
+    let tensor = |bytes, shape: [usize; 4], dtype| {
+        Tensor::from_primitive::<Flex>(tensor::primitive(bytes, &shape, dtype))
+    };
 
-    let mut cpu = Cpu::new(Isa::best(), 1).unwrap();
-    let kernel = Forward::new(&mut cpu, dims, precision, &q, scale).unwrap();
-    let mut kernel = OnDevice { kernel, before_update };
-    let (ring, plan) = (&attention.ring, &*attention.plan);
-    let (group, piece_bytes, counters) = (&ring.group, ring.piece_bytes, &ring.counters);
-    let executor = Executor { group, plan, dims, precision, piece_bytes, counters };
-    executor.run(&mut kernel, &own, &mut Spares::default()).unwrap();
+    let mut forward = OnDevice { kernel: Forward::new(&mut cpu, on_cpu).unwrap(), before_update };
+    executor.run(&mut forward, &own, &mut spares).unwrap();
+    let (OnDevice { kernel, before_update }, dims) = (forward, call.dims);
+    let ([out, lse], shape) =
+        (kernel.into_results(), |columns| [dims.batch, dims.heads, dims.queries, columns]);
+    let results: [Tensor<4>; 2] =
+        [tensor(out, shape(dims.value_dim), case.dtype), tensor(lse, shape(1), DType::F32)];
 
-    let (out, lse) = kernel.kernel.into_results();
-    let shape = |columns| [dims.batch, dims.heads, dims.queries, columns];
-    [
-        tensor::from_bytes(out, shape(dims.value_dim), case.dtype),
-        tensor::from_bytes(Bytes::from_elems(lse), shape(1), DType::F32),
-    ]
-    .map(|part| Array::of(attention.gather(part, 2).unwrap()))
+    let mut gradients = [const { None }; 5];
+    if case.training.is_some() {
+        let rows = |x: &Tensor<4>| tensor::rows("x", x.clone()).unwrap();
+        let [grad_out, grad_lse] = [0, 1]
+            .map(|i| rows(&shard.upstream[i].clone().unwrap_or_else(|| results[i].zeros_like())));
+        let upstream =
+            Upstream { out: rows(&results[0]), lse: rows(&results[1]), grad_out, grad_lse };
+        let kernel = Backward::new(&mut cpu, on_cpu, &upstream, call.wanted).unwrap();
+        let mut backward = OnDevice { kernel, before_update };
+        executor.run(&mut backward, &own, &mut spares).unwrap();
+        for ((gradient, bytes), input) in
+            gradients.iter_mut().zip(backward.kernel.into_results()).zip(&shard.inputs)
+        {
+            *gradient = bytes
+                .zip(input.as_ref())
+                .map(|(bytes, input)| tensor(bytes, input.dims(), input.dtype()));
+        }
+    }
+    case.collect((ring, &shard.attention), results, gradients)
 }
 
 proptest! {
@@ -98,26 +142,38 @@ proptest! {
     #[test]
     fn the_executor_needs_no_buffering_and_never_reads_a_block(case in cases(), machine in machines()) {
         let copy = case.clone();
-        let results = on_each_rank(machine.rings(), move |ring| run_on_device(&copy, &ring, || ()));
+        let results = on_each_rank(machine.rings(), move |ring| run_on_device(&copy, &ring, &mut || ()));
         case.assert_right(&results[0]);
     }
 }
 
-#[test]
-fn the_next_block_travels_while_this_one_is_computed() {
+/// Holds rank 0 in its update number `held`, until rank 1 has begun its update number `awaited`.
+/// There are two pieces, each with two updates forward and then each with three backward.
+fn rank_1_gets_ahead(held: usize, awaited: usize) {
     let sequence = Sequence::new(8).layout(Layout::Contiguous);
-    let case = Case::random(sequence, [1, 1, 1, 4, 4], DType::F32, 1);
+    let case = Case::random(sequence, [1, 2, 2, 4, 4], DType::F32, 1).trained();
     let (signal, signals) = mpsc::channel();
     let mut signals = Some(signals);
-    let ranks = Machine::with_ranks(2).rings().into_iter().map(|ring| (ring, signals.take()));
-    on_each_rank(ranks.collect(), move |(ring, mut signals)| {
-        // Rank 0 stays in its first step until rank 1 has begun its second, on rank 0's keys.
-        run_on_device(&case, &ring, || match signals.take() {
-            Some(signals) => {
-                (0..2).for_each(|_| signals.recv_timeout(Duration::from_secs(60)).unwrap())
-            }
-            None if ring.rank() == 1 => signal.send(()).unwrap(),
-            None => {}
-        });
-    });
+    let rings = Machine { piece_bytes: 1, ..Machine::with_ranks(2) }.rings();
+    on_each_rank(
+        rings.into_iter().map(|ring| (ring, signals.take())).collect(),
+        move |(ring, signals)| {
+            let mut updates = 0..;
+            run_on_device(&case, &ring, &mut || match (&signals, updates.next()) {
+                (Some(signals), update) if update == Some(held) => {
+                    signals.recv_timeout(Duration::from_secs(60)).unwrap()
+                }
+                (None, update) if update == Some(awaited) => signal.send(()).unwrap(),
+                _ => {}
+            });
+        },
+    );
+}
+
+#[test]
+fn keys_and_gradients_travel_during_compute() {
+    // Rank 1 has rank 0's keys, while rank 0 is still in its first step.
+    rank_1_gets_ahead(0, 1);
+    // Rank 1 has the gradients of a whole piece, while rank 0 is still in that piece's last turn.
+    rank_1_gets_ahead(6, 7);
 }

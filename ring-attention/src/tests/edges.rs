@@ -2,7 +2,10 @@
 
 use burn::tensor::DType;
 
-use super::case::{Array, Case, Machine};
+use super::{
+    array::Array,
+    case::{Case, Machine, Training},
+};
 use crate::{Layout, Sequence, kernel::cpu::Isa};
 
 const NONE: f64 = f64::NEG_INFINITY;
@@ -33,9 +36,9 @@ pub(super) fn everywhere(case: &Case) -> impl Iterator<Item = (Case, Machine)> {
 #[track_caller]
 fn gives(case: Case, out: &[f64], lse: &[f64]) {
     for (case, machine) in everywhere(&case) {
-        let [got_out, got_lse] = case.run(machine.rings());
-        got_out.assert_near(&Array::column(out), DType::F32, "out");
-        got_lse.assert_near(&Array::column(lse), DType::F32, "lse");
+        let got = case.run(machine.rings());
+        got.out.assert_near(&Array::column(out), DType::F32, "out");
+        got.lse.assert_near(&Array::column(lse), DType::F32, "lse");
     }
 }
 
@@ -110,5 +113,99 @@ fn the_largest_head_size_and_an_empty_batch_work() {
     for sizes in [[1, 2, 1, 1024, 1024], [0, 2, 1, 4, 4]] {
         let case = Case::random(Sequence::new(20).causal(), sizes, DType::F32, 5);
         case.assert_right(&case.run(Machine::with_ranks(2).rings()));
+    }
+}
+
+#[test]
+fn the_softcap_comes_before_the_mask() {
+    let mut case = Case { v: Array::column(&[1.0, 1000.0]), ..means(Sequence::new(2).causal()) };
+    case.options.softcap = Some(0.5);
+    averages(case, &[1.0, 500.5], &[1, 2]);
+}
+
+/// Compares the gradients of q, k, v, the sinks and the bias with those that are given.
+#[track_caller]
+fn differentiates(case: Case, [grad_out, grad_lse]: [&[f64]; 2], expected: [&[f64]; 5]) {
+    let [grad_out, grad_lse] = [grad_out, grad_lse].map(|grad| Some(Array::column(grad)));
+    let case = Case { training: Some(Training { grad_out, grad_lse, wanted: [true; 5] }), ..case };
+    for (case, machine) in everywhere(&case) {
+        for (got, expected) in case.run(machine.rings()).gradients.into_iter().zip(expected) {
+            let got = Array::column(&got.map_or(Vec::new(), |got| got.values));
+            got.assert_near(&Array::column(expected), DType::F32, "a gradient");
+        }
+    }
+}
+
+/// Two queries that give their two keys the weights 1/4 and 3/4.
+fn quarters() -> Case {
+    Case {
+        q: Array::column(&[1.0; 2]),
+        k: Array::column(&[0.0, 3f64.ln()]),
+        ..means(Sequence::new(2))
+    }
+}
+
+#[test]
+fn remote_keys_get_their_gradients() {
+    let of_q = [0.1875 * 3f64.ln(); 2];
+    differentiates(
+        quarters(),
+        [&[1.0; 2], &[0.0; 2]],
+        [&of_q, &[-0.375, 0.375], &[0.5, 1.5], &[], &[]],
+    );
+}
+
+#[test]
+fn gradients_flow_through_the_log_sum_exp() {
+    let of_q = [0.75 * 3f64.ln(); 2];
+    differentiates(quarters(), [&[0.0; 2], &[1.0; 2]], [&of_q, &[0.5, 1.5], &[0.0; 2], &[], &[]]);
+}
+
+#[test]
+fn a_sink_counts_once_and_is_all_that_a_blind_row_has() {
+    let mut case = means(Sequence::new(2));
+    case.options.sinks = Some(Array::column(&[0.0]));
+    averages(case.clone(), &[1.0; 2], &[3; 2]);
+    let (zeros, thirds) = ([0.0; 2], [2.0 / 3.0; 2]);
+    differentiates(
+        case.clone(),
+        [&[1.0; 2], &zeros],
+        [&zeros, &zeros, &thirds, &[-2.0 / 3.0], &[]],
+    );
+
+    // A bias that all keys share takes from the sink exactly what the sink's own rise would give it.
+    case.options.bias = Some(Array::column(&[0.0]));
+    let expected = [&zeros[..], &zeros, &thirds, &[-2.0 / 3.0], &[2.0 / 3.0]];
+    differentiates(case.clone(), [&[1.0; 2], &zeros], expected);
+
+    case.sequence = case.sequence.key_lengths([0]);
+    case.options.sinks = Some(Array::column(&[-7.0]));
+    gives(case, &zeros, &[-7.0; 2]);
+}
+
+#[test]
+fn padding_that_holds_nan_has_no_gradient_and_spoils_none() {
+    let mut case = means(Sequence::new(3).documents([0, 2]));
+    [&mut case.q, &mut case.k, &mut case.v].into_iter().for_each(|x| x.values[2] = f64::NAN);
+    let upstream = [1.0, 1.0, f64::NAN];
+    differentiates(
+        case,
+        [&upstream, &upstream],
+        [&[0.0; 3], &[0.0; 3], &[1.0, 1.0, 0.0], &[], &[]],
+    );
+}
+
+#[test]
+fn a_bias_at_its_lowest_value_is_a_mask_that_makes_no_nan() {
+    let lowest = f64::from(f32::MIN);
+    let mut case = Case::random(Sequence::new(3), [1, 1, 1, 4, 4], DType::F32, 2);
+    let bias = [[0.0, lowest, lowest], [lowest, 0.0, 0.0], [lowest; 3]].concat();
+    case.options.bias = Some(Array { shape: [1, 1, 3, 3], values: bias });
+    case.training =
+        Some(Training { grad_out: Some(case.v.clone()), grad_lse: None, wanted: [true; 5] });
+    for (case, machine) in everywhere(&case) {
+        let got = case.run(machine.rings());
+        assert_eq!(got.out.row([0; 3]), case.v.row([0; 3]));
+        assert!(got.bits().into_iter().flatten().all(|bits| f64::from_bits(bits).is_finite()));
     }
 }

@@ -1,8 +1,11 @@
 //! Tests of the stages together, against plain attention in f64.
 
 mod api;
+mod array;
+mod backward;
 mod case;
 mod device;
+mod dropout;
 mod edges;
 mod plans;
 mod random;

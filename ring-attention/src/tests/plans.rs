@@ -53,6 +53,16 @@ proptest! {
         let mut sent: Vec<_> = sends(&plans).map(|(step, from, p)| (step, from, p.peer, &p.rows)).collect();
         sent.sort_by_key(|&(step, _, to, _)| (to, step));
         prop_assert_eq!(sent, expected);
+
+        let mut parcels = [Vec::new(), Vec::new()];
+        for (rank, plan) in plans.iter().enumerate() {
+            for (number, step) in plan.steps.iter().enumerate() {
+                parcels[0].extend(step.homeward.iter().map(|p| (number, rank, p.peer, &p.rows)));
+                parcels[1].extend(step.homecoming.iter().map(|p| (number, p.peer, rank, &p.rows)));
+            }
+        }
+        parcels.iter_mut().for_each(|parcels| parcels.sort_by_key(|&(step, from, ..)| (step, from)));
+        prop_assert_eq!(&parcels[0], &parcels[1]);
     }
 }
 
@@ -62,6 +72,9 @@ fn a_dense_mask_gives_the_neighbour_ring() {
         let plans = plans(&Sequence::new(100).layout(layout), 5);
         assert_eq!(sends(&plans).count(), 5 * 4);
         assert!(sends(&plans).all(|(_, from, parcel)| parcel.peer == (from + 1) % 5));
+        assert!(
+            plans.iter().all(|plan| plan.steps[..4].iter().all(|step| step.homeward.is_none()))
+        );
     }
 }
 

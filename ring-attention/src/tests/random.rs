@@ -4,7 +4,8 @@ use burn::tensor::DType;
 use proptest::{collection::vec, option::weighted, prelude::*, sample::select};
 
 use super::{
-    case::{Case, Machine},
+    array::Array,
+    case::{Case, Machine, Options, Training},
     reference, seeded,
 };
 use crate::{Layout, Sequence, executor::PIECE_BYTES, kernel::cpu::Isa};
@@ -61,19 +62,78 @@ pub(super) fn sequences() -> impl Strategy<Value = (Sequence, usize)> {
     )
 }
 
+/// Which axes of a bias or a dense mask are broadcast.
+fn broadcasts() -> impl Strategy<Value = Option<[bool; 4]>> {
+    weighted(0.25, [0.5, 0.5, 0.5, 0.2].map(prop::bool::weighted))
+}
+
+/// With score options and gradients, or without.
 pub(super) fn cases() -> impl Strategy<Value = Case> {
     let size =
-        || prop_oneof![4 => select(&[1, 3, 8, 20, 32][..]), 1 => select(&[64, 129, 256][..])];
+        || prop_oneof![6 => select(&[1, 3, 8, 20, 32][..]), 1 => select(&[64, 129, 256][..])];
     let heads = (1..=2usize, select(&[1, 1, 2, 3][..]));
     let dtype = select(&[DType::F32, DType::F32, DType::F16, DType::BF16][..]);
-    let scale = weighted(0.2, select(&[0.0, 0.01, -0.2][..]));
-    (sequences(), heads, size(), weighted(0.3, size()), dtype, scale, any::<u64>()).prop_map(
-        |((sequence, batch), (kv_heads, group), head_dim, value_dim, dtype, scale, seed)| {
-            let sizes =
-                [batch, kv_heads * group, kv_heads, head_dim, value_dim.unwrap_or(head_dim)];
-            Case { scale, ..Case::random(sequence, sizes, dtype, seed) }
-        },
-    )
+    let numbers = (
+        weighted(0.2, select(&[0.0, 0.01, -0.2][..])),
+        weighted(0.25, select(&[0.5, 5.0, 50.0][..])),
+        select(&[0.0, 0.0, 0.0, 0.3][..]),
+    );
+    let options = (numbers, [prop::bool::weighted(0.25); 2], broadcasts(), broadcasts());
+    let training = weighted(0.75, (0..4u8, [prop::bool::weighted(0.8); 5]));
+    (sequences(), heads, (size(), weighted(0.3, size())), dtype, options, training, any::<u64>())
+        .prop_map(
+            |(
+                (sequence, batch),
+                (kv_heads, group),
+                (head_dim, value_dim),
+                dtype,
+                options,
+                training,
+                seed,
+            )| {
+                let ((scale, softcap, dropout), [alibi, sinks], bias, visible) = options;
+                let (heads, value_dim) = (kv_heads * group, value_dim.unwrap_or(head_dim));
+                let whole = [batch, heads, sequence.queries, sequence.keys];
+                let dense = |broadcast: [bool; 4], salt: u64| {
+                    let shape =
+                        std::array::from_fn(|axis| if broadcast[axis] { 1 } else { whole[axis] });
+                    Array::random(shape, DType::F32, seed ^ salt)
+                };
+                let options = Options {
+                    scale,
+                    softcap,
+                    dropout,
+                    slopes: alibi
+                        .then(|| (0..heads).map(|head| 0.05 / (1 + head) as f32).collect()),
+                    sinks: sinks.then(|| Array::random([1, 1, 1, heads], DType::F32, seed ^ 1)),
+                    bias: bias.map(|axes| {
+                        dense(axes, 2).map(|x| if x < -1.8 { f64::NEG_INFINITY } else { x })
+                    }),
+                    visible: visible.map(|axes| dense(axes, 3).map(|x| f64::from(x > -0.5))),
+                };
+                let shape = |columns| [batch, heads, sequence.queries, columns];
+                let training = training.map(|(through, mut wanted)| {
+                    wanted[0] |= !wanted[1] && !wanted[2];
+                    Training {
+                        grad_out: (through != 0)
+                            .then(|| Array::random(shape(value_dim), dtype, seed ^ 4)),
+                        grad_lse: (through < 2)
+                            .then(|| Array::random(shape(1), DType::F32, seed ^ 5)),
+                        wanted,
+                    }
+                });
+                Case {
+                    options,
+                    training,
+                    ..Case::random(
+                        sequence,
+                        [batch, heads, kv_heads, head_dim, value_dim],
+                        dtype,
+                        seed,
+                    )
+                }
+            },
+        )
 }
 
 pub(super) fn machines() -> impl Strategy<Value = Machine> {
@@ -104,7 +164,7 @@ proptest! {
     #[test]
     fn threads_and_pieces_change_no_bit(case in cases(), machine in machines()) {
         let plain = case.run(Machine::with_ranks(machine.ranks).rings());
-        prop_assert_eq!(case.run(machine.rings()).map(|x| x.bits()), plain.map(|x| x.bits()));
+        prop_assert_eq!(case.run(machine.rings()).bits(), plain.bits());
     }
 
     #[test]
@@ -123,12 +183,14 @@ proptest! {
         }
         for isa in Isa::available() {
             let machine = Machine { isa, ..machine };
-            for (clean, got) in case.run(machine.rings()).iter().zip(poisoned.run(machine.rings())) {
+            let [clean, got] = [&case, &poisoned].map(|case| case.run(machine.rings()));
+            let of_q = clean.gradients[0].iter().zip(&got.gradients[0]);
+            for (clean, got) in [(&clean.out, &got.out), (&clean.lse, &got.lse)].into_iter().chain(of_q) {
                 for at @ [entry, _, query] in clean.indices() {
-                    if reference::sees(&case.sequence, entry, query, key) {
-                        prop_assert!(got.row(at).iter().all(|value| value.is_nan()), "{at:?}");
-                    } else {
+                    if !reference::sees(&case.sequence, entry, query, key) {
                         prop_assert_eq!(got.row(at), clean.row(at));
+                    } else if case.options.visible.is_none() {
+                        prop_assert!(got.row(at).iter().all(|value| value.is_nan()), "{at:?}");
                     }
                 }
             }
@@ -143,10 +205,10 @@ proptest! {
     #[test]
     fn the_backend_changes_no_bit(case in cases(), ranks in 2..=5usize) {
         use crate::{Backend, RingAttention};
-        let plain = case.run(Machine::with_ranks(ranks).rings()).map(|x| x.bits());
+        let plain = case.run(Machine::with_ranks(ranks).rings()).bits();
         for backend in [Backend::Threads, Backend::Tcp].into_iter().filter(|b| b.check().is_ok()) {
             let rings = RingAttention::builder().backend(backend).build_local(ranks).unwrap();
-            prop_assert_eq!(&case.run(rings).map(|x| x.bits()), &plain);
+            prop_assert_eq!(&case.run(rings).bits(), &plain);
         }
     }
 }

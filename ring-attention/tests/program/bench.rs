@@ -36,6 +36,13 @@ fn documents_and_decoding_steps_have_their_own_pairs() {
 }
 
 #[test]
+fn the_backward_pass_sends_keys_again_and_their_gradients_in_f32() {
+    let report = bench("--tokens 60 --dtype f16 --ranks 2 --backward --alibi --sinks --softcap 9");
+    assert_eq!(report["flops"], 60 * 60 * 4 * 7 * (8 + 8));
+    assert_eq!(report["bytes_sent"], 60 * 2 * (8 + 8) * (2 + 2 + 4));
+}
+
+#[test]
 fn impossible_sizes_are_refused() {
     for (flags, text) in [
         ("--kv-heads 3", "does not divide"),

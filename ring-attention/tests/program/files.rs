@@ -56,6 +56,20 @@ fn every_axis_order_gives_the_same_numbers() {
 }
 
 #[test]
+fn gradients_follow_the_axis_order() {
+    let mut tensors = qkv(F32);
+    tensors.push(("grad_out", Tensor::waves(F32, &[2, 4, 9, 5], 3)));
+    let [bhsd, bshd] =
+        [(tensors.clone(), "bhsd"), (each(&tensors, swapped), "bshd")].map(|(tensors, order)| {
+            let sandbox = Sandbox::new();
+            sandbox.save(&tensors);
+            sandbox.run(&format!("--ranks 2 --dims {order}")).succeeded();
+            ["grad_q", "grad_k", "grad_v"].map(|name| sandbox.load(name))
+        });
+    assert_eq!(bhsd.each_ref().map(swapped), bshd);
+}
+
+#[test]
 fn shapes_of_another_order_name_the_flag() {
     let (sandbox, bshd) = (Sandbox::new(), each(&qkv(F32), swapped));
     sandbox.save(&each(&bshd, first));
@@ -95,6 +109,12 @@ fn wrong_tensors_are_refused_by_name() {
         ("k", Tensor::waves(F32, &[2, 2, 9, 4], 0), "k has a head size of 4"),
         ("q", Tensor::waves(U8, &[2, 4, 9, 3], 0), "q is u8"),
         ("key_lengths", ints(&[2], &[3.0, -1.0]), "key_lengths holds -1"),
+        ("visible", ints(&[1], &[-2.0]), "visible holds -2.0, which is neither 0 nor 1"),
+        ("visible", Tensor::waves(F32, &[9, 9], 0), "an additive mask is called bias"),
+        ("bias", Tensor::waves(F32, &[2, 9, 9], 0), "does not broadcast to [2, 4, 9, 9]"),
+        ("sinks", Tensor::waves(F32, &[2], 0), "sinks has shape [2], not [4]"),
+        ("grad_out", Tensor::waves(F16, &[2, 4, 9, 5], 0), "grad_out is f16, but q is f32"),
+        ("grad_lse", Tensor::waves(F32, &[2, 4, 9], 0), "grad_lse is given without grad_out"),
         ("key_lengths", ints(&[1], &[3.0]), "key_lengths is for a batch of 1"),
         ("key_lengths", Tensor::new(F32, &[2], &[3.0, 3.0]), "must be i32 or i64"),
         ("cu_seqlens", ints(&[1, 2], &[0.0, 9.0]), "must have one axis"),

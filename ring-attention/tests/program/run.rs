@@ -54,6 +54,41 @@ fn each_mask_and_flag_reaches_the_library() {
 }
 
 #[test]
+fn gradients_come_back_like_their_inputs_whatever_the_ranks() {
+    let mut tensors = qkv(F32);
+    let visible: Vec<_> = (0..81).map(|index| f64::from(index % 4 != 0)).collect();
+    tensors.extend([
+        ("grad_out", Tensor::waves(F32, &[2, 4, 9, 5], 3)),
+        ("grad_lse", Tensor::waves(F32, &[2, 4, 9], 4)),
+        ("sinks", Tensor::waves(Dtype::F64, &[4], 5)),
+        ("alibi_slopes", Tensor::waves(F32, &[4], 6)),
+        ("visible", Tensor::new(I32, &[9, 9], &visible)),
+        ("bias", Tensor::waves(F32, &[], 0)),
+    ]);
+    for (bias, flags) in
+        [(&[4, 9, 9][..], "--softcap 2"), (&[2, 1, 1, 9], "--dropout 0.3 --seed 4"), (&[9, 1], "")]
+    {
+        tensors.last_mut().unwrap().1 = Tensor::waves(F32, bias, 7);
+        let sandbox = Sandbox::new();
+        sandbox.save(&tensors);
+        let names = ["q", "k", "v", "sinks", "bias"];
+        let [alone, split] = ["--ranks 1", "--ranks 4 --backend tcp"].map(|ranks| {
+            sandbox.run(&format!("--causal --check {flags} {ranks}")).succeeded();
+            names.map(|name| sandbox.load(&format!("grad_{name}")))
+        });
+        for ((name, alone), split) in names.iter().zip(alone).zip(split) {
+            let input = &tensors.iter().find(|(other, _)| other == name).unwrap().1;
+            assert_eq!((split.dtype, &split.shape), (input.dtype, &input.shape));
+            assert!(alone.values.iter().any(|value| value.abs() > 0.01), "{name}");
+            assert!(
+                alone.values.iter().zip(split.values).all(|(a, b)| (a - b).abs() < 1e-5),
+                "{name}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_check_that_fails_writes_nothing() {
     // The exact result is 3e38, but the sum of the two values overflows f32.
     let column = |value| Tensor::new(F32, &[1, 1, 2, 1], &[value; 2]);
@@ -90,6 +125,8 @@ fn bad_flags_end_with_status_2() {
         ("--ranks 0", "--ranks"),
         ("--scale nan", "--scale"),
         ("--window-left -1", "--window-left"),
+        ("--softcap -1", "--softcap"),
+        ("--dropout 1", "--dropout"),
         ("--timeout 0", "--timeout"),
         ("--rank 0", "--peers"),
         ("--rank 2 --peers 127.0.0.1:1,127.0.0.1:2", "no rank 2 in a job of 2"),

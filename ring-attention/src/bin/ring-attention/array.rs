@@ -1,46 +1,56 @@
-//! Arrays of floats whose dtype is known only at run time.
+//! Arrays whose dtype is known only at run time.
 
 use std::fmt;
 
-use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn::tensor::{BoolStore, DType, Device, Tensor, TensorData, kind::Basic};
 use clap::ValueEnum;
 use half::{bf16, f16};
 
 use crate::failure::{Failure, Result};
 
+/// The type of an element. The command line can name only those that attention takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Float {
+pub(crate) enum Scalar {
     F32,
     F16,
     #[value(name = "bf16")]
     BF16,
-    /// In files only.
     #[value(skip)]
     F64,
+    #[value(skip)]
+    Bool,
+    /// An integer of so many bytes that stands for a bool.
+    #[value(skip)]
+    Flag(usize),
 }
 
-impl Float {
+impl Scalar {
     pub(crate) fn burn(self) -> DType {
         match self {
             Self::F32 => DType::F32,
             Self::F16 => DType::F16,
             Self::BF16 => DType::BF16,
             Self::F64 => DType::F64,
+            Self::Bool | Self::Flag(_) => DType::Bool(BoolStore::Native),
         }
     }
 
     pub(crate) fn size(self) -> usize {
-        self.burn().size()
+        if let Self::Flag(size) = self { size } else { self.burn().size() }
     }
 
     /// The dtype in which the library is given data of this one.
     pub(crate) fn computed(self) -> Self {
-        if self == Self::F64 { Self::F32 } else { self }
+        match self {
+            Self::F64 => Self::F32,
+            Self::Flag(_) => Self::Bool,
+            other => other,
+        }
     }
 
     /// The most that rounding to this dtype changes a value of this magnitude.
     pub(crate) fn rounding(self, magnitude: f64) -> f64 {
-        let (epsilon, smallest) = match self.computed() {
+        let (epsilon, smallest) = match self {
             Self::F16 => (f16::EPSILON.to_f64(), f16::MIN_POSITIVE.to_f64()),
             Self::BF16 => (bf16::EPSILON.to_f64(), bf16::MIN_POSITIVE.to_f64()),
             _ => (f32::EPSILON.into(), f32::MIN_POSITIVE.into()),
@@ -55,22 +65,37 @@ impl Float {
             Self::F16 => read::<f16>(bytes).into(),
             Self::BF16 => read::<bf16>(bytes).into(),
             Self::F64 => read(bytes),
+            Self::Bool | Self::Flag(_) => {
+                let sign = -f64::from(bytes[bytes.len() - 1] >> 7);
+                bytes.iter().rfold(sign, |high, &byte| high * 256.0 + f64::from(byte))
+            }
         })
     }
 
     pub(crate) fn encode(self, values: impl Iterator<Item = f64>, bytes: &mut [u8]) {
-        for (value, bytes) in values.zip(bytes.chunks_exact_mut(self.size())) {
-            match self {
-                Self::F32 => bytes.copy_from_slice(&(value as f32).to_le_bytes()),
-                Self::F16 => bytes.copy_from_slice(&f16::from_f32(value as f32).to_le_bytes()),
-                Self::BF16 => bytes.copy_from_slice(&bf16::from_f32(value as f32).to_le_bytes()),
-                Self::F64 => bytes.copy_from_slice(&value.to_le_bytes()),
-            }
+        fn each<const N: usize>(
+            values: impl Iterator<Item = f64>,
+            bytes: &mut [u8],
+            encode: impl Fn(f64) -> [u8; N],
+        ) {
+            bytes
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(values)
+                .for_each(|(bytes, x)| *bytes = encode(x));
+        }
+        match self {
+            Self::F32 => each(values, bytes, |x| (x as f32).to_le_bytes()),
+            Self::F16 => each(values, bytes, |x| f16::from_f32(x as f32).to_le_bytes()),
+            Self::BF16 => each(values, bytes, |x| bf16::from_f32(x as f32).to_le_bytes()),
+            Self::F64 => each(values, bytes, f64::to_le_bytes),
+            Self::Bool | Self::Flag(_) => each(values, bytes, |x| [u8::from(x != 0.0)]),
         }
     }
 }
 
-impl fmt::Display for Float {
+impl fmt::Display for Scalar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.burn().name())
     }
@@ -78,13 +103,13 @@ impl fmt::Display for Float {
 
 /// `[batch, heads, tokens, columns]`, dense.
 pub(crate) struct Array {
-    pub(crate) dtype: Float,
+    pub(crate) dtype: Scalar,
     pub(crate) shape: [usize; 4],
     pub(crate) bytes: Vec<u8>,
 }
 
 impl Array {
-    pub(crate) fn zeros(dtype: Float, shape: [usize; 4]) -> Result<Self> {
+    pub(crate) fn zeros(dtype: Scalar, shape: [usize; 4]) -> Result<Self> {
         let size = shape.iter().try_fold(dtype.size(), |size, &axis| size.checked_mul(axis));
         let bytes = size.and_then(|size| bytemuck::try_zeroed_vec(size).ok());
         let failure = || Failure::other(format!("there is no memory for {dtype} {shape:?}"));
@@ -92,14 +117,23 @@ impl Array {
     }
 
     /// Axes that the tensor lacks, at the end, have length 1.
-    pub(crate) fn from_tensor<const D: usize>(tensor: Tensor<D>, dtype: Float) -> Self {
+    pub(crate) fn from_tensor<const D: usize>(tensor: Tensor<D>, dtype: Scalar) -> Self {
         let shape = std::array::from_fn(|axis| tensor.dims().get(axis).copied().unwrap_or(1));
         Self { dtype, shape, bytes: tensor.into_data().as_bytes().to_vec() }
     }
 
-    pub(crate) fn into_tensor(self) -> Tensor<4> {
+    pub(crate) fn into_tensor<K: Basic>(self) -> Tensor<4, K> {
         let data = TensorData::from_bytes_vec(self.bytes, self.shape, self.dtype.burn());
         Tensor::from_data(data, (&Device::flex(), self.dtype.burn()))
+    }
+
+    pub(crate) fn convert(self, dtype: Scalar) -> Result<Self> {
+        if dtype == self.dtype {
+            return Ok(self);
+        }
+        let mut converted = Self::zeros(dtype, self.shape)?;
+        dtype.encode(self.dtype.decode(&self.bytes), &mut converted.bytes);
+        Ok(converted)
     }
 
     pub(crate) fn row_bytes(&self) -> usize {

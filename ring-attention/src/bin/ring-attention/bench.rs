@@ -10,9 +10,10 @@ use serde_json::json;
 
 use crate::{
     array::Array,
-    check::{Results, check},
+    check::check,
     failure::Result,
     flags::BenchFlags,
+    job::Job,
     problem::{Masks, Operand, Problem, Selection, Source, placement},
     progress, ranks,
 };
@@ -49,45 +50,53 @@ fn problem(flags: &BenchFlags) -> Result<Problem> {
 
     let kv = [flags.batch, flags.kv_heads.unwrap_or(flags.heads), keys, flags.head_dim];
     let dims = Dimensions::new([flags.batch, flags.heads, queries, flags.head_dim], kv, kv)?;
-    Problem::new(dims, flags.dtype, &flags.job, masks)
+    let mut problem = Problem::new(dims, flags.dtype, &flags.job, masks)?;
+    let extras = [
+        (Operand::GradOut, flags.backward),
+        (Operand::AlibiSlopes, flags.alibi),
+        (Operand::Sinks, flags.sinks),
+    ];
+    extras.into_iter().filter(|&(_, on)| on).for_each(|(operand, _)| problem.add(operand));
+    Ok(problem)
 }
 
 fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Result<String> {
-    let (dims, source, scores) = (&problem.dims, Random(problem), problem.scores());
-    let attention = ring.prepare(problem.sequence())?;
-    let pairs = attention.pairs(dims.batch).saturating_mul(dims.heads as u64);
+    let (dims, source, sequence) = (&problem.dims, Random(problem), problem.sequence());
+    let start = Instant::now();
+    let attention = ring.prepare(sequence)?;
+    let planning = start.elapsed().as_secs_f64();
 
     let mut times = Vec::new();
     let (mut bytes_sent, mut wait) = (0, 0.0f64);
-    let calls = flags.repeat + 1;
-    let (verdict, rss) =
-        progress::show(ring, pairs.saturating_mul(calls as u64), || -> Result<_> {
-            let [q, k, v] = problem.load(&source, &attention)?;
-            let call = || attention.forward_with(q.clone(), k.clone(), v.clone(), &scores);
-            let mut output = call()?;
-            for _ in 0..flags.repeat {
-                drop(output);
-                ring.barrier()?;
-                let (before, start) = (ring.stats(), Instant::now());
-                output = call()?;
-                ring.barrier()?;
-                times.push(start.elapsed().as_secs_f64());
-                bytes_sent = ring.stats().bytes_sent - before.bytes_sent;
-                wait = wait.max((ring.stats().wait - before.wait).as_secs_f64());
-            }
-            let rss = peak_rss();
-            // Threads share a process, whose peak none of them may raise before all have read it.
+    let work = problem.pairs(&attention).saturating_mul(flags.repeat as u64 + 1);
+    let (verdict, rss) = progress::show(ring, work, || -> Result<_> {
+        let job = Job::load(problem, &source, &attention)?;
+        let mut computed = job.compute(ring)?;
+        for _ in 0..flags.repeat {
+            drop(computed);
             ring.barrier()?;
-            Ok((check(ring, problem, &source, &Results::new(output, problem, &attention))?, rss))
-        })?;
+            let (before, start) = (ring.stats(), Instant::now());
+            computed = job.compute(ring)?;
+            ring.barrier()?;
+            times.push(start.elapsed().as_secs_f64());
+            bytes_sent = ring.stats().bytes_sent - before.bytes_sent;
+            wait = wait.max((ring.stats().wait - before.wait).as_secs_f64());
+        }
+        let rss = peak_rss();
+        // Threads share a process, whose peak none of them may raise before all have read it.
+        ring.barrier()?;
+        Ok((check(ring, &attention, problem, &source, &computed.into_results(problem))?, rss))
+    })?;
 
-    let (mut sums, mut maxima) = ([pairs, bytes_sent], [wait, rss.unwrap_or(0) as f64]);
+    let pairs = attention.pairs(dims.batch).saturating_mul(dims.heads as u64);
+    let (mut sums, mut maxima) = ([pairs, bytes_sent], [wait, planning, rss.unwrap_or(0) as f64]);
     ring.all_reduce(&mut sums, Reduction::Sum)?;
     ring.all_reduce(&mut maxima, Reduction::Max)?;
-    let ([pairs, bytes_sent], [wait, most_rss]) = (sums, maxima);
+    let ([pairs, bytes_sent], [wait, planning, most_rss]) = (sums, maxima);
     times.sort_by(f64::total_cmp);
     let seconds = (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0;
-    let flops = pairs.saturating_mul(2 * (dims.head_dim + dims.value_dim) as u64);
+    let per_column = if flags.backward { 7 } else { 2 };
+    let flops = pairs.saturating_mul(per_column * (dims.head_dim + dims.value_dim) as u64);
 
     if flags.json {
         let report = json!({
@@ -97,6 +106,7 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
             "peak_rss_bytes": rss.map(|_| most_rss as u64),
             "bytes_sent": bytes_sent,
             "wait_seconds": wait,
+            "plan_seconds": planning,
             "kernel": ring.kernel(),
             "backend": ring.group().backend(),
             "layout": attention.layout().to_string(),
@@ -112,7 +122,7 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
         format!("ran     {}", placement(ring, &attention)),
         format!("took    {seconds:.4} s, the median of {}: {rate:.1} GFLOP/s", flags.repeat),
         format!("sent    {:.1} MiB; a rank waited {wait:.4} s at most", bytes_sent as f64 / mib),
-        format!("error   {:.2e} at most, in {} rows against f64", verdict.error, verdict.rows),
+        format!("check   {verdict}"),
     ];
     report.extend(rss.map(|_| format!("memory  {:.0} MiB in the largest process", most_rss / mib)));
     Ok(report.join("\n"))
@@ -139,6 +149,14 @@ impl Source for Random<'_> {
         let mut array = self.0.zeros(operand, selection)?;
         let (dtype, [_, heads, tokens, _], row_bytes) =
             (array.dtype, array.shape, array.row_bytes());
+        if operand == Operand::AlibiSlopes {
+            let heads = self.0.dims.heads as f64;
+            dtype.encode(
+                (1..).map(|head| (-8.0 * f64::from(head) / heads).exp2()),
+                &mut array.bytes,
+            );
+            return Ok(array);
+        }
         for (number, row) in array.bytes.chunks_exact_mut(row_bytes).enumerate() {
             let entry = selection.entries.start + number / tokens / heads;
             let head = selection.heads.start + number / tokens % heads;

@@ -2,7 +2,7 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum, builder::RangedU64ValueParser};
 
-use crate::{array::Float, file::Order};
+use crate::{array::Scalar, file::Order};
 
 /// Exact attention over a sequence that is split among ranks.
 #[derive(Parser)]
@@ -22,9 +22,9 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct RunFlags {
-    /// A safetensors file with q, k and v, and any masks
+    /// A safetensors file with q, k and v, any masks and score options, and grad_out for gradients
     pub(crate) input: PathBuf,
-    /// The safetensors file to write, with out and lse
+    /// The safetensors file to write, with out, lse and any gradients
     #[arg(long, short, value_name = "OUT")]
     pub(crate) output: PathBuf,
     /// The order of the axes of q, k, v and out
@@ -61,13 +61,22 @@ pub(crate) struct BenchFlags {
     pub(crate) head_dim: usize,
     /// The type of q, k and v
     #[arg(long, default_value = "f32")]
-    pub(crate) dtype: Float,
+    pub(crate) dtype: Scalar,
     /// Pack so many documents of equal length
     #[arg(long, value_name = "N", value_parser = up_to(1 << 24))]
     pub(crate) documents: Option<usize>,
     /// Pack documents of these lengths
     #[arg(long, value_name = "A,B,…", value_delimiter = ',', conflicts_with_all = ["documents", "queries"])]
     pub(crate) document_lengths: Option<Vec<usize>>,
+    /// Also run the backward pass
+    #[arg(long)]
+    pub(crate) backward: bool,
+    /// Give each head an ALiBi slope
+    #[arg(long)]
+    pub(crate) alibi: bool,
+    /// Give each head a sink
+    #[arg(long)]
+    pub(crate) sinks: bool,
     /// Timed calls, after one warm-up
     #[arg(long, value_name = "N", default_value = "5", value_parser = up_to(1_000_000))]
     pub(crate) repeat: usize,
@@ -95,7 +104,13 @@ pub(crate) struct JobFlags {
     /// Multiply q·k by X [default: 1/√(head size)]
     #[arg(long, value_name = "X", value_parser = finite, allow_hyphen_values = true)]
     pub(crate) scale: Option<f32>,
-    /// The seed of all that is random
+    /// Replace a score s by X·tanh(s/X)
+    #[arg(long, value_name = "X", value_parser = positive, allow_hyphen_values = true)]
+    pub(crate) softcap: Option<f32>,
+    /// Zero each attention weight with probability P
+    #[arg(long, value_name = "P", default_value = "0", value_parser = probability, allow_hyphen_values = true)]
+    pub(crate) dropout: f32,
+    /// The seed of dropout, and of random data
     #[arg(long, value_name = "N", default_value = "0")]
     pub(crate) seed: u64,
     /// Which tokens each rank holds
@@ -160,6 +175,20 @@ fn finite(text: &str) -> Result<f32, &'static str> {
         .ok()
         .filter(|x: &f32| x.is_finite())
         .ok_or("expected a number that is finite in f32")
+}
+
+fn positive(text: &str) -> Result<f32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|x: &f32| x.is_normal() && *x > 0.0)
+        .ok_or("expected a finite number above 0")
+}
+
+fn probability(text: &str) -> Result<f32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|p| (0.0..1.0).contains(p))
+        .ok_or("expected a number from 0 to below 1")
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -3,9 +3,11 @@
 mod array;
 mod bench;
 mod check;
+mod exact;
 mod failure;
 mod file;
 mod flags;
+mod job;
 mod problem;
 mod progress;
 mod ranks;

@@ -1,24 +1,48 @@
 //! A job as the program knows it, wherever its numbers come from.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
-use burn::tensor::Tensor;
 use ring_attention::{
-    Attention, Dimensions, Layout, RingAttention, Scores, Sequence, comm_core::Communicator,
+    Attention, Dimensions, Layout, RingAttention, Sequence, comm_core::Communicator,
 };
 
 use crate::{
-    array::{Array, Float},
+    array::{Array, Scalar},
     failure::Result,
     flags::{JobFlags, LayoutName},
 };
 
-/// The tensors that have a row for each token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The tensors that are read as `[batch, heads, tokens, columns]`, with 1 for an axis that they lack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Operand {
     Q,
     K,
     V,
+    Sinks,
+    Bias,
+    AlibiSlopes,
+    Visible,
+    GradOut,
+    GradLse,
+}
+
+impl Operand {
+    pub(crate) const ALL: [Self; 9] = {
+        use Operand::*;
+        [Q, K, V, Sinks, Bias, AlibiSlopes, Visible, GradOut, GradLse]
+    };
+
+    pub(crate) fn name(self) -> &'static str {
+        ["q", "k", "v", "sinks", "bias", "alibi_slopes", "visible", "grad_out", "grad_lse"]
+            [self as usize]
+    }
+}
+
+/// An operand's shape and dtype, as stored.
+#[derive(Clone, Copy)]
+pub(crate) struct Spec {
+    pub(crate) shape: [usize; 4],
+    pub(crate) dtype: Scalar,
 }
 
 /// Some rows of an operand: these tokens, in rising order, of these entries and heads.
@@ -44,22 +68,41 @@ pub(crate) struct Masks {
 
 pub(crate) struct Problem {
     pub(crate) dims: Dimensions,
-    /// As stored.
-    pub(crate) dtype: Float,
+    /// Of q, k and v, as stored.
+    pub(crate) dtype: Scalar,
     pub(crate) flags: JobFlags,
     pub(crate) masks: Masks,
+    pub(crate) operands: BTreeMap<Operand, Spec>,
 }
 
 impl Problem {
+    /// With q, k and v as its only operands.
     pub(crate) fn new(
         dims: Dimensions,
-        dtype: Float,
+        dtype: Scalar,
         flags: &JobFlags,
         masks: Masks,
     ) -> Result<Self> {
-        let problem = Self { dims, dtype, flags: flags.clone(), masks };
+        let mut problem =
+            Self { dims, dtype, flags: flags.clone(), masks, operands: BTreeMap::new() };
+        [Operand::Q, Operand::K, Operand::V].into_iter().for_each(|operand| problem.add(operand));
         problem.sequence().check(dims.batch)?;
         Ok(problem)
+    }
+
+    /// Adds an operand with its full shape, in the dtype of q.
+    pub(crate) fn add(&mut self, operand: Operand) {
+        self.operands.insert(operand, Spec { shape: self.full_shape(operand), dtype: self.dtype });
+    }
+
+    pub(crate) fn has(&self, operand: Operand) -> bool {
+        self.operands.contains_key(&operand)
+    }
+
+    /// The query-key pairs that one job computes on this rank, in all its passes.
+    pub(crate) fn pairs(&self, attention: &Attention) -> u64 {
+        let passes = 1 + u64::from(self.has(Operand::GradOut));
+        attention.pairs(self.dims.batch).saturating_mul(self.dims.heads as u64 * passes)
     }
 
     pub(crate) fn sequence(&self) -> Sequence {
@@ -88,45 +131,45 @@ impl Problem {
         })
     }
 
-    pub(crate) fn scores(&self) -> Scores {
-        self.flags.scale.into_iter().fold(Scores::new(), Scores::scale)
+    /// An operand's shape if none of its axes is broadcast.
+    pub(crate) fn full_shape(&self, operand: Operand) -> [usize; 4] {
+        let Dimensions { batch, heads, kv_heads, queries, keys, head_dim, value_dim, .. } =
+            self.dims;
+        match operand {
+            Operand::Q => [batch, heads, queries, head_dim],
+            Operand::K => [batch, kv_heads, keys, head_dim],
+            Operand::V => [batch, kv_heads, keys, value_dim],
+            Operand::Sinks | Operand::AlibiSlopes => [1, 1, 1, heads],
+            Operand::Bias | Operand::Visible => [batch, heads, queries, keys],
+            Operand::GradOut => [batch, heads, queries, value_dim],
+            Operand::GradLse => [batch, heads, queries, 1],
+        }
     }
 
-    /// An operand's `[batch, heads, tokens, columns]`.
-    pub(crate) fn shape(&self, operand: Operand) -> [usize; 4] {
-        let dims = &self.dims;
-        match operand {
-            Operand::Q => [dims.batch, dims.heads, dims.queries, dims.head_dim],
-            Operand::K => [dims.batch, dims.kv_heads, dims.keys, dims.head_dim],
-            Operand::V => [dims.batch, dims.kv_heads, dims.keys, dims.value_dim],
+    /// Whether every rank holds all of an operand, and so has a share of its gradient.
+    pub(crate) fn is_whole(&self, operand: Operand) -> bool {
+        use Operand::{AlibiSlopes, Bias, Sinks, Visible};
+        matches!(operand, Sinks | AlibiSlopes | Bias | Visible)
+            && self.operands[&operand].shape[2] == 1
+    }
+
+    /// The dtype in which an operand is given to the library. Shares of a gradient are summed before
+    /// they are rounded.
+    pub(crate) fn computed(&self, operand: Operand) -> Scalar {
+        match self.operands[&operand].dtype.computed() {
+            Scalar::Bool => Scalar::Bool,
+            _ if self.is_whole(operand) || operand == Operand::GradLse => Scalar::F32,
+            dtype => dtype,
         }
     }
 
     /// Zeros in the shape of a selection.
     pub(crate) fn zeros(&self, operand: Operand, rows: &Selection) -> Result<Array> {
-        let shape =
-            [rows.entries.len(), rows.heads.len(), rows.tokens.len(), self.shape(operand)[3]];
-        Array::zeros(self.dtype.computed(), shape)
-    }
-
-    /// This rank's q, k and v.
-    pub(crate) fn load(
-        &self,
-        source: &impl Source,
-        attention: &Attention,
-    ) -> Result<[Tensor<4>; 3]> {
-        let shard = |operand, tokens: &[usize]| {
-            let [batch, heads, ..] = self.shape(operand);
-            let rows =
-                source.rows(operand, &Selection { entries: 0..batch, heads: 0..heads, tokens });
-            rows.map(Array::into_tensor)
-        };
-        let keys = attention.key_positions();
-        Ok([
-            shard(Operand::Q, &attention.positions())?,
-            shard(Operand::K, &keys)?,
-            shard(Operand::V, &keys)?,
-        ])
+        let columns = self.operands[&operand].shape[3];
+        Array::zeros(
+            self.computed(operand),
+            [rows.entries.len(), rows.heads.len(), rows.tokens.len(), columns],
+        )
     }
 
     /// The sizes, in words.

@@ -3,17 +3,18 @@
 use std::time::Instant;
 
 use ring_attention::{
-    RingAttention,
-    comm_core::{Collectives, Communicator},
+    Attention, RingAttention,
+    comm_core::{Collectives, Communicator, Reduction},
 };
 
 use crate::{
-    array::{Array, Float},
-    check::{Results, check},
+    array::{Array, Scalar},
+    check::check,
     failure::{Failure, Result},
-    file::{Input, Output},
+    file::{Entry, Input, Output},
     flags::RunFlags,
-    problem::placement,
+    job::{Job, Results},
+    problem::{Operand, placement},
     progress, ranks,
 };
 
@@ -29,72 +30,96 @@ pub(crate) fn run(flags: &RunFlags) -> Result<()> {
 
 /// Rank 0 returns what to print.
 fn run_rank(ring: &RingAttention, flags: &RunFlags, input: &Input) -> Result<Option<String>> {
-    let (problem, dims) = (&input.problem, &input.problem.dims);
+    let problem = &input.problem;
     let output =
         (ring.rank() == 0).then(|| Output::create(&flags.output, &flags.input)).transpose()?;
     if output.is_some() {
         input.remarks.iter().for_each(|remark| crate::note(remark));
     }
     let attention = ring.prepare(problem.sequence())?;
-    let pairs = attention.pairs(dims.batch).saturating_mul(dims.heads as u64);
 
-    progress::show(ring, pairs, || {
-        let [q, k, v] = problem.load(input, &attention)?;
+    progress::show(ring, problem.pairs(&attention), || {
+        let job = Job::load(problem, input, &attention)?;
         ring.barrier()?;
         let start = Instant::now();
-        let computed = attention.forward_with(q, k, v, &problem.scores())?;
+        let computed = job.compute(ring)?;
         ring.barrier()?;
         let seconds = start.elapsed().as_secs_f64();
+        drop(job);
 
-        let results = Results::new(computed, problem, &attention);
-        let verdict = flags.check.then(|| check(ring, problem, input, &results)).transpose()?;
-        let positions = results.positions.iter().map(|&position| position as u64).collect();
-        let positions = ring.gather(positions, 0)?.unwrap_or_default();
-        let out = assemble(ring, results.out, &positions, problem.dtype)?;
-        let lse = assemble(ring, results.lse, &positions, Float::F32)?;
-        let (Some(output), Some(out), Some(lse)) = (output, out, lse) else { return Ok(None) };
-        output.write(flags.dims, vec![("out", out)], lse)?;
+        let results = computed.into_results(problem);
+        let verdict =
+            flags.check.then(|| check(ring, &attention, problem, input, &results)).transpose()?;
+        let entries = collect(ring, &attention, input, results)?;
+        let Some(output) = output else { return Ok(None) };
+        output.write(entries)?;
 
         let mut report = vec![
             format!("read   {} as {}: {}", flags.input.display(), flags.dims, problem.describe()),
             format!("ran    {}", placement(ring, &attention)),
             format!("took   {seconds:.4} s"),
         ];
-        report.extend(verdict.map(|verdict| {
-            format!(
-                "check  passed: largest error {:.2e} in {} rows against f64",
-                verdict.error, verdict.rows
-            )
-        }));
+        report.extend(verdict.map(|verdict| format!("check  {verdict}")));
         report.push(format!("wrote  {}", flags.output.display()));
         Ok(Some(report.join("\n")))
     })
 }
 
-/// Gives rank 0 the whole array in `dtype`, from each rank's rows and their positions.
-fn assemble(
+/// Gives rank 0 the tensors to write, and the others none.
+fn collect(
     ring: &RingAttention,
-    part: Array,
-    positions: &[Vec<u64>],
-    dtype: Float,
-) -> Result<Option<Array>> {
+    attention: &Attention,
+    input: &Input,
+    results: Results,
+) -> Result<Vec<Entry>> {
+    let problem = &input.problem;
+    let gather =
+        |positions: Vec<usize>| ring.gather(positions.into_iter().map(|p| p as u64).collect(), 0);
+    let queries = gather(attention.positions())?.unwrap_or_default();
+    let keys = gather(attention.key_positions())?.unwrap_or_default();
+
+    // Each result is laid out like an operand.
+    let out = ("out".to_owned(), Operand::GradOut, problem.dtype, results.out);
+    let lse = ("lse".to_owned(), Operand::GradLse, Scalar::F32, results.lse);
+    let gradients = results.gradients.into_iter().map(|(operand, part)| {
+        (format!("grad_{}", operand.name()), operand, problem.operands[&operand].dtype, part)
+    });
+    let mut entries = Vec::new();
+    for (name, like, dtype, part) in [out, lse].into_iter().chain(gradients) {
+        let whole = match like {
+            Operand::K | Operand::V => assemble(ring, part, &keys)?,
+            _ if problem.is_whole(like) => sum(ring, part)?,
+            _ => assemble(ring, part, &queries)?,
+        };
+        if let Some(whole) = whole {
+            entries.push(input.entry(name, like, whole.convert(dtype)?));
+        }
+    }
+    Ok(entries)
+}
+
+/// Gives rank 0 the sum of each rank's share, which is f32.
+fn sum(ring: &RingAttention, mut share: Array) -> Result<Option<Array>> {
+    let mut values: Vec<f32> = bytemuck::pod_collect_to_vec(&share.bytes);
+    ring.all_reduce(&mut values, Reduction::Sum)?;
+    share.bytes = bytemuck::pod_collect_to_vec(&values);
+    Ok((ring.rank() == 0).then_some(share))
+}
+
+/// Gives rank 0 the whole array, from each rank's rows and their positions.
+fn assemble(ring: &RingAttention, part: Array, positions: &[Vec<u64>]) -> Result<Option<Array>> {
     let ([batch, heads, _, columns], row_bytes) = (part.shape, part.row_bytes());
     let Some(parts) = ring.gather(part.bytes, 0)? else { return Ok(None) };
     let tokens = positions.iter().map(Vec::len).sum();
-    let mut whole = Array::zeros(dtype, [batch, heads, tokens, columns])?;
+    let mut whole = Array::zeros(part.dtype, [batch, heads, tokens, columns])?;
     for (rank, (bytes, positions)) in parts.into_iter().zip(positions).enumerate() {
         let fits = positions.iter().all(|&position| position < tokens as u64);
         if !fits || bytes.len() != batch * heads * positions.len() * row_bytes {
             return Err(Failure::other(format!("rank {rank} sent results of the wrong shape")));
         }
-        for (number, row) in bytes.chunks_exact(row_bytes).enumerate() {
+        for (number, row) in bytes.chunks_exact(row_bytes.max(1)).enumerate() {
             let (head, token) = (number / positions.len(), positions[number % positions.len()]);
-            let target = whole.row_mut([head / heads, head % heads, token as usize]);
-            if dtype == part.dtype {
-                target.copy_from_slice(row);
-            } else {
-                dtype.encode(part.dtype.decode(row), target);
-            }
+            whole.row_mut([head / heads, head % heads, token as usize]).copy_from_slice(row);
         }
     }
     Ok(Some(whole))

@@ -32,6 +32,15 @@ impl<'a> Floats<'a> {
         })
     }
 
+    #[inline(always)]
+    pub(super) fn get(self, index: usize) -> f32 {
+        match self {
+            Self::F32(values) => values[index],
+            Self::F16(values) => values[index].to_f32(),
+            Self::BF16(values) => values[index].to_f32(),
+        }
+    }
+
     /// The elements in `range`: where they lie if they are f32, else widened into `scratch`.
     #[inline(always)]
     pub(super) fn widen<'s>(self, range: Range<usize>, scratch: &'s mut [f32]) -> &'s [f32]

@@ -1,4 +1,4 @@
-//! The register-level pieces: the two matrix products and the exponential.
+//! The register-level pieces: the matrix products.
 // Indexed loops over arrays of constant length unroll, and keep the vectors in registers.
 #![allow(clippy::needless_range_loop)]
 
@@ -204,6 +204,47 @@ pub(super) fn multiply_transposed<S: Simd, const ROWS: usize>(
     ByColumn(matrix, skip, tile, keep, out).make::<ROWS>(simd, count);
 }
 
+/// `out[r] += Σ_t Σ_lane tiles[t][r][lane] · panel[t][lane]`: sums over the lanes of several tiles,
+/// which lie `stride` values apart. Here the lanes of `panel` and `out` are columns of a head.
+#[inline(always)]
+pub(super) fn multiply_across<S: Simd, const ROWS: usize>(
+    simd: S,
+    (tiles, stride): (&[f32], usize),
+    panel: &[f32],
+    out: &mut [f32],
+) {
+    struct Across<'a>(&'a [f32], usize, &'a [f32], &'a mut [f32]);
+
+    impl<S: Simd> Product<S> for Across<'_> {
+        #[inline(always)]
+        fn rows<const N: usize>(&mut self, simd: S, first: usize) {
+            let (Self(tiles, stride, panel, out), width) = (self, width::<S>());
+            let out = &mut out[first * width..][..N * width];
+            let mut sums = [splat(simd, 0.0); N];
+            for r in 0..N {
+                sums[r] = load(simd, &out[r * width..]);
+            }
+            for (t, panel) in panel.chunks_exact(width * width).enumerate() {
+                let factors = &tiles[t * *stride + first * width..][..N * width];
+                for step in 0..width / UNROLL {
+                    for u in 0..UNROLL {
+                        let lane = step * UNROLL + u;
+                        let columns = load(simd, &panel[lane * width..]);
+                        for r in 0..N {
+                            accumulate(simd, &mut sums[r], factors[r * width + lane], columns);
+                        }
+                    }
+                }
+            }
+            for r in 0..N {
+                store::<S>(sums[r], &mut out[r * width..]);
+            }
+        }
+    }
+    let count = out.len() / width::<S>();
+    Across(tiles, stride, panel, out).make::<ROWS>(simd, count);
+}
+
 /// `row = row · keep + sums`.
 #[inline(always)]
 pub(super) fn merge<S: Simd>(simd: S, sums: Lanes<S>, keep: Lanes<S>, row: &mut [f32]) {
@@ -212,60 +253,4 @@ pub(super) fn merge<S: Simd>(simd: S, sums: Lanes<S>, keep: Lanes<S>, row: &mut 
         lanes[i] = lanes[i].mul_add(keep[i], sums[i]);
     }
     store::<S>(lanes, row);
-}
-
-/// e^x for x below 88. It is exactly 0 below -87, -inf included, and NaN for NaN.
-///
-/// Scores stay in natural units until here, so that no finite one overflows on its way to base 2.
-#[inline(always)]
-pub(super) fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    use std::f32::consts::LOG2_E;
-    /// Adding it rounds to a whole number, and leaves that plus the exponent bias in the low bits.
-    const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    /// Minimax for (2^f - 1) / f on [-1/2, 1/2], highest power first. 2^f is within 1e-7.
-    #[allow(clippy::approx_constant)]
-    const SERIES: [f32; 5] =
-        [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147];
-
-    let rounded = x.mul_add(LOG2_E, ROUNDER);
-    let fraction = x.mul_sub(LOG2_E, rounded - ROUNDER);
-    let mut series = S::f32s::splat(simd, SERIES[0]);
-    for coefficient in [SERIES[1], SERIES[2], SERIES[3], SERIES[4], 1.0] {
-        series = series.mul_add(fraction, coefficient);
-    }
-    let power = series * S::f32s::from_bits(rounded.to_bits() << 23);
-    x.simd_lt(-87.0).select(S::f32s::splat(simd, 0.0), power)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{
-        super::isa::{Isa, Vectorised},
-        *,
-    };
-
-    struct Exp(f32);
-
-    impl Vectorised for Exp {
-        type Output = f32;
-
-        #[inline(always)]
-        fn run<S: Simd, const ROWS: usize>(self, simd: S) -> f32 {
-            exp(simd, S::f32s::splat(simd, self.0))[0]
-        }
-    }
-
-    #[test]
-    fn the_exponential_is_accurate_and_exact_at_its_ends() {
-        for isa in Isa::available() {
-            for x in (0..87_000).map(|step| step as f32 * -0.001) {
-                let error = (f64::from(isa.run(Exp(x))) / f64::from(x).exp() - 1.0).abs();
-                // The second term is the rounding of x · log2(e) to f32.
-                assert!(error < 3e-7 + 8e-8 * f64::from(-x), "{isa:?}: e^{x} is off by {error}");
-            }
-            assert_eq!(isa.run(Exp(0.0)), 1.0);
-            assert_eq!([-88.0, f32::MIN, f32::NEG_INFINITY].map(|x| isa.run(Exp(x))), [0.0; 3]);
-            assert!(isa.run(Exp(f32::NAN)).is_nan());
-        }
-    }
 }

@@ -4,20 +4,27 @@
 //! are then broadcast from where they lie, with no packing, and row maxima, sums and masks are
 //! plain vertical operations. The query heads that share a K/V head share a tile.
 
+mod adjust;
+mod backward;
+mod call;
+mod cell;
 mod floats;
 mod forward;
+mod functions;
 mod isa;
 mod math;
 mod softmax;
+mod storage;
 mod tile;
 mod workers;
 
-use burn::tensor::Bytes;
+pub(crate) use backward::{Backward, Upstream, Wanted};
+pub(crate) use call::Call;
 pub(crate) use forward::Forward;
 pub(crate) use isa::Isa;
 use workers::{Aligned, Workers};
 
-use crate::{Result, error::zeroed};
+use crate::Result;
 
 /// A rank's compute threads, and the memory that they reuse from call to call.
 pub(crate) struct Cpu {
@@ -30,8 +37,4 @@ impl Cpu {
     pub(crate) fn new(isa: Isa, threads: usize) -> Result<Self> {
         Ok(Self { isa, workers: Workers::new(threads)?, state: Aligned::default() })
     }
-}
-
-fn allocate(bytes: usize) -> Result<Bytes> {
-    Ok(Bytes::from_elems(zeroed::<f32>(&[bytes.div_ceil(4)])?))
 }

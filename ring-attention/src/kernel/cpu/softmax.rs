@@ -4,8 +4,9 @@
 use fearless_simd::prelude::*;
 
 use super::{
+    functions::exp,
     isa::{VECTORS, width},
-    math::{self, Lanes, Strips, exp, load, splat, store},
+    math::{self, Lanes, Strips, load, splat, store},
     tile::Sight,
 };
 use crate::interval::{Interval, Packed};
@@ -13,25 +14,22 @@ use crate::interval::{Interval, Packed};
 /// Rows of a tile's running state before its weighted sum of values: the maximum and the total.
 pub(super) const STATISTICS: usize = 2;
 
-/// Makes `state` that of a tile that has seen nothing.
-pub(super) fn reset(state: &mut [f32], width: usize) {
+/// Makes `state` that of a tile that has seen no key, but has seen each lane's sink, if any.
+pub(super) fn reset(state: &mut [f32], width: usize, sinks: impl Iterator<Item = f32>) {
     state.fill(0.0);
     // Finite, so that a hidden score minus it is -inf and not NaN. No real score is lower.
     state[..width].fill(f32::MIN);
+    for (lane, sink) in sinks.enumerate().filter(|&(_, sink)| sink != f32::NEG_INFINITY) {
+        (state[lane], state[width + lane]) = (sink, 1.0);
+    }
 }
 
-/// Writes one lane's output, and returns its log-sum-exp.
-pub(super) fn conclude(state: &[f32], width: usize, lane: usize, out: &mut [f32]) -> f32 {
-    let (max, total) = (state[lane], state[width + lane]);
-    if total == 0.0 {
-        out.fill(0.0);
-        return f32::NEG_INFINITY;
+/// What a lane's sums must be divided by, and its log-sum-exp.
+pub(super) fn conclude(state: &[f32], width: usize, lane: usize) -> (f32, f32) {
+    match (state[lane], state[width + lane]) {
+        (_, 0.0) => (1.0, f32::NEG_INFINITY),
+        (max, total) => (total, max + total.ln()),
     }
-    for (out, sums) in out.iter_mut().zip(state[STATISTICS * width..].chunks_exact(width)) {
-        *out = sums[lane];
-    }
-    out.iter_mut().for_each(|out| *out /= total);
-    max + total.ln()
 }
 
 /// Turns `scores` into weights under the new maximum, and updates the [`STATISTICS`]. Returns the
@@ -68,13 +66,28 @@ pub(super) fn weigh<S: Simd>(simd: S, scores: &mut [f32], statistics: &mut [f32]
 
 /// Neighbouring rows of a block's keys or values, in f32, both as they lie and in strips.
 pub(super) struct Chunk<'a> {
-    pub(super) first: usize,
-    pub(super) columns: usize,
-    pub(super) values: &'a [f32],
-    pub(super) strips: Strips<'a>,
+    first: usize,
+    columns: usize,
+    values: &'a [f32],
+    strips: Strips<'a>,
 }
 
-impl Chunk<'_> {
+impl<'a> Chunk<'a> {
+    #[inline(always)]
+    pub(super) fn new<S: Simd, const ROWS: usize>(
+        simd: S,
+        (values, columns): (&'a [f32], usize),
+        first: usize,
+        scratch: &'a mut [f32],
+    ) -> Self {
+        Self {
+            first,
+            columns,
+            values,
+            strips: Strips::new::<S, ROWS>(simd, values, columns, scratch),
+        }
+    }
+
     #[inline(always)]
     pub(super) fn rows(&self, rows: Interval<Packed>) -> &[f32] {
         &self.values[(rows.start() - self.first) * self.columns..][..rows.len() * self.columns]

@@ -40,36 +40,54 @@ impl Tiling {
     #[inline(always)]
     pub(super) fn lanes(&self, tiles: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
         let (group, first) = (self.group, tiles.start * self.width);
-        let count = (tiles.end * self.width).min(group * self.rows) - first;
+        let count = (tiles.end * self.width).min(group * self.rows).saturating_sub(first);
         let next = move |&(head, row): &(usize, usize)| {
             Some(if head + 1 < group { (head + 1, row) } else { (0, row + 1) })
         };
         std::iter::successors(Some((first % group, first / group)), next).take(count)
     }
 
-    /// The tile and the lane of a query.
-    pub(super) fn locate(&self, head: usize, row: usize) -> (usize, usize) {
-        let number = row * self.group + head;
-        (number / self.width, number % self.width)
+    /// The visible pairs of `tiles` among `keys`.
+    pub(super) fn pairs(
+        &self,
+        tiles: Range<usize>,
+        ranges: &[Interval<Packed>],
+        keys: Interval<Packed>,
+    ) -> u64 {
+        self.lanes(tiles).map(|(_, row)| ranges[row].intersect(keys).len() as u64).sum()
     }
 
-    /// Fills `out[column][lane]` with `scale` times a tile's rows of a `[.., heads, rows, columns]`
-    /// array. `scratch` holds one row.
+    /// The tile, counted from the first of `head`'s piece, and the lane of a query.
+    pub(super) fn locate(&self, head: usize, row: usize) -> (usize, usize) {
+        let number = row * self.group + head % self.group;
+        (head / self.group * self.tiles() + number / self.width, number % self.width)
+    }
+
+    /// The row of a `[.., heads, rows, ..]` array that each lane of a tile holds.
+    #[inline(always)]
+    pub(super) fn array_rows(&self, unit: usize, tile: usize) -> impl Iterator<Item = usize> {
+        let Self { group, rows, .. } = *self;
+        self.lanes(tile..tile + 1).map(move |(head, row)| (unit * group + head) * rows + row)
+    }
+
+    /// Fills `out[column][lane]` with `scale` times a tile's rows of an array. Lanes that see no key
+    /// get zeros, whatever their rows hold. `scratch` holds one row.
     #[inline(always)]
     pub(super) fn transpose(
         &self,
         (array, scale): (Floats, f32),
-        (unit, tile): (usize, usize),
+        (unit, tile, sight): (usize, usize, &Sight),
         out: &mut [f32],
         scratch: &mut [f32],
     ) {
         let columns = out.len() / self.width;
-        if tile + 1 == self.tiles() {
+        if sight.all.is_empty() || tile + 1 == self.tiles() {
             out.fill(0.0);
         }
-        for (lane, (head, row)) in self.lanes(tile..tile + 1).enumerate() {
-            let start = ((unit * self.group + head) * self.rows + row) * columns;
-            let values = array.widen(start..start + columns, scratch);
+        for (lane, row) in
+            self.array_rows(unit, tile).enumerate().filter(|&(lane, _)| sight.ends[lane] > 0)
+        {
+            let values = array.widen(row * columns..(row + 1) * columns, scratch);
             for (column, &value) in out.chunks_exact_mut(self.width).zip(values) {
                 column[lane] = value * scale;
             }
@@ -94,12 +112,17 @@ impl Sight {
         Self { starts: none, ends: none, any: empty, all: empty }
     }
 
-    /// Lanes past the last query are never written out, so they do not count.
+    /// What a tile sees among `keys`. Lanes past the last query do not count.
     #[inline(always)]
-    pub(super) fn new(tiling: &Tiling, tile: usize, ranges: &[Interval<Packed>]) -> Self {
+    pub(super) fn new(
+        tiling: &Tiling,
+        tile: usize,
+        ranges: &[Interval<Packed>],
+        keys: Interval<Packed>,
+    ) -> Self {
         let mut sight = Self::blind();
         for (lane, (_, row)) in tiling.lanes(tile..tile + 1).enumerate() {
-            let range = ranges[row];
+            let range = ranges[row].intersect(keys);
             (sight.starts[lane], sight.ends[lane]) = (range.start() as i32, range.end() as i32);
             sight.any = sight.any.hull(range);
             sight.all = if lane == 0 { range } else { sight.all.intersect(range) };

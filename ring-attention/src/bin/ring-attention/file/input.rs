@@ -5,12 +5,15 @@ use std::path::Path;
 use clap::ValueEnum;
 use ring_attention::Dimensions;
 
-use super::{Order, store::Store};
+use super::{
+    Entry, Order,
+    store::{Store, Stored},
+};
 use crate::{
-    array::{Array, Float},
+    array::{Array, Scalar},
     failure::{Failure, Result, require},
     flags::JobFlags,
-    problem::{Masks, Operand, Problem, Selection, Source},
+    problem::{Masks, Operand, Problem, Selection, Source, Spec},
 };
 
 pub(crate) struct Input {
@@ -33,13 +36,25 @@ impl Input {
         }
         let masks = masks(&store)?;
 
-        let read_as = |order: Order| {
+        require!(
+            store.get("grad_out").is_some() || store.get("grad_lse").is_none(),
+            "grad_lse is given without grad_out: add a grad_out of zeros"
+        );
+
+        let read_as = |order: Order| -> Result<Problem> {
             let [q, k, v] = [q, k, v].map(|tensor| {
                 let (name, shape, axes) = (&tensor.name, &tensor.shape, order.axes());
                 let wrong = || Failure::input(format!("{name} has shape {shape:?}, not {axes}"));
                 order.read(shape).ok_or_else(wrong)
             });
-            Problem::new(Dimensions::new(q?, k?, v?)?, dtype, flags, masks.clone())
+            let mut problem =
+                Problem::new(Dimensions::new(q?, k?, v?)?, dtype, flags, masks.clone())?;
+            for operand in Operand::ALL.into_iter().skip(3) {
+                if let Some(tensor) = store.get(operand.name()) {
+                    problem.operands.insert(operand, spec(&problem, order, operand, tensor)?);
+                }
+            }
+            Ok(problem)
         };
         let mut others = Order::value_variants().iter().copied().filter(|&other| other != order);
         let mut alternative = || others.find(|&other| read_as(other).is_ok());
@@ -68,13 +83,57 @@ impl Input {
                  no document"
             ));
         }
-        if dtype == Float::F64 {
+        if dtype == Scalar::F64 {
             remarks.push(
-                "notice: the input is f64; it is computed in f32, and out is written as f64".into(),
+                "notice: the input is f64; it is computed in f32, and the results but lse are written as f64".into(),
             );
         }
         Ok(Self { store, order, problem, remarks })
     }
+
+    /// A result, to be written in the shape and order that `like` has, or would have.
+    pub(crate) fn entry(&self, name: String, like: Operand, array: Array) -> Entry {
+        let shape = match self.store.get(like.name()) {
+            Some(tensor) => tensor.shape.clone(),
+            None => stored_shape(self.order, like, array.shape),
+        };
+        Entry { name, shape, order: order_of(self.order, like), array }
+    }
+}
+
+/// `--dims` applies to the operands that have a head's columns.
+fn order_of(order: Order, operand: Operand) -> Order {
+    let follows = matches!(operand, Operand::Q | Operand::K | Operand::V | Operand::GradOut);
+    if follows { order } else { Order::Bhsd }
+}
+
+fn stored_shape(order: Order, operand: Operand, shape: [usize; 4]) -> Vec<usize> {
+    match operand {
+        Operand::GradLse => shape[usize::from(order == Order::Thd)..3].to_vec(),
+        Operand::Sinks | Operand::AlibiSlopes => vec![shape[3]],
+        _ => order_of(order, operand).write(shape),
+    }
+}
+
+/// Checks an operand besides q, k and v.
+fn spec(problem: &Problem, order: Order, operand: Operand, tensor: &Stored) -> Result<Spec> {
+    let (name, given, mut shape) = (&tensor.name, &tensor.shape, problem.full_shape(operand));
+    let dtype = if operand == Operand::Visible { tensor.flag() } else { tensor.float() }?;
+    if matches!(operand, Operand::Bias | Operand::Visible) {
+        let full = std::mem::replace(&mut shape, [1; 4]);
+        shape.iter_mut().rev().zip(given.iter().rev()).for_each(|(axis, &given)| *axis = given);
+        require!(
+            given.len() <= 4
+                && shape.iter().zip(full).all(|(&axis, full)| axis == full || axis == 1),
+            "{name} has shape {given:?}, which does not broadcast to {full:?}: [batch, heads, queries, keys]"
+        );
+    } else {
+        let expected = stored_shape(order, operand, shape);
+        require!(*given == expected, "{name} has shape {given:?}, not {expected:?}");
+    }
+    let of_q = problem.dtype;
+    require!(operand != Operand::GradOut || dtype == of_q, "{name} is {dtype}, but q is {of_q}");
+    Ok(Spec { shape, dtype })
 }
 
 fn masks(store: &Store) -> Result<Masks> {
@@ -106,33 +165,39 @@ fn masks(store: &Store) -> Result<Masks> {
 
 impl Source for Input {
     fn rows(&self, operand: Operand, selection: &Selection) -> Result<Array> {
-        let tensor = self.store.need(["q", "k", "v"][operand as usize])?;
-        let (shape, stored) = (self.problem.shape(operand), self.problem.dtype);
+        let (tensor, order) = (self.store.need(operand.name())?, order_of(self.order, operand));
+        let Spec { shape, dtype: stored } = self.problem.operands[&operand];
         let mut reader = self.store.reader(tensor)?;
         let mut array = self.problem.zeros(operand, selection)?;
-        let mut wide = vec![0; shape[3] * stored.size()];
+        let (computed, mut row) = (array.dtype, vec![0; shape[3] * stored.size()]);
 
-        for index @ [entry, head, token] in self.order.rows(array.shape) {
+        for index @ [entry, head, token] in order.rows(array.shape) {
             let place = [
                 selection.entries.start + entry,
                 selection.heads.start + head,
                 selection.tokens[token],
             ];
-            let offset = self.order.row(shape, place) * wide.len() as u64;
-            if stored == array.dtype {
+            let offset = order.row(shape, place) * row.len() as u64;
+            if stored == computed {
                 reader.read(offset, array.row_mut(index))?;
                 continue;
             }
-            reader.read(offset, &mut wide)?;
-            if let Some(huge) =
-                stored.decode(&wide).find(|&x| x.is_finite() && (x as f32).is_infinite())
-            {
-                let name = &tensor.name;
+            reader.read(offset, &mut row)?;
+            // The lowest f64 is how an additive mask is written, and becomes the lowest f32.
+            let floor = if operand == Operand::Bias { f32::MIN.into() } else { f64::MIN };
+            let values =
+                || stored.decode(&row).map(|x| if x.is_finite() { x.max(floor) } else { x });
+            let (fits, expected): (fn(&f64) -> bool, _) = match computed {
+                Scalar::Bool => (|&x| x == 0.0 || x == 1.0, "is neither 0 nor 1"),
+                _ => (|&x| (x as f32).is_finite() == x.is_finite(), "is too large for f32"),
+            };
+            if let Some(odd) = values().find(|x| !fits(x)) {
                 return Err(Failure::input(format!(
-                    "{name} holds {huge:e}, which is too large for f32"
+                    "{} holds {odd:?}, which {expected}",
+                    tensor.name
                 )));
             }
-            Float::F32.encode(stored.decode(&wide), array.row_mut(index));
+            computed.encode(values(), array.row_mut(index));
         }
         Ok(array)
     }

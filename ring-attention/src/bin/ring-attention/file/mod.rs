@@ -8,4 +8,4 @@ mod store;
 
 pub(crate) use input::Input;
 pub(crate) use order::Order;
-pub(crate) use output::Output;
+pub(crate) use output::{Entry, Output};

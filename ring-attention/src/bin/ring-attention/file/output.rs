@@ -13,9 +13,17 @@ use safetensors::{
 
 use super::Order;
 use crate::{
-    array::{Array, Float},
+    array::{Array, Scalar},
     failure::{Failure, Result, require},
 };
+
+/// A tensor to write.
+pub(crate) struct Entry {
+    pub(super) name: String,
+    pub(super) shape: Vec<usize>,
+    pub(super) order: Order,
+    pub(super) array: Array,
+}
 
 pub(crate) struct Output {
     path: PathBuf,
@@ -43,21 +51,13 @@ impl Output {
         Ok(Self { folder: folder.into(), path: real })
     }
 
-    /// Writes the arrays that have a row for each token in `order`, and the log-sum-exp.
-    pub(crate) fn write(self, order: Order, arrays: Vec<(&str, Array)>, lse: Array) -> Result<()> {
-        let lse_shape = lse.shape[usize::from(order == Order::Thd)..3].to_vec();
-        let mut entries: Vec<_> = arrays
-            .into_iter()
-            .map(|(name, array)| (name, order.write(array.shape), order, array))
-            .collect();
-        entries.push(("lse", lse_shape, Order::Bhsd, lse));
+    pub(crate) fn write(self, mut entries: Vec<Entry>) -> Result<()> {
         // Wide elements first keeps every tensor aligned.
-        entries.sort_by_key(|(.., array)| std::cmp::Reverse(array.dtype.size()));
-
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.array.dtype.size()));
         let contents = |file: &File| {
             let mut file = BufWriter::with_capacity(1 << 20, file);
             file.write_all(&header(&entries)?)?;
-            for (_, _, order, array) in &entries {
+            for Entry { order, array, .. } in &entries {
                 order.rows(array.shape).try_for_each(|index| file.write_all(array.row(index)))?;
             }
             file.into_inner()?.sync_all()
@@ -91,14 +91,15 @@ impl Output {
     }
 }
 
-fn header(entries: &[(&str, Vec<usize>, Order, Array)]) -> io::Result<Vec<u8>> {
+fn header(entries: &[Entry]) -> io::Result<Vec<u8>> {
     let mut end = 0;
-    let tensors = entries.iter().map(|(name, shape, _, array)| {
+    let tensors = entries.iter().map(|Entry { name, shape, array, .. }| {
         let dtype = match array.dtype {
-            Float::F32 => Dtype::F32,
-            Float::F16 => Dtype::F16,
-            Float::BF16 => Dtype::BF16,
-            Float::F64 => Dtype::F64,
+            Scalar::F32 => Dtype::F32,
+            Scalar::F16 => Dtype::F16,
+            Scalar::BF16 => Dtype::BF16,
+            Scalar::F64 => Dtype::F64,
+            Scalar::Bool | Scalar::Flag(_) => Dtype::BOOL,
         };
         end += array.bytes.len();
         let data_offsets = (end - array.bytes.len(), end);

@@ -11,12 +11,13 @@ use safetensors::Dtype;
 
 use super::header::{self, unreadable};
 use crate::{
-    array::Float,
+    array::Scalar,
     failure::{Failure, Result, require},
+    problem::Operand,
 };
 
-const NAMES: [&str; 8] =
-    ["q", "k", "v", "cu_seqlens", "cu_seqlens_k", "key_lengths", "query_offset", "key_ranges"];
+const MASKS: [&str; 5] =
+    ["cu_seqlens", "cu_seqlens_k", "key_lengths", "query_offset", "key_ranges"];
 const ALIASES: [(&str, &str); 3] = [("query", "q"), ("key", "k"), ("value", "v")];
 
 pub(super) struct Stored {
@@ -34,12 +35,24 @@ impl Stored {
         Failure::input(format!("{name} is {dtype}, but must be {expected}"))
     }
 
-    pub(super) fn float(&self) -> Result<Float> {
+    pub(super) fn flag(&self) -> Result<Scalar> {
+        use Dtype::{BOOL, I8, I16, I32, I64, U8, U16, U32, U64};
         match self.dtype {
-            Dtype::F32 => Ok(Float::F32),
-            Dtype::F16 => Ok(Float::F16),
-            Dtype::BF16 => Ok(Float::BF16),
-            Dtype::F64 => Ok(Float::F64),
+            BOOL | I8 | I16 | I32 | I64 | U8 | U16 | U32 | U64 => {
+                Ok(Scalar::Flag(self.dtype.bitsize() / 8))
+            }
+            _ => {
+                Err(self.wrong_dtype("bool, or integers 0 and 1; an additive mask is called bias"))
+            }
+        }
+    }
+
+    pub(super) fn float(&self) -> Result<Scalar> {
+        match self.dtype {
+            Dtype::F32 => Ok(Scalar::F32),
+            Dtype::F16 => Ok(Scalar::F16),
+            Dtype::BF16 => Ok(Scalar::BF16),
+            Dtype::F64 => Ok(Scalar::F64),
             _ => Err(self.wrong_dtype("f32, f16, bf16 or f64")),
         }
     }
@@ -53,13 +66,14 @@ pub(super) struct Store {
 impl Store {
     pub(super) fn open(path: &Path) -> Result<Self> {
         let (contents, data) = header::read(path)?;
+        let names = || Operand::ALL.map(Operand::name).into_iter().chain(MASKS);
         let mut tensors = BTreeMap::new();
         for (name, info) in contents.tensors().into_iter().collect::<BTreeMap<_, _>>() {
-            let mut spellings = NAMES.map(|name| (name, name)).into_iter().chain(ALIASES);
+            let mut spellings = names().map(|name| (name, name)).chain(ALIASES);
             let Some((_, proper)) =
                 spellings.find(|(spelling, _)| name.eq_ignore_ascii_case(spelling))
             else {
-                let (path, known) = (path.display(), NAMES.join(", "));
+                let (path, known) = (path.display(), names().collect::<Vec<_>>().join(", "));
                 return Err(Failure::input(format!(
                     "{path} has a tensor named {name:?}; the known names are {known}"
                 )));

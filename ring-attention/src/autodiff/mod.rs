@@ -1,0 +1,186 @@
+//! Attention in Burn's graph.
+//!
+//! A node has one output, and a call has two, of different dtypes. So a call is three nodes: a hub,
+//! whose parents are the inputs and whose value is a zero, and one child of it for `out` and one for
+//! `lse`. The children only set their gradients aside. The hub runs after both, and does the backward
+//! pass with whichever are there.
+
+mod graft;
+
+use std::{
+    cell::Cell,
+    panic::{self, AssertUnwindSafe},
+    sync::{Arc, Mutex, PoisonError, Weak},
+};
+
+use burn::{
+    backend::{
+        Dispatch, Flex, TensorMetadata, flex::FlexTensor, ops::FloatTensorOps, tensor::FloatTensor,
+    },
+    tensor::{DType, Gradients, Tensor},
+};
+use graft::{PARENTS, graft};
+
+use crate::{
+    Error, Output, Result, RingAttention, call::Call, error::require, kernel::cpu::Upstream,
+    ring::Ring, tensor,
+};
+
+thread_local! {
+    /// Whether this thread is in [`RingAttention::backward`], which turns an unwind into an error.
+    static CATCHING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A rank's calls that need gradients.
+#[derive(Default)]
+pub(crate) struct Tape(Mutex<(u64, Vec<Tensor<1>>)>);
+
+impl Tape {
+    /// How many there have been, and the hubs of those since the last backward pass.
+    fn with<T>(&self, work: impl FnOnce(&mut u64, &mut Vec<Tensor<1>>) -> T) -> T {
+        let (count, hubs) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        work(count, hubs)
+    }
+}
+
+/// All that the backward pass of a call keeps.
+struct Saved {
+    /// Burn may keep an abandoned graph for ever, which must not keep the rank in the job.
+    ring: Weak<Ring>,
+    call: Call,
+    number: u64,
+    /// out and lse.
+    results: [FlexTensor; 2],
+    gradients: Mutex<[Option<FlexTensor>; 2]>,
+    /// Of each input.
+    metadata: [Option<(Vec<usize>, DType)>; PARENTS],
+}
+
+fn zero() -> FlexTensor {
+    FlexTensor::zeros([1].into(), DType::F32)
+}
+
+/// The results of `call` as tensors that depend on its `inputs`: q, k, v, the sinks and the bias.
+pub(crate) fn record(
+    ring: &Arc<Ring>,
+    call: Call,
+    inputs: [Option<FloatTensor<Dispatch>>; PARENTS],
+    results: [FlexTensor; 2],
+) -> Output {
+    let saved = Arc::new(Saved {
+        ring: Arc::downgrade(ring),
+        call,
+        number: ring.tape.with(|count, _| *count),
+        results: results.clone(),
+        gradients: Mutex::default(),
+        metadata: inputs
+            .each_ref()
+            .map(|input| input.as_ref().map(|x| (x.shape().to_vec(), x.dtype()))),
+    });
+    let set_aside = |index: usize| {
+        let saved = saved.clone();
+        move |gradient| {
+            saved.gradients.lock().unwrap_or_else(PoisonError::into_inner)[index] = Some(gradient);
+            [Some(zero()), None, None, None, None]
+        }
+    };
+    let rules = [set_aside(0), set_aside(1)];
+    let hub: Tensor<1> =
+        graft(zero(), inputs, move |_| saved.backward().unwrap_or_else(|error| unwind(error)));
+    if hub.is_tracked() {
+        ring.tape.with(|count, hubs| {
+            *count += 1;
+            hubs.push(hub.clone());
+        });
+    }
+    let parents = || [Some(hub.clone().into_dispatch()), None, None, None, None];
+    let ([out, lse], [of_out, of_lse]) = (results, rules);
+    Output { out: graft(out, parents(), of_out), lse: graft(lse, parents(), of_lse) }
+}
+
+/// Burn's backward pass cannot return an error.
+fn unwind(error: Error) -> ! {
+    if CATCHING.get() {
+        panic::resume_unwind(Box::new(error));
+    }
+    panic!(
+        "the backward pass of attention failed: {error} (RingAttention::backward returns this as an error)"
+    );
+}
+
+impl Saved {
+    fn backward(&self) -> Result<[Option<FlexTensor>; PARENTS]> {
+        let ring = self.ring.upgrade().ok_or_else(|| {
+            Error::InvalidInput("the RingAttention was dropped before the backward pass".into())
+        })?;
+        ring.tape.with(|_, hubs| hubs.clear());
+        let [of_out, of_lse] =
+            std::mem::take(&mut *self.gradients.lock().unwrap_or_else(PoisonError::into_inner));
+        let or_zeros = |gradient: Option<FlexTensor>, result: &FlexTensor| {
+            tensor::dense(match gradient {
+                Some(gradient) => Flex::float_cast(gradient, result.dtype().into()),
+                None => FlexTensor::zeros(result.shape(), result.dtype()),
+            })
+        };
+        let [out, lse] = &self.results;
+        let upstream = Upstream {
+            grad_out: or_zeros(of_out, out),
+            grad_lse: or_zeros(of_lse, lse),
+            out: tensor::dense(out.clone()),
+            lse: tensor::dense(lse.clone()),
+        };
+        let intent = format!("the backward pass of call {}, {}", self.number, self.call);
+        let gradients = ring
+            .together(Ok(intent), |_, workspace| self.call.backward(&ring, workspace, &upstream))?;
+
+        let mut dtypes = [out.dtype(), out.dtype(), out.dtype(), DType::F32, DType::F32]
+            .into_iter()
+            .zip(&self.metadata);
+        Ok(gradients.map(|bytes| {
+            let (computed, metadata) = dtypes.next()?;
+            let (shape, dtype) = metadata.as_ref()?;
+            Some(Flex::float_cast(tensor::primitive(bytes?, shape, computed), (*dtype).into()))
+        }))
+    }
+}
+
+impl RingAttention {
+    /// `loss.backward()`, with a lost peer or a disagreement as an error instead of a panic.
+    ///
+    /// It goes through every call of attention that has needed gradients since the last backward
+    /// pass, even if this rank's loss does not depend on it, so that the rank still does its part for
+    /// the others. To keep two graphs apart until each has its own backward pass, use
+    /// `loss.backward()`.
+    pub fn backward<const D: usize>(&self, loss: &Tensor<D>) -> Result<Gradients> {
+        let hubs = self.ring.tape.with(|_, hubs| std::mem::take(hubs));
+        let run = || {
+            let root = hubs
+                .into_iter()
+                .fold(loss.clone().sum(), |root, hub| root + hub.cast(loss.dtype()));
+            require!(
+                root.is_tracked(),
+                "nothing needs gradients: make the inputs on an autodiff device"
+            );
+            Ok(root.backward())
+        };
+        let outer = CATCHING.replace(true);
+        let outcome = panic::catch_unwind(AssertUnwindSafe(run));
+        CATCHING.set(outer);
+        let outcome = outcome.unwrap_or_else(|payload| {
+            let text = payload
+                .downcast_ref::<String>()
+                .map(String::as_str)
+                .or(payload.downcast_ref::<&str>().copied());
+            let burn = || {
+                Error::InvalidInput(format!(
+                    "Burn's backward pass failed: {}",
+                    text.unwrap_or("no reason given")
+                ))
+            };
+            Err(payload.downcast_ref::<Error>().cloned().unwrap_or_else(burn))
+        });
+        // A rank that had fewer calls than the others is found out here, and not left to be waited for.
+        let intent = outcome.as_ref().map(|_| "the end of a backward pass").map_err(Error::clone);
+        self.ring.together(intent, |_, _| outcome)
+    }
+}

@@ -1,0 +1,130 @@
+//! The score options, on one tile's scores for a run of keys. One that is off costs one test per run.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use fearless_simd::prelude::*;
+
+use super::{
+    Call,
+    functions::tanh,
+    isa::{MAX_WIDTH, width},
+};
+use crate::{
+    interval::{Interval, Packed},
+    kernel::{Dropout, Unit},
+};
+
+/// Where some scores, `[key][lane]`, lie in the whole job.
+#[derive(Clone, Copy)]
+pub(super) struct Spot<'a> {
+    call: &'a Call<'a>,
+    unit: usize,
+    tile: usize,
+    /// The keys' global positions, if any option uses them.
+    keys: &'a [u32],
+}
+
+impl<'a> Spot<'a> {
+    #[inline(always)]
+    pub(super) fn new(
+        call: &'a Call<'a>,
+        (number, unit): (usize, &Unit<'a>),
+        tile: usize,
+        keys: Interval<Packed>,
+    ) -> Self {
+        let keys = unit.positions.get(keys.start()..keys.end()).unwrap_or_default();
+        Self { call, unit: number, tile, keys }
+    }
+
+    #[inline(always)]
+    fn lanes(&self) -> impl Iterator<Item = (usize, [usize; 3])> {
+        self.call.queries(self.unit, self.tile).enumerate()
+    }
+
+    /// Applies the softcap, the bias, ALiBi and the dense mask. If `slopes` is not empty, it gets the
+    /// softcap's derivative.
+    #[inline(always)]
+    pub(super) fn adjust<S: Simd>(&self, simd: S, scores: &mut [f32], slopes: &mut [f32]) {
+        let (options, width, len) = (self.call.options, width::<S>(), S::f32s::LEN);
+        if let Some(cap) = options.softcap {
+            let mut slopes = slopes.chunks_exact_mut(len);
+            for vector in scores.chunks_exact_mut(len) {
+                let squashed = tanh(simd, S::f32s::from_slice(simd, vector) * cap.recip());
+                (squashed * cap).store_slice(vector);
+                if let Some(slope) = slopes.next() {
+                    (-squashed).mul_add(squashed, 1.0).store_slice(slope);
+                }
+            }
+        }
+        if let (Some((dense, _)), Some(bias)) = (&options.bias, self.call.bias) {
+            for (lane, query) in self.lanes() {
+                let (first, step) = dense.row(query);
+                for (row, &key) in scores.chunks_exact_mut(width).zip(self.keys) {
+                    row[lane] += bias.get(first + key as usize * step);
+                }
+            }
+        }
+        if let Some(alibi) = &options.alibi {
+            let (mut slopes, mut places) = ([0.0; MAX_WIDTH], [0; MAX_WIDTH]);
+            for (lane, [entry, head, row]) in self.lanes() {
+                slopes[lane] = -alibi.slopes[head];
+                places[lane] = alibi.places[entry.min(alibi.places.len() - 1)][row];
+            }
+            for (row, &key) in scores.chunks_exact_mut(width).zip(self.keys) {
+                for (i, vector) in row.chunks_exact_mut(len).enumerate() {
+                    let distance =
+                        S::i32s::from_slice(simd, &places[i * len..][..len]) - key as i32;
+                    let slope = S::f32s::from_slice(simd, &slopes[i * len..][..len]);
+                    let distance = distance.to_float::<S::f32s>().abs();
+                    slope.mul_add(distance, S::f32s::from_slice(simd, vector)).store_slice(vector);
+                }
+            }
+        }
+        if let Some(dense) = &options.visible {
+            let visible = &dense.rows.memory[dense.rows.offset..];
+            for (lane, query) in self.lanes() {
+                let (first, step) = dense.row(query);
+                for (row, &key) in scores.chunks_exact_mut(width).zip(self.keys) {
+                    let hidden = visible[first + key as usize * step] == 0;
+                    row[lane] =
+                        std::hint::select_unpredictable(hidden, f32::NEG_INFINITY, row[lane]);
+                }
+            }
+        }
+    }
+
+    /// Zeroes what dropout drops, and boosts the rest.
+    #[inline(always)]
+    pub(super) fn drop_out<S: Simd>(&self, simd: S, weights: &mut [f32]) {
+        let Some(dropout) = &self.call.options.dropout else { return };
+        let (mut first, mut second, len) = ([0; MAX_WIDTH], [0; MAX_WIDTH], S::f32s::LEN);
+        for (lane, query) in self.lanes() {
+            [first[lane], second[lane]] = dropout.query(query);
+        }
+        let zero = S::f32s::splat(simd, 0.0);
+        for (row, &key) in weights.chunks_exact_mut(width::<S>()).zip(self.keys) {
+            for (i, vector) in row.chunks_exact_mut(len).enumerate() {
+                let x = S::u32s::from_slice(simd, &first[i * len..][..len]) + Dropout::key(key);
+                let x = (x ^ (x >> 16)) * Dropout::FACTORS[0];
+                let x = x ^ S::u32s::from_slice(simd, &second[i * len..][..len]);
+                let x = (x ^ (x >> 15)) * Dropout::FACTORS[1];
+                let kept = S::f32s::from_slice(simd, vector) * dropout.boost;
+                x.simd_lt(dropout.threshold).select(zero, kept).store_slice(vector);
+            }
+        }
+    }
+
+    /// Adds the gradients of the scores to that of a bias with an element for each key, which holds
+    /// the bits of f32 values. No other thread may be at the same keys.
+    #[inline(always)]
+    pub(super) fn add_to_bias(&self, gradients: &[f32], sums: &[AtomicU32]) {
+        let Some((dense, _)) = &self.call.options.bias else { return };
+        for (lane, query) in self.lanes() {
+            let sums = &sums[dense.row(query).0..];
+            for (row, &key) in gradients.chunks_exact(self.call.tiling.width).zip(self.keys) {
+                let sum = &sums[key as usize];
+                sum.store((f32::from_bits(sum.load(Relaxed)) + row[lane]).to_bits(), Relaxed);
+            }
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! The backward pass: its state, its schedule, and its results.
+//!
+//! A query's gradient sums over keys, and a key's over queries. So each unit is cut into a square of
+//! cells, which run in rounds in which no two share a query or a key. The square depends on the sizes
+//! alone, so every sum has a fixed order whatever the threads.
+
+use std::{cmp::Reverse, ops::Range, sync::atomic::AtomicU32};
+
+use burn::tensor::Bytes;
+
+use super::{
+    Call, Cpu,
+    cell::{self, Cell, Shared},
+    floats::{self, Floats},
+    workers::carve,
+};
+use crate::{
+    Dimensions, Result,
+    error::zeroed,
+    interval::Interval,
+    kernel::{Block, Kernel, Monitor, Needs, Precision, Rows, Sums},
+};
+
+/// The most cells along a side, and the fewest queries and keys in one. Each cell transposes its
+/// queries anew, so it needs enough keys to make that worth it.
+const SIDE: usize = 64;
+const CELL_QUERIES: usize = 256;
+const CELL_KEYS: usize = 768;
+
+/// Which gradients to make.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Wanted {
+    pub(crate) q: bool,
+    pub(crate) k: bool,
+    pub(crate) v: bool,
+    pub(crate) sinks: bool,
+    pub(crate) bias: bool,
+}
+
+/// The results of the forward pass, and the gradients of the loss by them.
+pub(crate) struct Upstream {
+    pub(crate) out: Rows<Bytes>,
+    pub(crate) lse: Rows<Bytes>,
+    pub(crate) grad_out: Rows<Bytes>,
+    pub(crate) grad_lse: Rows<Bytes>,
+}
+
+pub(crate) struct Backward<'a> {
+    cpu: &'a mut Cpu,
+    call: Call<'a>,
+    wanted: Wanted,
+    /// out, lse, and their gradients.
+    upstream: [Floats<'a>; 4],
+    piece: Range<usize>,
+    /// Of q, k and v.
+    gradients: [Option<Bytes>; 3],
+    sinks: Vec<f64>,
+    /// The bits of f32 values. Cells that run together add to different ones.
+    bias: Vec<AtomicU32>,
+}
+
+impl<'a> Backward<'a> {
+    pub(crate) fn new(
+        cpu: &'a mut Cpu,
+        call: Call<'a>,
+        upstream: &'a Upstream,
+        wanted: Wanted,
+    ) -> Result<Self> {
+        let Dimensions { batch, heads, kv_heads, queries, keys, head_dim, value_dim } = call.dims;
+        let zeros = |wanted: bool, shape: [usize; 4]| {
+            wanted.then(|| floats::zeros(&shape, call.precision)).transpose()
+        };
+        let bias = call.options.bias.as_ref().filter(|_| wanted.bias);
+        let bias = zeroed::<u32>(&bias.map_or([0; 4], |(bias, _)| bias.shape))?;
+        Ok(Self {
+            cpu,
+            call,
+            wanted,
+            upstream: [
+                Floats::new(&upstream.out, call.precision)?,
+                Floats::new(&upstream.lse, Precision::F32)?,
+                Floats::new(&upstream.grad_out, call.precision)?,
+                Floats::new(&upstream.grad_lse, Precision::F32)?,
+            ],
+            piece: 0..0,
+            gradients: [
+                zeros(wanted.q, [batch, heads, queries, head_dim])?,
+                zeros(wanted.k, [batch, kv_heads, keys, head_dim])?,
+                zeros(wanted.v, [batch, kv_heads, keys, value_dim])?,
+            ],
+            sinks: vec![0.0; heads],
+            bias: bias.into_iter().map(AtomicU32::new).collect(),
+        })
+    }
+
+    /// The gradients of q, k and v, then of the sinks and the bias, which are f32.
+    pub(crate) fn into_results(self) -> [Option<Bytes>; 5] {
+        let [q, k, v] = self.gradients;
+        let sinks = Bytes::from_elems(self.sinks.iter().map(|&sum| sum as f32).collect());
+        let bias = self.bias.into_iter().map(|bits| f32::from_bits(bits.into_inner()));
+        let bias = Bytes::from_elems(bias.collect());
+        [q, k, v, self.wanted.sinks.then_some(sinks), self.wanted.bias.then_some(bias)]
+    }
+
+    /// Whether the bias wants a gradient, and has one element for all the keys of a query.
+    fn bias_is_flat(&self) -> bool {
+        self.wanted.bias
+            && self.call.options.bias.as_ref().is_some_and(|(bias, _)| bias.shape[3] == 1)
+    }
+
+    /// The gradients that follow from each row's statistics alone.
+    fn add_row_gradients(&mut self) -> Result<()> {
+        let (call, flat) = (&self.call, self.bias_is_flat());
+        let (tiling, len) = (&call.tiling, cell::state_len(call));
+        let state = self.cpu.state.get(self.piece.len() * tiling.tiles() * len)?;
+        let tiles =
+            self.piece.clone().flat_map(|unit| (0..tiling.tiles()).map(move |tile| (unit, tile)));
+        for ((unit, tile), state) in tiles.zip(state.chunks_exact(len)) {
+            let queries = call.queries(unit, tile).zip(tiling.array_rows(unit, tile));
+            for (lane, (query @ [_, head, _], row)) in queries.enumerate() {
+                let (lse, delta) = (state[lane], state[tiling.width + lane]);
+                let sink =
+                    call.options.sinks.as_ref().map_or(0.0, |sinks| (sinks[head] - lse).exp());
+                self.sinks[head] -= f64::from(sink * delta);
+                // A row's score gradients add up to what the sink does not take.
+                if let Some((bias, _)) =
+                    call.options.bias.as_ref().filter(|_| flat && lse != f32::INFINITY)
+                {
+                    let sum = self.bias[bias.row(query).0].get_mut();
+                    *sum = (f32::from_bits(*sum) + (self.upstream[3].get(row) + sink * delta))
+                        .to_bits();
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Cuts `values`, rows of `len` each, into `side` parts at the bounds of [`part`].
+fn cut(
+    mut values: Option<&mut [f32]>,
+    rows: usize,
+    len: usize,
+    side: usize,
+) -> Vec<Option<&mut [f32]>> {
+    (0..side)
+        .map(|index| values.as_mut()?.split_off_mut(..part(rows, side, index).len() * len))
+        .collect()
+}
+
+fn part(count: usize, side: usize, index: usize) -> Range<usize> {
+    let bound = |index: usize| (count as u64 * index as u64 / side as u64) as usize;
+    bound(index)..bound(index + 1)
+}
+
+impl Kernel for Backward<'_> {
+    type Storage = Bytes;
+
+    fn needs(&self) -> Needs {
+        Needs { positions: self.call.options.use_positions(), sums: [self.wanted.k, self.wanted.v] }
+    }
+
+    fn begin(&mut self, units: Range<usize>) -> Result<()> {
+        self.piece = units;
+        let (call, Cpu { workers, state, .. }) = (&self.call, &mut *self.cpu);
+        let (tiling, len, columns) = (&call.tiling, cell::state_len(call), call.dims.value_dim);
+        let ([out, lse, grad_out, grad_lse], first) = (self.upstream, self.piece.start);
+        let state = state.get(self.piece.len() * tiling.tiles() * len)?;
+        let tasks = state.chunks_exact_mut(len).enumerate().collect();
+        workers.run(tasks, 2 * columns, |(number, state), scratch| {
+            let [wide_out, wide_grad] = carve(scratch, [columns; 2]);
+            state.fill(0.0);
+            // With a log-sum-exp of +inf, every weight of a row that sees nothing is 0.
+            state[..tiling.width].fill(f32::INFINITY);
+            let rows = tiling.array_rows(first + number / tiling.tiles(), number % tiling.tiles());
+            for (lane, row) in
+                rows.enumerate().filter(|&(_, row)| lse.get(row) != f32::NEG_INFINITY)
+            {
+                let span = row * columns..(row + 1) * columns;
+                let terms =
+                    out.widen(span.clone(), wide_out).iter().zip(grad_out.widen(span, wide_grad));
+                let product: f64 =
+                    terms.map(|(&out, &grad)| f64::from(out) * f64::from(grad)).sum();
+                state[lane] = lse.get(row);
+                state[tiling.width + lane] = (product - f64::from(grad_lse.get(row))) as f32;
+            }
+            Ok(())
+        })
+    }
+
+    fn update(&mut self, block: &Block<Bytes>, sums: Sums<Bytes>, monitor: Monitor) -> Result<()> {
+        let spreads_bias = self.wanted.bias && !self.bias_is_flat();
+        let (call, Cpu { isa, workers, state }) = (&self.call, &mut *self.cpu);
+        let (tiling, tiles, len) = (&call.tiling, call.tiling.tiles(), cell::state_len(call));
+        let shared = Shared {
+            call,
+            keys: Floats::new(block.keys, call.precision)?,
+            values: Floats::new(block.values, call.precision)?,
+            grad_out: self.upstream[2],
+            wants_q: self.wanted.q,
+            bias: spreads_bias.then_some(&self.bias),
+            monitor,
+        };
+        let mut state = state.get(self.piece.len() * tiles * len)?;
+        let mut sums = sums.map(|sums| sums.map(|bytes| bytemuck::cast_slice_mut::<_, f32>(bytes)));
+        let columns = [call.dims.head_dim, call.dims.value_dim];
+
+        let mut squares = Vec::new();
+        for (number, unit) in self.piece.clone().zip(&block.units) {
+            let keys = unit.rows.len();
+            let side =
+                (tiling.group * tiling.rows / CELL_QUERIES).min(keys / CELL_KEYS).clamp(1, SIDE);
+            let by_query = cut(state.split_off_mut(..tiles * len), tiles, len, side);
+            let by_key = [0, 1].map(|array| {
+                let own =
+                    sums[array].as_mut().and_then(|all| all.split_off_mut(..keys * columns[array]));
+                cut(own, keys, columns[array], side)
+            });
+            squares.push((number, unit, by_query, by_key));
+        }
+
+        // Units may share elements of the bias, so with its gradient they take turns.
+        for squares in squares.chunks_mut(if spreads_bias { 1 } else { usize::MAX }) {
+            for round in 0..squares.iter().map(|square| square.2.len()).max().unwrap_or(0) {
+                let mut cells = Vec::new();
+                for (number, unit, by_query, [of_keys, of_values]) in squares.iter_mut() {
+                    let side = by_query.len();
+                    let by_key =
+                        of_keys.iter_mut().zip(of_values).enumerate().filter(|_| round < side);
+                    let (wrapped, first) = by_query.split_at_mut(round % side);
+                    for ((column, (of_keys, of_values)), state) in
+                        by_key.zip(first.iter_mut().chain(wrapped))
+                    {
+                        let (tiles, keys) = (
+                            part(tiles, side, (column + round) % side),
+                            part(unit.rows.len(), side, column),
+                        );
+                        let keys = Interval::new(keys.start, keys.end);
+                        let pairs = tiling.pairs(tiles.clone(), unit.ranges, keys);
+                        if let Some(state) = state.as_deref_mut().filter(|_| pairs > 0) {
+                            let (number, sums) =
+                                (*number, [of_keys.as_deref_mut(), of_values.as_deref_mut()]);
+                            cells.push((
+                                pairs,
+                                Cell { shared: &shared, number, unit, tiles, keys, state, sums },
+                            ));
+                        }
+                    }
+                }
+                cells.sort_by_key(|&(pairs, _)| Reverse(pairs));
+                workers.run(cells, cell::scratch_len(call), |(_, cell), scratch| {
+                    isa.run((cell, scratch))
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, sums: Sums<Bytes>) -> Result<()> {
+        if self.wanted.sinks || self.bias_is_flat() {
+            self.add_row_gradients()?;
+        }
+        let (call, Cpu { workers, state, .. }) = (&self.call, &mut *self.cpu);
+        let (Dimensions { keys, head_dim, value_dim, .. }, len) =
+            (call.dims, cell::state_len(call));
+        let [of_q, of_k, of_v] = &mut self.gradients;
+        for ((sums, gradient), columns) in
+            sums.into_iter().zip([of_k, of_v]).zip([head_dim, value_dim])
+        {
+            if let (Some(sums), Some(gradient)) = (sums, gradient) {
+                let (count, size) =
+                    (self.piece.len() * keys * columns, call.precision.element().size());
+                let target =
+                    &mut gradient[self.piece.start * keys * columns * size..][..count * size];
+                floats::narrow(&bytemuck::cast_slice(sums)[..count], call.precision, target);
+            }
+        }
+        let Some(of_q) = of_q else { return Ok(()) };
+        let state = &*state.get(self.piece.len() * call.tiling.tiles() * len)?;
+        call.write_rows(
+            workers,
+            &self.piece,
+            (of_q, call.precision, head_dim),
+            |tile, lane, row| {
+                let sums =
+                    state[tile * len..].chunks_exact(call.tiling.width).skip(cell::STATISTICS);
+                row.iter_mut()
+                    .zip(sums)
+                    .for_each(|(out, sums)| *out = sums[lane] * call.options.scale);
+            },
+        )
+    }
+}

@@ -1,0 +1,93 @@
+//! What a call does to its scores, checked and in the form that kernels read.
+
+use burn::tensor::Bytes;
+
+use super::{Precision, Rows};
+
+pub(crate) struct Options {
+    pub(crate) scale: f32,
+    pub(crate) softcap: Option<f32>,
+    pub(crate) alibi: Option<Alibi>,
+    /// One logit for each head.
+    pub(crate) sinks: Option<Vec<f32>>,
+    pub(crate) bias: Option<(Dense, Precision)>,
+    /// A byte for each element.
+    pub(crate) visible: Option<Dense>,
+    pub(crate) dropout: Option<Dropout>,
+}
+
+impl Options {
+    /// Whether a score depends on where its key lies in the sequence.
+    pub(crate) fn use_positions(&self) -> bool {
+        self.alibi.is_some()
+            || self.bias.is_some()
+            || self.visible.is_some()
+            || self.dropout.is_some()
+    }
+}
+
+pub(crate) struct Alibi {
+    /// One for each head.
+    pub(crate) slopes: Vec<f32>,
+    /// The key position of each of this rank's queries: one list, or one for each batch entry.
+    pub(crate) places: Vec<Vec<i32>>,
+}
+
+/// An array that broadcasts to `[batch, heads, this rank's queries, all keys]`.
+pub(crate) struct Dense {
+    pub(crate) rows: Rows<Bytes>,
+    pub(crate) shape: [usize; 4],
+}
+
+impl Dense {
+    /// The index of a query's first element, and the step from one key to the next.
+    #[inline(always)]
+    pub(crate) fn row(&self, index: [usize; 3]) -> (usize, usize) {
+        let along =
+            |row, axis: usize| row * self.shape[axis] + index[axis].min(self.shape[axis] - 1);
+        ((0..3).fold(0, along) * self.shape[3], usize::from(self.shape[3] != 1))
+    }
+}
+
+/// Whether a weight is dropped is a hash of the seed and of its entry, head, query and key, in global
+/// positions. Every kernel must use this one: with `[a, b]` from [`query`](Self::query) and `c` from
+/// [`key`](Self::key), in wrapping 32-bit arithmetic,
+///
+/// ```text
+/// x = a + c;  x = (x ^ x >> 16) * FACTORS[0];  x = x ^ b;  x = (x ^ x >> 15) * FACTORS[1]
+/// ```
+///
+/// and the weight is dropped if `x < threshold`.
+pub(crate) struct Dropout {
+    pub(crate) seed: u64,
+    pub(crate) threshold: u32,
+    /// What the weights that stay are multiplied by.
+    pub(crate) boost: f32,
+    /// The global position of each of this rank's queries.
+    pub(crate) queries: Vec<u32>,
+}
+
+impl Dropout {
+    pub(crate) const FACTORS: [u32; 2] = [0x21f0_aaad, 0x735a_2d97];
+
+    pub(crate) fn query(&self, [entry, head, row]: [usize; 3]) -> [u32; 2] {
+        let hash =
+            [entry as u64, head as u64, self.queries[row].into()].into_iter().fold(self.seed, mix);
+        [hash as u32, (hash >> 32) as u32]
+    }
+
+    #[inline(always)]
+    pub(crate) fn key(position: u32) -> u32 {
+        let x = position.wrapping_mul(0x9e37_79b9);
+        x ^ x >> 15
+    }
+}
+
+/// Folds a word into a hash.
+pub(crate) fn mix(hash: u64, word: u64) -> u64 {
+    let x =
+        (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(word).wrapping_add(1);
+    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}

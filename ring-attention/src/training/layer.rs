@@ -1,0 +1,196 @@
+use burn::{
+    module::Module,
+    nn::{Linear, LinearConfig},
+    tensor::{Device, Tensor, TensorData},
+};
+
+use crate::{Attention, Dimensions, Result, Scores, error::require};
+
+/// The settings of a [`SelfAttention`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SelfAttentionConfig {
+    d_model: usize,
+    heads: usize,
+    kv_heads: usize,
+    head_dim: Option<usize>,
+    rotary_base: Option<f64>,
+    bias: bool,
+    dropout: f32,
+}
+
+impl SelfAttentionConfig {
+    /// A layer of this width and this many heads, with no rotary embedding, bias or dropout.
+    pub fn new(d_model: usize, heads: usize) -> Self {
+        let (head_dim, rotary_base) = (None, None);
+        Self { d_model, heads, kv_heads: heads, head_dim, rotary_base, bias: false, dropout: 0.0 }
+    }
+
+    /// Fewer heads of keys and values than of queries.
+    pub fn kv_heads(mut self, kv_heads: usize) -> Self {
+        self.kv_heads = kv_heads;
+        self
+    }
+
+    /// Another head size than the width divided by the heads.
+    pub fn head_dim(mut self, head_dim: usize) -> Self {
+        self.head_dim = Some(head_dim);
+        self
+    }
+
+    /// Rotates queries and keys by their global positions. As in Llama, column i of a head is paired
+    /// with column i + size / 2, and turns by `base`^(-2i / size) per token.
+    pub fn rotary(mut self, base: f64) -> Self {
+        self.rotary_base = Some(base);
+        self
+    }
+
+    /// Gives the four projections a bias.
+    pub fn bias(mut self) -> Self {
+        self.bias = true;
+        self
+    }
+
+    /// Dropout on the attention weights, whenever the input is on an autodiff device.
+    pub fn dropout(mut self, probability: f32) -> Self {
+        self.dropout = probability;
+        self
+    }
+
+    /// A layer with random weights.
+    pub fn init(&self, device: &Device) -> Result<SelfAttention> {
+        let Self { d_model, heads, kv_heads, rotary_base, dropout, .. } = *self;
+        require!(d_model > 0, "d_model is 0");
+        require!(
+            self.head_dim.is_some() || d_model.is_multiple_of(heads),
+            "d_model is {d_model}, which {heads} heads do not divide: set head_dim"
+        );
+        let head_dim = self.head_dim.unwrap_or(d_model / heads.max(1));
+        Dimensions::new(
+            [1, heads, 0, head_dim],
+            [1, kv_heads, 0, head_dim],
+            [1, kv_heads, 0, head_dim],
+        )?;
+        require!(
+            (0.0..1.0).contains(&dropout),
+            "dropout is {dropout}, but must be from 0 to below 1"
+        );
+        if let Some(base) = rotary_base {
+            require!(head_dim % 2 == 0, "rotary embedding needs an even head size, not {head_dim}");
+            require!(
+                base.is_normal() && base > 0.0,
+                "the rotary base is {base}, but must be above 0"
+            );
+        }
+        let linear = |from, to| LinearConfig::new(from, to).with_bias(self.bias).init(device);
+        Ok(SelfAttention {
+            query: linear(d_model, heads * head_dim),
+            key: linear(d_model, kv_heads * head_dim),
+            value: linear(d_model, kv_heads * head_dim),
+            output: linear(heads * head_dim, d_model),
+            head_dim,
+            rotary_base,
+            dropout,
+        })
+    }
+}
+
+/// A transformer's attention layer over a split sequence: the projections, grouped heads, and rotary
+/// embedding at global positions.
+#[derive(Module, Debug)]
+pub struct SelfAttention {
+    /// The projection to queries.
+    pub query: Linear,
+    /// The projection to keys.
+    pub key: Linear,
+    /// The projection to values.
+    pub value: Linear,
+    /// The projection from the heads.
+    pub output: Linear,
+    head_dim: usize,
+    #[module(skip)]
+    rotary_base: Option<f64>,
+    #[module(skip)]
+    dropout: f32,
+}
+
+impl SelfAttention {
+    /// From `[batch, this rank's tokens, d_model]` to the same. It is collective.
+    pub fn forward(&self, x: Tensor<3>, attention: &Attention) -> Result<Tensor<3>> {
+        self.forward_with(x, attention, Scores::new())
+    }
+
+    /// [`forward`](Self::forward), with options for the scores. The layer's dropout, if it has any,
+    /// replaces theirs.
+    pub fn forward_with(
+        &self,
+        x: Tensor<3>,
+        attention: &Attention,
+        scores: Scores,
+    ) -> Result<Tensor<3>> {
+        let positions = attention.positions();
+        self.check(&x, attention, positions.len()).map_err(|error| attention.ring.refuse(error))?;
+        let [batch, tokens, _] = x.dims();
+        let split = |projection: &Linear| {
+            let projected = projection.forward(x.clone());
+            let heads = projected.dims()[2] / self.head_dim;
+            reshape(projected, [batch, tokens, heads, self.head_dim]).swap_dims(1, 2)
+        };
+        let [mut q, mut k, v] = [&self.query, &self.key, &self.value].map(split);
+        if let Some(base) = self.rotary_base.filter(|_| tokens > 0) {
+            let turns = rotation(&positions, self.head_dim, base, &x);
+            [q, k] = [q, k].map(|heads| rotate(heads, turns.clone()));
+        }
+        let training = self.dropout > 0.0 && x.is_autodiff();
+        let scores = if training { scores.dropout(self.dropout) } else { scores };
+        let out = attention.forward_with(q, k, v, &scores)?.out.swap_dims(1, 2);
+        let width = out.dims()[2] * self.head_dim;
+        Ok(self.output.forward(reshape(out, [batch, tokens, width])))
+    }
+
+    fn check(&self, x: &Tensor<3>, attention: &Attention, own: usize) -> Result<()> {
+        let ([queries, keys], weight) = (attention.plan.lengths, self.query.weight.val());
+        require!(
+            queries == keys,
+            "self-attention needs as many queries as keys, not {queries} and {keys}"
+        );
+        let (shape, d_model) = (x.dims(), weight.dims()[0]);
+        require!(
+            shape[1..] == [own, d_model],
+            "x has shape {shape:?}, but this rank's shard is [batch, {own}, {d_model}]"
+        );
+        let (given, expected) = (x.dtype(), weight.dtype());
+        require!(
+            given == expected,
+            "x is {}, but the weights are {}",
+            given.name(),
+            expected.name()
+        );
+        Ok(())
+    }
+}
+
+/// Burn's `reshape` reads a length of 0 in an array as "keep this axis", but not in a `Shape`.
+fn reshape<const FROM: usize, const TO: usize>(x: Tensor<FROM>, shape: [usize; TO]) -> Tensor<TO> {
+    x.reshape(burn::tensor::Shape::new(shape))
+}
+
+/// The cosines and sines, `[1, 1, tokens, size / 2]`. The angles are worked out in f64, because f32
+/// would be off by whole degrees a million tokens in.
+fn rotation(positions: &[usize], size: usize, base: f64, like: &Tensor<3>) -> [Tensor<4>; 2] {
+    let rates: Vec<_> =
+        (0..size / 2).map(|pair| base.powf(-2.0 * pair as f64 / size as f64)).collect();
+    let angles =
+        positions.iter().flat_map(|&position| rates.iter().map(move |rate| position as f64 * rate));
+    let (sin, cos): (Vec<_>, Vec<_>) = angles.map(f64::sin_cos).unzip();
+    [cos, sin].map(|values| {
+        let data = TensorData::new(values, [1, 1, positions.len(), size / 2]);
+        Tensor::from_data(data, (&like.device(), like.dtype()))
+    })
+}
+
+fn rotate(heads: Tensor<4>, [cos, sin]: [Tensor<4>; 2]) -> Tensor<4> {
+    let half = heads.dims()[3] / 2;
+    let (a, b) = (heads.clone().narrow(3, 0, half), heads.narrow(3, half, half));
+    Tensor::cat(vec![a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin], 3)
+}

@@ -1,0 +1,84 @@
+//! Labels and losses over shards.
+
+use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
+use comm_core::{Collectives, Reduction};
+
+use crate::{Attention, Result, RingAttention, error::require};
+
+/// This rank's part of a batch for next-token prediction. Each is `[batch, this rank's tokens]`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NextTokens {
+    /// The tokens.
+    pub inputs: Tensor<2, Int>,
+    /// The token that follows each in the whole sequence, which may be on another rank.
+    pub labels: Tensor<2, Int>,
+    /// False where no token follows: at the end of the sequence or of a document, and in padding.
+    pub counted: Tensor<2, Bool>,
+}
+
+/// A mean loss over the tokens of all ranks.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Loss {
+    /// This rank's share, to differentiate. The shares add up to the mean, as do their gradients.
+    pub share: Tensor<1>,
+    /// The mean, the same on every rank.
+    pub mean: f64,
+}
+
+impl Attention {
+    /// Shifts whole `[batch, tokens]` by one and then shards them. Shifting a shard instead would give
+    /// wrong labels wherever it has a gap or an end. It sends nothing.
+    pub fn next_tokens(&self, tokens: Tensor<2, Int>) -> Result<NextTokens> {
+        let inputs = self.shard(tokens.clone(), 1)?;
+        let ([batch, length], sequence) = (tokens.dims(), &self.sequence);
+        self.plan.batch.check(batch)?;
+        let shifted = if length > 1 && batch > 0 {
+            Tensor::cat(vec![tokens.clone().narrow(1, 1, length - 1), tokens.narrow(1, 0, 1)], 1)
+        } else {
+            tokens
+        };
+        let has_label = |entry: usize, position: usize| {
+            let real =
+                sequence.key_lengths.as_ref().map_or(length, |lengths| lengths[entry].min(length));
+            let in_one_document = |ends: &Vec<usize>| {
+                let next = ends.partition_point(|&end| end <= position);
+                next > 0 && ends.get(next).is_some_and(|&end| position + 1 < end)
+            };
+            position + 1 < real && sequence.cu_seqlens.as_ref().is_none_or(in_one_document)
+        };
+        let counted = (0..batch)
+            .flat_map(|entry| self.plan.queries.positions().map(move |at| has_label(entry, at)));
+        let counted = TensorData::new(counted.collect(), inputs.dims());
+        let counted = Tensor::from_data(counted, &inputs.device());
+        Ok(NextTokens { inputs, labels: self.shard(shifted, 1)?, counted })
+    }
+}
+
+impl RingAttention {
+    /// The mean of every rank's `losses` where `counted` is true, or 0 if it is nowhere. It is
+    /// collective. A mean of each rank's mean would weigh the tokens of small shards more.
+    pub fn mean_loss<const D: usize>(
+        &self,
+        losses: Tensor<D>,
+        counted: Tensor<D, Bool>,
+    ) -> Result<Loss> {
+        let check = || {
+            let (of_losses, of_counted) = (losses.dims(), counted.dims());
+            require!(
+                of_losses == of_counted,
+                "losses has shape {of_losses:?}, but counted has {of_counted:?}"
+            );
+            Ok("a mean of losses")
+        };
+        self.ring.together(check(), |_, _| {
+            let count = counted.to_data().as_bytes().iter().filter(|&&byte| byte != 0).count();
+            let sum = losses.cast(DType::F32).mask_fill(counted.bool_not(), 0.0).sum();
+            let mut totals = [sum.to_data().iter::<f64>().sum(), count as f64];
+            self.ring.group.all_reduce(&mut totals, Reduction::Sum)?;
+            let count = totals[1].max(1.0);
+            Ok(Loss { share: sum / count, mean: totals[0] / count })
+        })
+    }
+}

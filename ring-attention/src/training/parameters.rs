@@ -1,0 +1,140 @@
+//! Keeping a module's parameters the same on every rank.
+
+use std::{
+    any::Any,
+    collections::{HashMap, HashSet},
+};
+
+use burn::{
+    module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId},
+    tensor::{DType, Gradients, Tensor, TensorData},
+};
+use comm_core::{Collectives, CommError, Element, Group, Reduction};
+
+use crate::{Result, RingAttention, mask::fingerprint};
+
+/// Each parameter's shape and dtype, and whether it needs gradients.
+#[derive(Default)]
+struct Outline(Vec<(Vec<usize>, &'static str, bool)>);
+
+impl ModuleVisitor for Outline {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.0.push((param.dims().to_vec(), param.dtype().name(), param.is_require_grad()));
+    }
+}
+
+/// A module in words, for the ranks to compare.
+fn describe(module: &impl Module) -> String {
+    let mut outline = Outline::default();
+    module.visit(&mut outline);
+    format!("a module of {} parameters with shapes {}", outline.0.len(), fingerprint(&outline.0))
+}
+
+impl RingAttention {
+    /// A copy of `module` for this rank alone, with the float parameters of rank 0. It is collective.
+    ///
+    /// Start every rank's training with it. Processes would otherwise draw different random weights.
+    /// And ranks that are threads must not share a parameter, as clones of a module do: Burn locks a
+    /// graph for the whole of its backward pass, so they would wait on each other until the deadline.
+    pub fn replicate<M: Module>(&self, module: &M) -> Result<M> {
+        let module = module.clone();
+        self.ring.together(Ok(format!("a copy of {}", describe(&module))), |_, _| {
+            let mut mapper =
+                Replicate { group: &self.ring.group, made: HashMap::new(), outcome: Ok(()) };
+            let copy = module.map(&mut mapper);
+            mapper.outcome.map(|()| copy)
+        })
+    }
+
+    /// Replaces the gradient of each of `module`'s parameters by its sum over the ranks, with the same
+    /// bits on each. It is collective. Call it between the backward pass and the optimiser's step.
+    pub fn sum_gradients<M: Module>(&self, module: &M, gradients: &mut Gradients) -> Result<()> {
+        self.ring.together(Ok(format!("a sum of the gradients of {}", describe(module))), |_, _| {
+            let mut visitor =
+                Sum { group: &self.ring.group, gradients, seen: HashSet::new(), outcome: Ok(()) };
+            module.visit(&mut visitor);
+            visitor.outcome
+        })
+    }
+}
+
+struct Replicate<'a> {
+    group: &'a Group,
+    /// So that a parameter that is used twice stays one.
+    made: HashMap<ParamId, Box<dyn Any>>,
+    outcome: Result<()>,
+}
+
+impl Replicate<'_> {
+    fn copy<const D: usize>(&self, tensor: &Tensor<D>) -> Result<Tensor<D>> {
+        let (bytes, shape, dtype) = tensor.to_data().into_parts();
+        let data =
+            TensorData::try_from_bytes_vec(self.group.broadcast(bytes.to_vec(), 0)?, shape, dtype);
+        let data = data.map_err(|error| CommError::Serialization(error.to_string()))?;
+        let copy = Tensor::from_data(data, (&tensor.device(), dtype));
+        Ok(if tensor.is_require_grad() { copy.require_grad() } else { copy })
+    }
+}
+
+impl ModuleMapper for Replicate<'_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let id = param.id;
+        param.map(|tensor| {
+            if let Some(made) = self.made.get(&id).and_then(|made| made.downcast_ref::<Tensor<D>>())
+            {
+                return made.clone();
+            }
+            match self.outcome.clone().and_then(|()| self.copy(&tensor)) {
+                Ok(copy) => {
+                    self.made.insert(id, Box::new(copy.clone()));
+                    copy
+                }
+                Err(error) => {
+                    self.outcome = Err(error);
+                    tensor
+                }
+            }
+        })
+    }
+}
+
+struct Sum<'a> {
+    group: &'a Group,
+    gradients: &'a mut Gradients,
+    seen: HashSet<ParamId>,
+    outcome: Result<()>,
+}
+
+impl Sum<'_> {
+    fn add<const D: usize, T: Element + burn::tensor::Element>(
+        &mut self,
+        param: &Tensor<D>,
+    ) -> Result<()> {
+        let own = param.grad(self.gradients).map(|own| own.into_data().convert::<T>());
+        let mut values = vec![T::zeroed(); param.shape().num_elements()];
+        if let Some(own) = &own {
+            bytemuck::cast_slice_mut(&mut values).copy_from_slice(own.as_bytes());
+        }
+        // One more value says whether any rank has a gradient: a parameter that none used gets none.
+        values.push(T::from_elem(u8::from(own.is_some())));
+        self.group.all_reduce(&mut values, Reduction::Sum)?;
+        if values.pop() != Some(T::zeroed()) {
+            let device = param.device().without_autodiff();
+            let sum =
+                Tensor::from_data(TensorData::new(values, param.shape()), (&device, param.dtype()));
+            param.grad_replace(self.gradients, sum);
+        }
+        Ok(())
+    }
+}
+
+impl ModuleVisitor for Sum<'_> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if self.outcome.is_ok() && param.is_require_grad() && self.seen.insert(param.id) {
+            let param = param.base();
+            let wide = param.dtype() == DType::F64;
+            self.outcome =
+                if wide { self.add::<D, f64>(&param) } else { self.add::<D, f32>(&param) };
+        }
+    }
+}

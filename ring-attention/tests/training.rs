@@ -1,0 +1,235 @@
+//! A transformer on split sequences, beside the same model on Burn's own attention.
+#![cfg(test)]
+
+use burn::{
+    module::{Module, ModuleVisitor, Param},
+    nn::{Embedding, EmbeddingConfig, Linear, LinearConfig},
+    optim::{GradientsParams, SgdConfig},
+    tensor::{
+        Bool, Device, Int, Tensor, TensorData,
+        activation::{gelu, log_softmax},
+        module::attention,
+        ops::AttentionModuleOptions,
+    },
+};
+use ring_attention::{
+    Backend, Error, Layout, RingAttention, SelfAttention, SelfAttentionConfig, Sequence,
+    comm_core::{Communicator, conformance::on_each_rank},
+};
+
+const WORDS: usize = 11;
+const WIDTH: usize = 16;
+const STEPS: usize = 20;
+const RATE: f64 = 0.3;
+
+#[derive(Module, Debug)]
+struct Model {
+    embedding: Embedding,
+    layers: [(SelfAttention, Linear); 2],
+    head: Linear,
+}
+
+fn device() -> Device {
+    Device::flex().autodiff()
+}
+
+impl Model {
+    fn new() -> Self {
+        let config = SelfAttentionConfig::new(WIDTH, 4).kv_heads(2).rotary(100.0).bias();
+        let layer =
+            |()| (config.init(&device()).unwrap(), LinearConfig::new(WIDTH, WIDTH).init(&device()));
+        let embedding = EmbeddingConfig::new(WORDS, WIDTH).init(&device());
+        Self {
+            embedding,
+            layers: [(); 2].map(layer),
+            head: LinearConfig::new(WIDTH, WORDS).init(&device()),
+        }
+    }
+
+    /// The loss at each token.
+    fn losses(
+        &self,
+        [inputs, labels]: [Tensor<2, Int>; 2],
+        attend: impl Fn(&SelfAttention, Tensor<3>) -> Tensor<3>,
+    ) -> Tensor<2> {
+        let mut x = self.embedding.forward(inputs);
+        for (attention, linear) in &self.layers {
+            x = x.clone() + attend(attention, x);
+            x = x.clone() + gelu(linear.forward(x));
+        }
+        -log_softmax(self.head.forward(x), 2).gather(2, labels.unsqueeze_dim(2)).squeeze_dim::<2>(2)
+    }
+
+    fn weights(&self) -> Vec<f32> {
+        struct Collect(Vec<f32>);
+        impl ModuleVisitor for Collect {
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                self.0.extend(param.val().into_data().iter::<f32>());
+            }
+        }
+        let mut collect = Collect(Vec::new());
+        self.visit(&mut collect);
+        collect.0
+    }
+}
+
+fn text(tokens: usize) -> Tensor<2, Int> {
+    let words = (0..2 * tokens).map(|index| ((index * index / 3 + index) % WORDS) as i32);
+    Tensor::from_data(TensorData::new(words.collect(), [2, tokens]), &device())
+}
+
+/// The layer on Burn's attention, with the rotation as a matrix for each position.
+fn on_burn(layer: &SelfAttention, x: Tensor<3>) -> Tensor<3> {
+    let [batch, tokens, _] = x.dims();
+    let matrix = |position: usize| {
+        let [(s0, c0), (s1, c1)] = [1.0, 0.1].map(|rate| (position as f32 * rate).sin_cos());
+        [c0, 0.0, s0, 0.0, 0.0, c1, 0.0, s1, -s0, 0.0, c0, 0.0, 0.0, -s1, 0.0, c1]
+    };
+    let turns = TensorData::new((0..tokens).flat_map(matrix).collect(), [1, tokens, 4, 4]);
+    let turns = Tensor::<4>::from_data(turns, &device());
+    let heads = |linear: &Linear, count: usize| {
+        let heads = linear.forward(x.clone()).reshape([batch, tokens, count, 1, 4]);
+        heads.repeat_dim(3, 4 / count).reshape([batch, tokens, 4, 4])
+    };
+    let (q, k) = (heads(&layer.query, 4).matmul(turns.clone()), heads(&layer.key, 2).matmul(turns));
+    let [q, k, v] = [q, k, heads(&layer.value, 2)].map(|x| x.swap_dims(1, 2));
+    let out = attention(
+        q,
+        k,
+        v,
+        None,
+        None,
+        AttentionModuleOptions { is_causal: true, ..Default::default() },
+    );
+    layer.output.forward(out.swap_dims(1, 2).reshape([batch, tokens, WIDTH]))
+}
+
+/// The losses, then the final weights.
+fn train_on_burn(mut model: Model, tokens: usize) -> Vec<f32> {
+    let (mut optimiser, mut numbers) = (SgdConfig::new().init(), Vec::new());
+    for _ in 0..STEPS {
+        let loss = model
+            .losses([0, 1].map(|shift| text(tokens).narrow(1, shift, tokens - 1)), on_burn)
+            .mean();
+        numbers.extend(loss.to_data().iter::<f32>());
+        let gradients = GradientsParams::from_grads(loss.backward(), &model);
+        model = optimiser.step(RATE, model, gradients);
+    }
+    [numbers, model.weights()].concat()
+}
+
+fn train_on_ring(ring: &RingAttention, model: &Model, tokens: usize) -> Vec<f32> {
+    let mut model = ring.replicate(model).unwrap();
+    let attention = ring.prepare(Sequence::new(tokens).causal().layout(Layout::Zigzag)).unwrap();
+    let batch = attention.next_tokens(text(tokens)).unwrap();
+    let (mut optimiser, mut numbers) = (SgdConfig::new().init(), Vec::new());
+    for _ in 0..STEPS {
+        let pair = [batch.inputs.clone(), batch.labels.clone()];
+        let losses = model.losses(pair, |layer, x| layer.forward(x, &attention).unwrap());
+        let loss = ring.mean_loss(losses, batch.counted.clone()).unwrap();
+        numbers.push(loss.mean as f32);
+        let mut gradients = loss.share.backward();
+        ring.sum_gradients(&model, &mut gradients).unwrap();
+        let gradients = GradientsParams::from_grads(gradients, &model);
+        model = optimiser.step(RATE, model, gradients);
+    }
+    [numbers, model.weights()].concat()
+}
+
+// No other test here draws from Burn's random numbers, which are global.
+#[test]
+fn training_on_any_ranks_matches_burn_and_repeats_bit_for_bit() {
+    device().seed(1);
+    let model = Model::new();
+    // Burn draws weights on first use. Drawn now, they are the same in every clone.
+    model.weights();
+    let train = |tokens, ranks, backend, threads| {
+        let rings =
+            RingAttention::builder().backend(backend).threads(threads).build_local(ranks).unwrap();
+        // Rank 0's model is the one that counts.
+        let models = (0..ranks).map(|rank| if rank == 0 { model.clone() } else { Model::new() });
+        let ranks = rings.into_iter().zip(models).collect();
+        let mut all =
+            on_each_rank(ranks, move |(ring, model)| train_on_ring(&ring, &model, tokens));
+        assert!(all.iter().all(|numbers| *numbers == all[0]));
+        all.remove(0)
+    };
+    // In the second job, two ranks have no tokens.
+    for (tokens, rank_counts) in [(41, &[1, 2, 3][..]), (3, &[5])] {
+        let expected = train_on_burn(model.clone().fork(&device()), tokens);
+        assert!(expected[STEPS - 1] < 0.9 * expected[0], "{:?}", &expected[..STEPS]);
+        for &ranks in rank_counts {
+            let got = train(tokens, ranks, Backend::Threads, 1);
+            let error =
+                got.iter().zip(&expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp);
+            assert!(got.len() == expected.len() && error < Some(2e-5), "{ranks} ranks: {error:?}");
+            assert!(train(tokens, ranks, Backend::Tcp, 3) == got);
+        }
+    }
+}
+
+fn rings(ranks: usize) -> Vec<RingAttention> {
+    RingAttention::builder().build_local(ranks).unwrap()
+}
+
+#[test]
+fn labels_stop_at_the_ends_of_documents_and_at_padding() {
+    on_each_rank(rings(3), |ring| {
+        let sequence =
+            Sequence::new(7).documents([0, 3, 6]).key_lengths([7, 5]).layout(Layout::Striped);
+        let attention = ring.prepare(sequence).unwrap();
+        let batch = attention
+            .next_tokens(Tensor::<1, Int>::arange(0..14, &device()).reshape([2, 7]))
+            .unwrap();
+        let labels = batch.labels.mask_fill(batch.counted.bool_not(), -1);
+        let labels: Vec<i64> = attention.gather(labels, 1).unwrap().into_data().iter().collect();
+        assert_eq!(labels, [1, 2, -1, 4, 5, -1, -1, 8, 9, -1, 11, -1, -1, -1]);
+    });
+}
+
+#[test]
+fn the_mean_loss_weighs_every_counted_token_alike() {
+    let shares = on_each_rank(rings(2), |ring| {
+        let (losses, counted) =
+            [([1.0, 2.0, 3.0], [true; 3]), ([10.0, f32::NAN, 5.0], [true, false, false])]
+                [ring.rank()];
+        let counted = Tensor::<1, Bool>::from_data(counted, &device());
+        let loss = ring.mean_loss(Tensor::from_data(losses, &device()), counted).unwrap();
+        assert_eq!(loss.mean, 4.0);
+        loss.share.into_data().iter::<f32>().sum::<f32>()
+    });
+    assert_eq!(shares, [1.5, 2.5]);
+}
+
+#[test]
+fn gradients_are_summed_once_even_if_tied_or_missing_on_a_rank() {
+    on_each_rank(rings(3), |ring| {
+        let param = || Param::from_tensor(Tensor::<1>::ones([2], &device()));
+        let tied = param();
+        let module = ring.replicate(&[tied.clone(), tied, param(), param()]).unwrap();
+        let mut loss = module[0].val() + module[1].val() * 2.0;
+        if ring.rank() == 1 {
+            loss = loss + module[2].val();
+        }
+        let mut gradients = loss.sum().backward();
+        ring.sum_gradients(&module, &mut gradients).unwrap();
+        let first = |param: &Param<Tensor<1>>| {
+            param.val().grad(&gradients)?.into_data().iter::<f32>().next()
+        };
+        assert_eq!(module.each_ref().map(first), [Some(9.0), Some(9.0), Some(1.0), None]);
+    });
+}
+
+#[test]
+fn a_layer_refuses_bad_settings() {
+    let config = SelfAttentionConfig::new;
+    for bad in [
+        config(10, 4),
+        config(8, 0),
+        config(8, 4).kv_heads(3),
+        config(12, 4).rotary(1e4),
+        config(8, 4).dropout(1.0),
+    ] {
+        assert!(matches!(bad.init(&device()), Err(Error::InvalidInput(_))), "{bad:?}");
+    }
+}
