@@ -20,7 +20,8 @@ pub(crate) fn agree(group: &Group, intent: &str) -> CommResult<()> {
     let mut distance = 1;
     while distance < group.world_size() {
         let (to, from) = group.ring(distance);
-        for heard in group.post(Batch::new().recv(from, TAG).send(to, message.clone())).wait()? {
+        let batch = Batch::new().recv(from, TAG).send(to, message.clone());
+        for heard in group.post(batch.about(format!("its part of {intent}"))).wait()? {
             let heard: Vec<u8> = heard.into_vec().map_err(|error| group.fail(error))?;
             if heard != intent.as_bytes() {
                 return Err(group.fail(CommError::Mismatch {

@@ -1,3 +1,5 @@
+use std::borrow::Cow;
+
 use crate::{Landing, Message};
 
 /// Sends and receives that are posted together, so that none of them waits for another to start.
@@ -5,6 +7,7 @@ use crate::{Landing, Message};
 #[must_use = "nothing moves until the batch is posted"]
 pub struct Batch {
     pub(crate) entries: Vec<(usize, Entry)>,
+    pub(crate) subject: Option<Cow<'static, str>>,
 }
 
 #[derive(Debug)]
@@ -17,6 +20,12 @@ impl Batch {
     /// An empty batch.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// Says what the batch is for, as in "its keys", should the deadline pass while it is waited for.
+    pub fn about(mut self, subject: impl Into<Cow<'static, str>>) -> Self {
+        self.subject = Some(subject.into());
+        self
     }
 
     /// Sends `message` to `peer`.

@@ -124,7 +124,7 @@ impl Group {
         if !transfers.is_empty() {
             self.transport().post(transfers);
         }
-        Request::posted(self.clone(), progress, finish)
+        Request::posted(self.clone(), progress, batch.subject, finish)
     }
 
     fn validate(&self, peer: usize, entry: &Entry) -> CommResult<()> {

@@ -1,4 +1,5 @@
 use std::{
+    borrow::Cow,
     fmt,
     pin::Pin,
     sync::Arc,
@@ -32,6 +33,7 @@ struct Posted<T> {
     group: Group,
     progress: Arc<Progress>,
     finish: fn(Vec<Message>) -> CommResult<T>,
+    subject: Option<Cow<'static, str>>,
     timer: Option<Delay>,
 }
 
@@ -43,9 +45,10 @@ impl<T> Request<T> {
     pub(crate) fn posted(
         group: Group,
         progress: Arc<Progress>,
+        subject: Option<Cow<'static, str>>,
         finish: fn(Vec<Message>) -> CommResult<T>,
     ) -> Self {
-        Self { state: Ok(Posted { group, progress, finish, timer: None }) }
+        Self { state: Ok(Posted { group, progress, finish, subject, timer: None }) }
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
@@ -115,9 +118,11 @@ impl<T> Posted<T> {
                     late = late.or(Some(CommError::Disconnected { peer, detail }));
                 }
                 Slot::Pending { peer, verb, tag } => {
+                    let untitled = || format!("a message with tag {tag}").into();
+                    let subject = self.subject.clone().unwrap_or_else(untitled);
                     let detail = format!(
-                        "rank {rank} waited {seconds} s for rank {peer} to {verb} a message with \
-                         tag {tag}; the ranks may be waiting on each other"
+                        "rank {rank} waited {seconds} s for rank {peer} to {verb} {subject}; the \
+                         ranks may be waiting on each other"
                     );
                     late = late.or(Some(CommError::Timeout { peer, detail }));
                 }

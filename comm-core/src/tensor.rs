@@ -80,3 +80,16 @@ pub(crate) fn only(mut received: Vec<Message>) -> CommResult<TensorData> {
     let missing = || CommError::Serialization("the transport delivered no message".into());
     received.pop().ok_or_else(missing)?.try_into()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Communicator, Group};
+
+    #[test]
+    fn quantised_data_is_refused_by_name() {
+        let data = TensorData::from_bytes_vec(vec![0; 8], [4], DType::QFloat(Default::default()));
+        let error = Group::solo().send(&data).unwrap_err();
+        assert!(error.to_string().contains("QFloat"), "{error}");
+    }
+}

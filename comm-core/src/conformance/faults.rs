@@ -173,4 +173,12 @@ pub fn the_deadline_says_who_waits_for_what(factory: Factory) {
             assert!(detail.starts_with(&wait), "{detail}");
         }
     }
+    let done = Arc::new(Barrier::new(2));
+    let errors = on_each_rank(factory(2, limits), move |comm| {
+        let error = (comm.rank() == 0).then(|| comm.barrier().expect_err("it waits alone"));
+        done.wait();
+        error.map(|error| error.to_string())
+    });
+    let wait = "rank 0 waited 0.2 s for rank 1 to send its part of a barrier";
+    assert!(errors[0].as_ref().is_some_and(|text| text.starts_with(wait)), "{errors:?}");
 }

@@ -109,7 +109,7 @@ impl Executor<'_> {
             };
             let next = steps.get(turn + 1);
 
-            let mut batch = Batch::new();
+            let mut batch = Batch::new().about("rows of keys, values or their gradients");
             if let Some(next) = next {
                 for format in formats {
                     batch = piece.receive(batch, format, &next.block, turn, spares)?;

@@ -16,6 +16,7 @@ use fearless_simd::prelude::*;
 
 use super::{
     Call,
+    across::{Across, BAND, CHUNK},
     adjust::Spot,
     floats::Floats,
     functions::exp,
@@ -31,11 +32,8 @@ use crate::{
     kernel::{Monitor, Unit},
 };
 
-/// Tiles that share each chunk of keys.
-const BAND: usize = 16;
 /// Tiles whose weights are summed into the keys' gradients in one product.
 const GROUP: usize = 4;
-const CHUNK: usize = 96;
 
 /// Rows of a tile's state before the gradient of its queries: the log-sum-exp and δ.
 pub(super) const STATISTICS: usize = 2;
@@ -94,140 +92,73 @@ pub(super) struct Cell<'a> {
     pub(super) sums: [Option<&'a mut [f32]>; 2],
 }
 
-/// One of the two products that sum over queries: dK from dS and Q, or dV from P and dO.
-struct Across<'a> {
-    columns: usize,
-    /// A band's rows of Q or dO, as `[panel][tile][lane][column within the panel]`.
-    panels: &'a mut [f32],
-    /// A chunk's sums, as `[panel][key][column within the panel]`.
-    partial: &'a mut [f32],
-    sums: &'a mut [f32],
+/// What a cell holds for one band of tiles.
+struct Band<'a> {
+    shared: &'a Shared<'a>,
+    unit: (usize, &'a Unit<'a>),
+    tiles: Range<usize>,
+    sights: [Sight; BAND],
+    /// Q and dO, transposed.
+    queries: &'a mut [f32],
+    grads: &'a mut [f32],
+    /// P and dS for a group of tiles, as `[tile][key of the chunk][lane]`.
+    weights: &'a mut [f32],
+    slopes: &'a mut [f32],
+    /// The derivative of the softcap, for one tile.
+    softcap: &'a mut [f32],
 }
 
-impl Across<'_> {
-    /// Takes a tile's rows, from their transpose.
-    #[inline(always)]
-    fn load<S: Simd>(&mut self, index: usize, transposed: &[f32]) {
-        let width = width::<S>();
-        for (panel, columns) in transposed.chunks(width * width).enumerate() {
-            let panel = &mut self.panels[(panel * BAND + index) * width * width..][..width * width];
-            panel.fill(0.0);
-            for (column, lanes) in columns.chunks_exact(width).enumerate() {
-                for lane in 0..width {
-                    panel[lane * width + column] = lanes[lane];
-                }
-            }
-        }
-    }
-
-    /// Adds the product for some `tiles` of the band and some `rows` of the chunk.
-    #[inline(always)]
-    fn multiply<S: Simd, const ROWS: usize>(
-        &mut self,
-        simd: S,
-        weights: &[f32],
-        tiles: Range<usize>,
-        rows: Range<usize>,
-    ) {
-        let width = width::<S>();
-        let panels = self.panels.chunks_exact(BAND * width * width);
-        for (panel, partial) in panels.zip(self.partial.chunks_exact_mut(CHUNK * width)) {
-            let panel = &panel[tiles.start * width * width..tiles.end * width * width];
-            let partial = &mut partial[rows.start * width..rows.end * width];
-            math::multiply_across::<S, ROWS>(
-                simd,
-                (&weights[rows.start * width..], CHUNK * width),
-                panel,
-                partial,
-            );
-        }
-    }
-
-    /// Moves the chunk's sums to the cell's `rows`.
-    #[inline(always)]
-    fn flush<S: Simd>(&mut self, rows: Range<usize>) {
-        let width = width::<S>();
-        let sums = &mut self.sums[rows.start * self.columns..rows.end * self.columns];
-        for (key, row) in sums.chunks_exact_mut(self.columns).enumerate() {
-            for (panel, sums) in row.chunks_mut(width).enumerate() {
-                let partial = &mut self.partial[(panel * CHUNK + key) * width..][..width];
-                if let Some(sums) = sums.get_mut(..width) {
-                    (0..width).for_each(|column| sums[column] += partial[column]);
-                } else {
-                    sums.iter_mut().zip(&*partial).for_each(|(sum, term)| *sum += term);
-                }
-                partial.fill(0.0);
-            }
-        }
-    }
-}
+/// A chunk's keys and values.
+type Keys<'a> = (Interval<Packed>, &'a Chunk<'a>, &'a [f32]);
 
 impl Vectorised for (Cell<'_>, &mut [f32]) {
     type Output = Result<()>;
 
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Result<()> {
-        let (
-            Cell { shared, number, unit, tiles, keys, state, sums: [of_keys, of_values] },
-            scratch,
-        ) = self;
-        let (call, width) = (shared.call, width::<S>());
-        let (Dimensions { head_dim, value_dim, .. }, tiling) = (call.dims, &call.tiling);
-        let [
-            queries,
-            grads,
-            q_panels,
-            grad_panels,
-            k_partial,
-            v_partial,
-            weights,
-            slopes,
-            softcap,
-            wide_keys,
-            wide_values,
-            strips,
-        ] = carve(scratch, scratch_lens(call));
+        let (Cell { shared, number, unit, tiles, keys, state, sums: [of_k, of_v] }, scratch) = self;
+        let (call, Dimensions { head_dim, value_dim, .. }) = (shared.call, shared.call.dims);
+        let [queries, grads, q_panels, grad_panels, k_partial, v_partial, rest @ ..] =
+            carve(scratch, scratch_lens(call));
+        let [weights, slopes, softcap, wide_keys, wide_values, strips] = rest;
         k_partial.fill(0.0);
         v_partial.fill(0.0);
         let mut across = [
-            of_keys.map(|sums| Across {
+            of_k.map(|sums| Across {
                 columns: head_dim,
                 panels: q_panels,
                 partial: k_partial,
                 sums,
             }),
-            of_values.map(|sums| Across {
+            of_v.map(|sums| Across {
                 columns: value_dim,
                 panels: grad_panels,
                 partial: v_partial,
                 sums,
             }),
         ];
-        let (q_len, grad_len, state_len) = (head_dim * width, value_dim * width, state_len(call));
+        let sights = [Sight::blind(); BAND];
+        let mut band = Band {
+            shared,
+            unit: (number, unit),
+            tiles: 0..0,
+            sights,
+            queries,
+            grads,
+            weights,
+            slopes,
+            softcap,
+        };
 
-        for (first, state) in tiles.clone().step_by(BAND).zip(state.chunks_mut(BAND * state_len)) {
-            let count = BAND.min(tiles.end - first);
-            let mut sights = [Sight::blind(); BAND];
-            let mut span = Interval::<Packed>::default();
-            for (index, sight) in sights[..count].iter_mut().enumerate() {
-                *sight = Sight::new(tiling, first + index, unit.ranges, keys);
-                span = span.hull(sight.any);
-            }
-            for index in (0..count).filter(|_| !span.is_empty()) {
-                let tile = (number, first + index, &sights[index]);
-                let (queries, grads) = (
-                    &mut queries[index * q_len..][..q_len],
-                    &mut grads[index * grad_len..][..grad_len],
-                );
-                tiling.transpose((call.q, call.options.scale), tile, queries, wide_keys);
-                tiling.transpose((shared.grad_out, 1.0), tile, grads, wide_values);
-                for (across, transposed) in across.iter_mut().zip([queries, grads]) {
-                    if let Some(across) = across {
-                        across.load::<S>(index, transposed);
-                    }
-                }
-            }
-
+        for (first, state) in
+            tiles.clone().step_by(BAND).zip(state.chunks_mut(BAND * state_len(call)))
+        {
+            let span = band.load::<S>(
+                first..tiles.end.min(first + BAND),
+                keys,
+                &mut across,
+                [wide_keys, wide_values],
+            );
             for start in (span.start()..span.end()).step_by(CHUNK) {
                 let chunk = Interval::new(start, start + CHUNK).intersect(span);
                 let rows = unit.rows.start + start..unit.rows.start + chunk.end();
@@ -235,88 +166,144 @@ impl Vectorised for (Cell<'_>, &mut [f32]) {
                 let k = Chunk::new::<S, ROWS>(simd, (k, head_dim), start, strips);
                 let v =
                     shared.values.widen(rows.start * value_dim..rows.end * value_dim, wide_values);
-
-                for group in (0..count).step_by(GROUP).map(|first| first..count.min(first + GROUP))
-                {
-                    let mut seen = [Interval::default(); GROUP];
-                    for (seen, sight) in seen.iter_mut().zip(&sights[group.clone()]) {
-                        *seen = sight.within(chunk);
-                    }
-                    let hull = seen.into_iter().fold(Interval::default(), Interval::hull);
-                    if hull.is_empty() {
-                        continue;
-                    }
-                    let rows = hull.start() - start..hull.end() - start;
-                    for (place, index) in group.clone().enumerate() {
-                        // The products across the group run over its hull, with zeros where a tile is blind.
-                        let (sight, seen) = (&sights[index], seen[place]);
-                        let offset = |row: usize| (place * CHUNK + row) * width;
-                        if seen != hull {
-                            weights[offset(rows.start)..offset(rows.end)].fill(0.0);
-                            slopes[offset(rows.start)..offset(rows.end)].fill(0.0);
-                        }
-                        if seen.is_empty() {
-                            continue;
-                        }
-                        let own = offset(seen.start() - start)..offset(seen.end() - start);
-                        let (weights, slopes) = (&mut weights[own.clone()], &mut slopes[own]);
-                        let state = &mut state[index * state_len..][..state_len];
-                        let (statistics, of_queries) = state.split_at_mut(STATISTICS * width);
-                        let spot = Spot::new(call, (number, unit), first + index, seen);
-
-                        math::multiply::<S, ROWS>(
-                            simd,
-                            k.rows(seen),
-                            &queries[index * q_len..][..q_len],
-                            weights,
-                        );
-                        let v = &v[(seen.start() - start) * value_dim..];
-                        math::multiply::<S, ROWS>(
-                            simd,
-                            v,
-                            &grads[index * grad_len..][..grad_len],
-                            slopes,
-                        );
-                        spot.adjust(simd, weights, softcap);
-                        spot.drop_out(simd, slopes);
-                        differentiate(simd, statistics, weights, slopes);
-                        spot.drop_out(simd, weights);
-                        sight.hide(simd, seen, weights, 0.0);
-                        sight.hide(simd, seen, slopes, 0.0);
-                        if let Some(sums) = shared.bias {
-                            spot.add_to_bias(slopes, sums);
-                        }
-                        if call.options.softcap.is_some() {
-                            slopes
-                                .iter_mut()
-                                .zip(&*softcap)
-                                .for_each(|(slope, inner)| *slope *= inner);
-                            sight.hide(simd, seen, slopes, 0.0);
-                        }
-                        if shared.wants_q {
-                            let all = math::splat(simd, 1.0);
-                            softmax::add_weighted::<S, ROWS>(
-                                simd,
-                                (sight, seen),
-                                (&k, slopes),
-                                all,
-                                of_queries,
-                            );
-                        }
-                    }
-                    for (across, factors) in across.iter_mut().zip([&*slopes, &*weights]) {
-                        if let Some(across) = across {
-                            across.multiply::<S, ROWS>(simd, factors, group.clone(), rows.clone());
-                        }
-                    }
+                for first in (0..band.tiles.len()).step_by(GROUP) {
+                    let group = first..band.tiles.len().min(first + GROUP);
+                    band.group::<S, ROWS>(simd, group, (chunk, &k, v), state, &mut across);
                 }
                 for across in across.iter_mut().flatten() {
                     across.flush::<S>(start - keys.start()..chunk.end() - keys.start());
                 }
             }
-            (shared.monitor)(tiling.pairs(first..first + count, unit.ranges, keys))?;
+            (shared.monitor)(call.tiling.pairs(band.tiles.clone(), unit.ranges, keys))?;
         }
         Ok(())
+    }
+}
+
+impl Band<'_> {
+    /// Takes on `tiles`, and returns the span of what they see among `keys`.
+    #[inline(always)]
+    fn load<S: Simd>(
+        &mut self,
+        tiles: Range<usize>,
+        keys: Interval<Packed>,
+        across: &mut [Option<Across>; 2],
+        [q_row, grad_row]: [&mut [f32]; 2],
+    ) -> Interval<Packed> {
+        let (&Shared { call, grad_out, .. }, (number, unit)) = (self.shared, self.unit);
+        let mut span = Interval::default();
+        for (tile, sight) in tiles.clone().zip(&mut self.sights) {
+            *sight = Sight::new(&call.tiling, tile, unit.ranges, keys);
+            span = span.hull(sight.any);
+        }
+        let queries = self.queries.chunks_exact_mut(call.dims.head_dim * width::<S>());
+        let transposed =
+            queries.zip(self.grads.chunks_exact_mut(call.dims.value_dim * width::<S>()));
+        for (index, (queries, grads)) in
+            transposed.take(if span.is_empty() { 0 } else { tiles.len() }).enumerate()
+        {
+            let tile = (number, tiles.start + index, &self.sights[index]);
+            call.tiling.transpose((call.q, call.options.scale), tile, queries, q_row);
+            call.tiling.transpose((grad_out, 1.0), tile, grads, grad_row);
+            for (across, transposed) in across.iter_mut().zip([queries, grads]) {
+                if let Some(across) = across {
+                    across.load::<S>(index, transposed);
+                }
+            }
+        }
+        self.tiles = tiles;
+        span
+    }
+
+    /// All five products, for a group of the band's tiles.
+    #[inline(always)]
+    fn group<S: Simd, const ROWS: usize>(
+        &mut self,
+        simd: S,
+        group: Range<usize>,
+        (chunk, k, v): Keys,
+        state: &mut [f32],
+        across: &mut [Option<Across>; 2],
+    ) {
+        let mut seen = [Interval::default(); GROUP];
+        for (seen, sight) in seen.iter_mut().zip(&self.sights[group.clone()]) {
+            *seen = sight.within(chunk);
+        }
+        let hull = seen.into_iter().fold(Interval::default(), Interval::hull);
+        if hull.is_empty() {
+            return;
+        }
+        let rows =
+            |keys: Interval<Packed>| keys.start() - chunk.start()..keys.end() - chunk.start();
+        let len = state_len(self.shared.call);
+        for (place, index) in group.clone().enumerate() {
+            let offset = |row: usize| (place * CHUNK + row) * width::<S>();
+            let values = |keys| offset(rows(keys).start)..offset(rows(keys).end);
+            // The products across the group run over its hull, with zeros where a tile is blind.
+            let seen = seen[place];
+            if seen != hull {
+                self.weights[values(hull)].fill(0.0);
+                self.slopes[values(hull)].fill(0.0);
+            }
+            if !seen.is_empty() {
+                let v = &v[rows(seen).start * self.shared.call.dims.value_dim..];
+                self.tile::<S, ROWS>(
+                    simd,
+                    index,
+                    (seen, k, v),
+                    values(seen),
+                    &mut state[index * len..][..len],
+                );
+            }
+        }
+        for (across, factors) in across.iter_mut().zip([&*self.slopes, &*self.weights]) {
+            if let Some(across) = across {
+                across.multiply::<S, ROWS>(simd, factors, group.clone(), rows(hull));
+            }
+        }
+    }
+
+    /// Leaves one tile's P and dS at `place`, and adds to its dQ.
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize>(
+        &mut self,
+        simd: S,
+        index: usize,
+        (seen, k, v): Keys,
+        place: Range<usize>,
+        state: &mut [f32],
+    ) {
+        let (call, sight) = (self.shared.call, &self.sights[index]);
+        let (q_len, grad_len) =
+            (call.dims.head_dim * width::<S>(), call.dims.value_dim * width::<S>());
+        let (weights, slopes) = (&mut self.weights[place.clone()], &mut self.slopes[place]);
+        let (statistics, of_queries) = state.split_at_mut(STATISTICS * width::<S>());
+        let spot = Spot::new(call, self.unit, self.tiles.start + index, seen);
+
+        math::multiply::<S, ROWS>(
+            simd,
+            k.rows(seen),
+            &self.queries[index * q_len..][..q_len],
+            weights,
+        );
+        math::multiply::<S, ROWS>(simd, v, &self.grads[index * grad_len..][..grad_len], slopes);
+        spot.adjust(simd, weights, self.softcap);
+        spot.drop_out(simd, slopes);
+        differentiate(simd, statistics, weights, slopes);
+        spot.drop_out(simd, weights);
+        sight.hide(simd, seen, weights, 0.0);
+        sight.hide(simd, seen, slopes, 0.0);
+        if let Some(sums) = self.shared.bias {
+            spot.add_to_bias(slopes, sums);
+        }
+        if call.options.softcap.is_some() {
+            slopes.iter_mut().zip(&*self.softcap).for_each(|(slope, inner)| *slope *= inner);
+            sight.hide(simd, seen, slopes, 0.0);
+        }
+        if self.shared.wants_q {
+            let all = math::splat(simd, 1.0);
+            softmax::add_weighted::<S, ROWS>(simd, (sight, seen), (k, slopes), all, of_queries);
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 //! are then broadcast from where they lie, with no packing, and row maxima, sums and masks are
 //! plain vertical operations. The query heads that share a K/V head share a tile.
 
+mod across;
 mod adjust;
 mod backward;
 mod call;
