@@ -13,9 +13,12 @@ mod reference;
 
 use proptest::{prelude::ProptestConfig, test_runner::RngSeed};
 
-/// Seeded, unless `PROPTEST_RNG_SEED` asks for other cases.
+/// So many seeded cases, unless `PROPTEST_CASES` or `PROPTEST_RNG_SEED` ask for others.
 fn seeded(cases: u32) -> ProptestConfig {
-    let mut config = ProptestConfig { cases, failure_persistence: None, ..Default::default() };
+    let mut config = ProptestConfig { failure_persistence: None, ..Default::default() };
+    if std::env::var_os("PROPTEST_CASES").is_none() {
+        config.cases = cases;
+    }
     if config.rng_seed == RngSeed::Random {
         config.rng_seed = RngSeed::Fixed(1);
     }

@@ -76,7 +76,10 @@ impl SelfAttentionConfig {
             "dropout is {dropout}, but must be from 0 to below 1"
         );
         if let Some(base) = rotary_base {
-            require!(head_dim % 2 == 0, "rotary embedding needs an even head size, not {head_dim}");
+            require!(
+                head_dim.is_multiple_of(2),
+                "rotary embedding needs an even head size, not {head_dim}"
+            );
             require!(
                 base.is_normal() && base > 0.0,
                 "the rotary base is {base}, but must be above 0"
