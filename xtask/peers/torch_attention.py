@@ -13,7 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 
-def median_seconds(shape: list[int], causal: bool, backward: bool, repeat: int) -> float:
+def median_seconds(
+    shape: list[int], causal: bool, backward: bool, repeat: int
+) -> float:
     q, k, v = (torch.randn(shape, requires_grad=backward) for _ in range(3))
     grad_out = torch.randn(shape)
     times = []
