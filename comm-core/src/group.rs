@@ -66,9 +66,15 @@ impl Group {
         self.transport().name()
     }
 
+    /// For each rank, the lowest rank that is known to run on its host. All ranks get the same list.
+    pub fn hosts(&self) -> Vec<usize> {
+        (0..self.world_size()).map(|peer| self.transport().host(peer)).collect()
+    }
+
     /// How many of the ranks run on this host, this one included.
     pub fn ranks_on_host(&self) -> usize {
-        (0..self.world_size()).filter(|&peer| self.transport().shares_host(peer)).count().max(1)
+        let hosts = self.hosts();
+        hosts.iter().filter(|&host| Some(host) == hosts.get(self.rank())).count().max(1)
     }
 
     /// The job's first error, if it has failed. Cheap enough to call during a long computation.

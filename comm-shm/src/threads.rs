@@ -119,8 +119,8 @@ impl Transport for Threads {
         self.job.failure.get().cloned()
     }
 
-    fn shares_host(&self, _: usize) -> bool {
-        true
+    fn host(&self, _: usize) -> usize {
+        0
     }
 }
 

@@ -86,9 +86,10 @@ impl Transport for Tcp {
         self.failure.get().cloned()
     }
 
-    fn shares_host(&self, peer: usize) -> bool {
-        let own = self.hosts[self.rank];
-        self.hosts.get(peer).is_some_and(|&ip| ip == own || ip.is_loopback() && own.is_loopback())
+    fn host(&self, peer: usize) -> usize {
+        let own = self.hosts[peer];
+        let beside = |ip: &IpAddr| *ip == own || ip.is_loopback() && own.is_loopback();
+        self.hosts.iter().position(beside).unwrap_or(peer)
     }
 }
 

@@ -45,8 +45,8 @@ pub trait Transport: Send + Sync + 'static {
         memory.host().is_some()
     }
 
-    /// Whether `peer` is known to run on this host.
-    fn shares_host(&self, peer: usize) -> bool {
-        peer == self.rank()
+    /// The lowest rank that is known to run on the host of `peer`. All ranks must answer alike.
+    fn host(&self, peer: usize) -> usize {
+        peer
     }
 }

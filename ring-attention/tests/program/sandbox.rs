@@ -86,8 +86,15 @@ impl Sandbox {
 
     /// Starts the program. Words of the form `NAME=value` set variables.
     pub(crate) fn start(&self, words: &str) -> Running {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_ring-attention"));
-        command.env_clear().current_dir(self.0.path());
+        self.start_under(&[], words)
+    }
+
+    /// Starts the program as the last argument of a launcher, which is given the search path.
+    pub(crate) fn start_under(&self, launcher: &[&str], words: &str) -> Running {
+        let line = [launcher, &[env!("CARGO_BIN_EXE_ring-attention")]].concat();
+        let mut command = Command::new(line[0]);
+        command.args(&line[1..]).env_clear().current_dir(self.0.path());
+        command.envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "HOME"));
         for word in words.split_whitespace() {
             match word.split_once('=') {
                 Some((name, value)) => command.env(name, value),

@@ -1,8 +1,8 @@
-use std::{path::PathBuf, time::Duration};
+use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, builder::RangedU64ValueParser};
 
-use crate::{array::Scalar, file::Order};
+use crate::{array::Scalar, comm, file::Order, ranks::RankFlags};
 
 /// Exact attention over a sequence that is split among ranks.
 #[derive(Parser)]
@@ -18,6 +18,8 @@ pub(crate) enum Command {
     Run(RunFlags),
     /// Time attention on seeded random data
     Bench(BenchFlags),
+    #[command(flatten)]
+    Comm(comm::Command),
 }
 
 #[derive(Args)]
@@ -121,43 +123,6 @@ pub(crate) struct JobFlags {
     pub(crate) strategy: String,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Where the ranks come from")]
-pub(crate) struct RankFlags {
-    /// Start N ranks on this machine [default: 1, or join the job of RANK, WORLD_SIZE, MASTER_ADDR
-    /// and MASTER_PORT]
-    #[arg(long, value_name = "N", value_parser = up_to(1024), conflicts_with = "peers")]
-    pub(crate) ranks: Option<usize>,
-    /// How the ranks reach each other
-    #[arg(long, default_value = "auto")]
-    pub(crate) backend: BackendName,
-    /// Compute threads per rank [default: the cores, shared among the ranks on the host]
-    #[arg(long, value_name = "N", value_parser = up_to(4096))]
-    pub(crate) threads: Option<usize>,
-    /// Where the kernel runs
-    #[arg(long, default_value = "cpu", value_parser = ["cpu"])]
-    pub(crate) device: String,
-    /// The longest wait for the job to form, or for a peer that shows no sign of life
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
-    pub(crate) timeout: Duration,
-    /// This process's place among --peers, from 0
-    #[arg(long, value_name = "R", requires = "peers")]
-    pub(crate) rank: Option<usize>,
-    /// Join by address, one host:port per rank; @FILE reads one per line
-    #[arg(long, value_name = "A,B,…", requires = "rank")]
-    pub(crate) peers: Option<String>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum BackendName {
-    /// The fastest that is compiled in and usable
-    Auto,
-    /// Ranks are threads of this process
-    Threads,
-    /// One process per rank, over TCP
-    Tcp,
-}
-
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum LayoutName {
     Auto,
@@ -166,7 +131,7 @@ pub(crate) enum LayoutName {
     Striped,
 }
 
-fn up_to(limit: u64) -> RangedU64ValueParser<usize> {
+pub(crate) fn up_to(limit: u64) -> RangedU64ValueParser<usize> {
     (1..=limit).into()
 }
 
@@ -189,9 +154,4 @@ fn probability(text: &str) -> Result<f32, &'static str> {
         .ok()
         .filter(|p| (0.0..1.0).contains(p))
         .ok_or("expected a number from 0 to below 1")
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.01..=31_536_000.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.01 to a year")
 }

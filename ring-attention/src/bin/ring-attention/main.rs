@@ -3,6 +3,7 @@
 mod array;
 mod bench;
 mod check;
+mod comm;
 mod exact;
 mod failure;
 mod file;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
     let outcome = match program.command {
         Command::Run(flags) => run::run(&flags),
         Command::Bench(flags) => bench::bench(&flags),
+        Command::Comm(command) => command.run(),
     };
     outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }

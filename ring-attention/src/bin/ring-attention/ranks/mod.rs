@@ -2,16 +2,16 @@
 
 #[cfg(feature = "tcp")]
 mod children;
+mod flags;
 mod peers;
 
 use std::thread;
 
+use flags::BackendName;
+pub(crate) use flags::RankFlags;
 use ring_attention::{Backend, Builder, RingAttention, comm_core::Communicator};
 
-use crate::{
-    failure::{Failure, Result},
-    flags::{BackendName, RankFlags},
-};
+use crate::failure::{Failure, Result};
 
 /// Runs `work` for each rank that lives in this process. A rank that fails ends the job.
 pub(crate) fn run(

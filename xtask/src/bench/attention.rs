@@ -1,26 +1,16 @@
-//! Our attention and PyTorch's, timed in turns, because only a ratio from one run means anything on
-//! a shared machine.
+//! Our attention beside PyTorch's.
 
 use std::{
     io::{BufRead, BufReader, Write},
-    path::{Path, PathBuf},
+    path::Path,
     process::{Child, ChildStdout, Stdio},
 };
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::shell::{self, cargo};
-
-#[derive(clap::Args)]
-pub(crate) struct Flags {
-    /// A Python that has torch [default: install one under the target folder]
-    #[arg(long)]
-    python: Option<PathBuf>,
-    /// Turns that each side gets at each job
-    #[arg(long, default_value = "7", value_parser = clap::value_parser!(u32).range(1..))]
-    rounds: u32,
-}
+use super::{Flags, program, spread};
+use crate::shell;
 
 const TOKENS: usize = 4096;
 const HEADS: usize = 8;
@@ -34,11 +24,8 @@ struct Job {
     backward: bool,
 }
 
-pub(crate) fn run(flags: &Flags) -> Result<()> {
-    shell::run(&mut cargo("build --locked --release -p ring-attention"))?;
-    let python =
-        flags.python.clone().map_or_else(|| shell::python_with("peers-venv", "torch numpy"), Ok)?;
-    let mut torch = Torch::start(&python)?;
+pub(super) fn run(flags: &Flags) -> Result<()> {
+    let mut torch = Torch::start(&flags.python()?)?;
 
     println!("f32, one thread, {HEADS} heads, {TOKENS} tokens, beside PyTorch {}\n", torch.line()?);
     println!(
@@ -73,13 +60,6 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     torch.stop()
 }
 
-/// The least, the median and the greatest.
-fn spread(mut values: Vec<f64>) -> [f64; 3] {
-    values.sort_by(f64::total_cmp);
-    let last = values.len() - 1;
-    [values[0], (values[last / 2] + values[last.div_ceil(2)]) / 2.0, values[last]]
-}
-
 impl Job {
     fn time_ours(self) -> Result<Value> {
         let (head_dim, causal) = (self.head_dim, if self.causal { "--causal" } else { "" });
@@ -88,8 +68,7 @@ impl Job {
             "bench --json --threads 1 --tokens {TOKENS} --heads {HEADS} --repeat {REPEAT} \
              --head-dim {head_dim} {causal} {backward}"
         );
-        let program = shell::target().join("release/ring-attention");
-        Ok(serde_json::from_str(&shell::output(&mut shell::command(program, &words))?)?)
+        Ok(serde_json::from_str(&shell::output(&mut shell::command(program(), &words))?)?)
     }
 }
 

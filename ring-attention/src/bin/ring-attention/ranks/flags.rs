@@ -1,0 +1,47 @@
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+
+use crate::flags::up_to;
+
+#[derive(Args)]
+#[command(next_help_heading = "Where the ranks come from")]
+pub(crate) struct RankFlags {
+    /// Start N ranks on this machine [default: 1, or join the job of RANK, WORLD_SIZE, MASTER_ADDR
+    /// and MASTER_PORT]
+    #[arg(long, value_name = "N", value_parser = up_to(1024), conflicts_with = "peers")]
+    pub(crate) ranks: Option<usize>,
+    /// How the ranks reach each other
+    #[arg(long, default_value = "auto")]
+    pub(crate) backend: BackendName,
+    /// Compute threads per rank [default: the cores, shared among the ranks on the host]
+    #[arg(long, value_name = "N", value_parser = up_to(4096))]
+    pub(crate) threads: Option<usize>,
+    /// Where the kernel runs
+    #[arg(long, default_value = "cpu", value_parser = ["cpu"])]
+    pub(crate) device: String,
+    /// The longest wait for the job to form, or for a peer that shows no sign of life
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    pub(crate) timeout: Duration,
+    /// This process's place among --peers, from 0
+    #[arg(long, value_name = "R", requires = "peers")]
+    pub(crate) rank: Option<usize>,
+    /// Join by address, one host:port per rank; @FILE reads one per line
+    #[arg(long, value_name = "A,B,…", requires = "rank")]
+    pub(crate) peers: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum BackendName {
+    /// The fastest that is compiled in and usable
+    Auto,
+    /// Ranks are threads of this process
+    Threads,
+    /// One process per rank, over TCP
+    Tcp,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.01..=31_536_000.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.01 to a year")
+}

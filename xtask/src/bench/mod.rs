@@ -1,0 +1,58 @@
+//! Benchmarks. The sides of each are timed in turns, because only a ratio from one run means
+//! anything on a shared machine.
+
+mod attention;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::shell::{self, cargo};
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// The tables to print [default: all]
+    tables: Vec<Table>,
+    /// A Python that has torch [default: install one under the target folder]
+    #[arg(long)]
+    python: Option<PathBuf>,
+    /// Turns that each side gets at each job
+    #[arg(long, default_value = "7", value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Table {
+    /// One thread beside PyTorch
+    Attention,
+}
+
+pub(crate) fn run(flags: &Flags) -> Result<()> {
+    shell::run(&mut cargo("build --locked --release -p ring-attention"))?;
+    let tables = if flags.tables.is_empty() { Table::value_variants() } else { &flags.tables };
+    for table in tables {
+        match table {
+            Table::Attention => attention::run(flags)?,
+        }
+        println!();
+    }
+    Ok(())
+}
+
+impl Flags {
+    fn python(&self) -> Result<PathBuf> {
+        self.python.clone().map_or_else(|| shell::python_with("peers-venv", "torch numpy"), Ok)
+    }
+}
+
+fn program() -> PathBuf {
+    shell::target().join("release/ring-attention")
+}
+
+/// The least, the median and the greatest.
+fn spread(mut values: Vec<f64>) -> [f64; 3] {
+    values.sort_by(f64::total_cmp);
+    let last = values.len() - 1;
+    [values[0], (values[last / 2] + values[last.div_ceil(2)]) / 2.0, values[last]]
+}
