@@ -3,11 +3,16 @@ use std::{fmt, sync::Arc};
 use burn::tensor::{DType, Tensor};
 
 use crate::{
-    Dimensions, Layout, Result, Scores, Sequence, autodiff, call::Call, plan::Plan, ring::Ring,
+    Dimensions, Layout, Result, Scores, Strategy, autodiff,
+    cache::{Layer, Step},
+    call::Call,
+    ring::Ring,
+    split::Split,
     tensor,
 };
 
-/// Attention over one [`Sequence`], planned for this rank. Use it for every layer.
+/// Attention over one [`Sequence`](crate::Sequence), or one step of a [`Cache`](crate::Cache), planned for
+/// this rank. Use it for every layer.
 ///
 /// Its calls are collective: all ranks make the same ones in the same order, each from one thread at
 /// a time, and a rank with no tokens passes empty tensors. Ranks whose calls or sequences differ get
@@ -15,8 +20,8 @@ use crate::{
 #[derive(Clone)]
 pub struct Attention {
     pub(crate) ring: Arc<Ring>,
-    pub(crate) sequence: Arc<Sequence>,
-    pub(crate) plan: Arc<Plan>,
+    pub(crate) split: Arc<Split>,
+    pub(crate) step: Option<Arc<Step>>,
 }
 
 /// The results of a call, for this rank's queries. Both are differentiable.
@@ -27,6 +32,8 @@ pub struct Output {
     pub out: Tensor<4>,
     /// `[batch, heads, queries]` in f32: the natural logarithm of each row's sum of e^score.
     pub lse: Tensor<3>,
+    /// The strategy that ran. It is never [`Strategy::Auto`].
+    pub strategy: Strategy,
 }
 
 impl Attention {
@@ -51,8 +58,15 @@ impl Attention {
         v: Tensor<4>,
         scores: &Scores,
     ) -> Result<Output> {
+        let request = Call::new(self, [&q, &k, &v], scores).and_then(|call| {
+            let layer = self.step.as_ref().map(|step| step.layer(&call)).transpose()?;
+            Ok(Request { call, layer })
+        });
         let (call, [out, lse]) =
-            self.ring.together(Call::new(self, [&q, &k, &v], scores), |call, workspace| {
+            self.ring.together(request, |Request { mut call, layer }, workspace| {
+                if let Some(layer) = layer {
+                    layer.append(&mut call, self.ring.link(), &mut workspace.spares)?;
+                }
                 let results = call.forward(&self.ring, workspace)?;
                 Ok((call, results))
             })?;
@@ -69,17 +83,29 @@ impl Attention {
 
     /// The layout in use. It is never [`Layout::Auto`].
     pub fn layout(&self) -> Layout {
-        self.plan.layout
+        self.split.layout
     }
 
     /// How many query-key pairs of this rank's queries are visible, for one head over a whole batch.
     pub fn pairs(&self, batch: usize) -> u64 {
-        self.plan.pairs(batch)
+        self.split.pairs(batch)
+    }
+}
+
+struct Request<'a> {
+    call: Call,
+    layer: Option<Layer<'a>>,
+}
+
+impl fmt::Display for Request<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.layer.iter().try_for_each(|layer| write!(f, "{layer}: "))?;
+        self.call.fmt(f)
     }
 }
 
 impl fmt::Debug for Attention {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Attention({}; {:?})", self.plan.summary, self.ring.group)
+        write!(f, "Attention({}; {:?})", self.split.summary, self.ring.group)
     }
 }

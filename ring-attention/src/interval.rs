@@ -1,6 +1,6 @@
 //! Runs of tokens, typed by how the tokens are numbered.
 
-use std::marker::PhantomData;
+use std::{cmp::Reverse, marker::PhantomData};
 
 /// Numbers tokens by their position in the whole sequence.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -129,6 +129,20 @@ impl<N: Copy> IntervalSet<N> {
         kept.into_iter().collect()
     }
 
+    /// A superset in at most `runs` intervals: this one with its narrowest gaps filled.
+    pub(crate) fn coarse(self, runs: usize) -> Self {
+        if self.runs.len() <= runs {
+            return self;
+        }
+        let gap = |(before, after): (Interval<N>, Interval<N>)| {
+            Interval::new(before.end(), after.start())
+        };
+        let mut gaps: Vec<_> = self.iter().zip(self.iter().skip(1)).map(gap).collect();
+        gaps.select_nth_unstable_by_key(runs - 1, |gap| (Reverse(gap.len()), gap.start));
+        let hull = self.iter().reduce(Interval::hull).into_iter().collect::<Self>();
+        hull.without(&gaps[..runs - 1].iter().copied().collect())
+    }
+
     pub(crate) fn contains(&self, other: &Self) -> bool {
         other.iter().all(|run| self.pack(run).len() == run.len())
     }
@@ -157,6 +171,12 @@ mod tests {
         let (rows, holes) =
             (set(&[(2, 9), (12, 15), (20, 22)]), set(&[(0, 1), (4, 5), (8, 13), (20, 30)]));
         assert_eq!(rows.without(&holes), set(&[(2, 4), (5, 8), (13, 15)]));
+    }
+
+    #[test]
+    fn a_coarse_set_keeps_the_widest_gaps() {
+        let rows = set(&[(0, 1), (2, 3), (9, 10), (12, 13), (20, 21)]);
+        assert_eq!(rows.coarse(3), set(&[(0, 3), (9, 13), (20, 21)]));
     }
 
     #[test]

@@ -2,6 +2,8 @@
 //!
 //! Each rank keeps its queries. The keys and values rotate through the ranks while they compute,
 //! and the result and its gradients are those of attention over the whole sequence, to rounding.
+//! Other [strategies](Strategy) are chosen where they are faster, and a sharded [`Cache`] serves
+//! decoding.
 //!
 //! ```
 //! use burn::tensor::{Device, Distribution, Tensor};
@@ -23,7 +25,9 @@
 mod attention;
 mod autodiff;
 mod builder;
+mod cache;
 mod call;
+mod cost;
 mod dimensions;
 mod error;
 mod executor;
@@ -36,6 +40,8 @@ mod ring;
 mod scores;
 mod sequence;
 mod sharding;
+mod split;
+mod strategy;
 mod tensor;
 #[cfg(test)]
 mod tests;
@@ -43,11 +49,14 @@ mod training;
 
 pub use attention::{Attention, Output};
 pub use builder::{Backend, Builder};
+pub use cache::{Cache, CacheConfig};
 pub use comm_core;
+pub use cost::{Forecast, RankForecast, Rates, Workload};
 pub use dimensions::Dimensions;
 pub use error::{Error, Result};
 pub use layout::Layout;
 pub use ring::{RingAttention, Stats};
 pub use scores::Scores;
 pub use sequence::Sequence;
+pub use strategy::Strategy;
 pub use training::{Loss, NextTokens, SelfAttention, SelfAttentionConfig};

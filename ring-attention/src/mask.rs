@@ -113,9 +113,20 @@ impl<'a> Mask<'a> {
 
     /// The key position of `query`, and the keys of its document.
     pub(crate) fn place(&self, variant: usize, query: usize) -> (i128, Interval<Global>) {
+        self.place_near(variant, query, &mut 0)
+    }
+
+    /// `next` is a guess at the first boundary after the query, and is corrected.
+    #[inline]
+    fn place_near(
+        &self,
+        variant: usize,
+        query: usize,
+        next: &mut usize,
+    ) -> (i128, Interval<Global>) {
         let Sequence { queries, keys, ref query_offset, .. } = *self.sequence;
         let (offset, own) = match (self.documents, query_offset) {
-            (Some((q_ends, k_ends)), _) => match q_ends.partition_point(|&end| end <= query) {
+            (Some((q_ends, k_ends)), _) => match boundary_after(q_ends, query, next) {
                 next if next == 0 || next == q_ends.len() => (0, Interval::default()),
                 next => (
                     k_ends[next] as i128 - q_ends[next] as i128,
@@ -130,8 +141,23 @@ impl<'a> Mask<'a> {
 
     /// The keys that `query` sees under one of the [variants](BatchSize::variants).
     pub(crate) fn range(&self, variant: usize, query: usize) -> Interval<Global> {
+        self.range_near(variant, query, &mut 0)
+    }
+
+    /// The same for many queries, with no search while they stay within a document.
+    pub(crate) fn ranges(
+        &self,
+        variant: usize,
+        queries: impl Iterator<Item = usize>,
+    ) -> impl Iterator<Item = Interval<Global>> {
+        let mut next = 0;
+        queries.map(move |query| self.range_near(variant, query, &mut next))
+    }
+
+    #[inline]
+    fn range_near(&self, variant: usize, query: usize, next: &mut usize) -> Interval<Global> {
         let sequence = self.sequence;
-        let (position, mut seen) = self.place(variant, query);
+        let (position, mut seen) = self.place_near(variant, query, next);
         let key = |position: i128| position.clamp(0, sequence.keys as i128) as usize;
         let right = if sequence.causal { Some(0) } else { sequence.window_right };
         seen = seen.intersect(Interval::new(
@@ -147,6 +173,15 @@ impl<'a> Mask<'a> {
         }
         seen
     }
+}
+
+#[inline]
+fn boundary_after(ends: &[usize], query: usize, guess: &mut usize) -> usize {
+    if !(*guess > 0 && ends[*guess - 1] <= query && ends.get(*guess).is_none_or(|&end| query < end))
+    {
+        *guess = ends.partition_point(|&end| end <= query);
+    }
+    *guess
 }
 
 fn documents(sequence: &Sequence) -> Result<Option<(&[usize], &[usize])>> {

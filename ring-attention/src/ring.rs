@@ -8,13 +8,13 @@ use burn::tensor::Bytes;
 use comm_core::{Communicator, Group};
 
 use crate::{
-    Attention, Builder, Error, Result, Sequence,
+    Attention, Builder, Error, Rates, Result, Sequence,
     autodiff::Tape,
-    executor::{Counters, Spares},
+    cost::Cluster,
+    executor::{Counters, Link, Spares},
     kernel::cpu::{Cpu, Isa},
-    mask::Mask,
-    plan::Plan,
     scores::Seeds,
+    split::Split,
 };
 
 /// One rank of a job: its link to the others, and its compute threads.
@@ -25,6 +25,7 @@ use crate::{
 pub struct RingAttention {
     group: Group,
     pub(crate) ring: Arc<Ring>,
+    pub(crate) cluster: Cluster,
     kernel: &'static str,
     threads: usize,
 }
@@ -35,7 +36,7 @@ pub struct RingAttention {
 pub struct Stats {
     /// Visible query-key pairs computed, over all heads, in forward and backward passes.
     pub pairs: u64,
-    /// Bytes of keys, values and their gradients sent.
+    /// Bytes of tensors that attention has sent.
     pub bytes_sent: u64,
     /// Time spent waiting for other ranks, within calls.
     pub wait: Duration,
@@ -79,20 +80,20 @@ impl RingAttention {
             tape: Tape::default(),
             workspace,
         };
-        Ok(Self { group, ring: Arc::new(ring), kernel: isa.name(), threads })
+        let cluster = Cluster::new(&group.hosts(), Rates::default())?;
+        Ok(Self { group, ring: Arc::new(ring), cluster, kernel: isa.name(), threads })
+    }
+
+    /// Makes `Auto` choose for ranks and links of these speeds. Every rank must be given the same.
+    pub fn with_rates(self, rates: Rates) -> Result<Self> {
+        Ok(Self { cluster: Cluster::new(&self.group.hosts(), rates)?, ..self })
     }
 
     /// Plans this rank's part of attention over `sequence`. It sends nothing, and is cheap enough to
     /// call for each batch.
     pub fn prepare(&self, sequence: Sequence) -> Result<Attention> {
-        let plan =
-            Plan::new(&Mask::new(&sequence)?, sequence.layout, self.world_size(), self.rank());
-        tracing::debug!(rank = self.rank(), plan = plan.summary, "planned");
-        Ok(Attention {
-            ring: self.ring.clone(),
-            sequence: Arc::new(sequence),
-            plan: Arc::new(plan),
-        })
+        let split = Arc::new(Split::new(sequence, &self.cluster, self.rank())?);
+        Ok(Attention { ring: self.ring.clone(), split, step: None })
     }
 
     /// The instruction set of the kernel: `avx512`, `avx2`, `neon` or `scalar`.
@@ -126,6 +127,10 @@ impl fmt::Debug for RingAttention {
 }
 
 impl Ring {
+    pub(crate) fn link(&self) -> Link<'_> {
+        Link { group: &self.group, counters: &self.counters }
+    }
+
     /// Makes a collective call, once all ranks agree on its text.
     ///
     /// No rank is left waiting for one that has dropped out. One whose input is invalid still takes

@@ -1,14 +1,16 @@
 use std::{
     fmt::Write,
+    ops::Range,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use burn::tensor::{Bool, DType, Tensor};
 
 use crate::{
-    Attention, Dimensions, Result,
+    Attention, Dimensions, Result, Sequence,
     error::require,
     kernel::{Alibi, Dense, Dropout, Options, mix},
+    layout::Shard,
     mask::{Mask, fingerprint},
     tensor,
 };
@@ -69,7 +71,7 @@ impl Scores {
     }
 
     /// Hides the keys where `visible`, shaped like a [`bias`](Self::bias), is false. That is the
-    /// opposite of Burn's own masks. It saves no work, as a [`Sequence`](crate::Sequence)'s masks do.
+    /// opposite of Burn's own masks. It saves no work, as a [`Sequence`]'s masks do.
     pub fn visible(mut self, visible: Tensor<4, Bool>) -> Self {
         self.visible = Some(visible);
         self
@@ -89,11 +91,23 @@ impl Scores {
         self
     }
 
-    /// The options for the kernel, and in words, for the ranks to compare.
+    /// What the bias and the dense mask take for each query, if they have a row for each.
+    pub(crate) fn dense_bytes(&self) -> usize {
+        let elements =
+            |[batch, heads, _, keys]: [usize; 4]| batch.saturating_mul(heads).saturating_mul(keys);
+        let bias =
+            self.bias.iter().map(|bias| elements(bias.dims()).saturating_mul(bias.dtype().size()));
+        bias.chain(self.visible.iter().map(|mask| elements(mask.dims())))
+            .fold(0, usize::saturating_add)
+    }
+
+    /// The options for a kernel that computes these `queries` and `heads`, and in words, for the ranks
+    /// to compare.
     pub(crate) fn check(
         &self,
         attention: &Attention,
         dims: &Dimensions,
+        (queries, heads): (&Shard, &Range<usize>),
     ) -> Result<(Options, String)> {
         let scale = self.scale.unwrap_or((dims.head_dim as f64).sqrt().recip() as f32);
         require!(scale.is_finite(), "the scale is {scale}, but must be finite");
@@ -105,14 +119,14 @@ impl Scores {
         let rate = self.dropout;
         require!((0.0..1.0).contains(&rate), "dropout is {rate}, but must be from 0 to below 1");
 
-        let whole = [dims.batch, dims.heads, dims.queries, attention.plan.lengths[1]];
+        let whole = [dims.batch, dims.heads, dims.queries, attention.split.sequence.keys];
         let dense = |name: &str, shape: [usize; 4], rows| {
             require!(
                 shape.iter().zip(whole).all(|(&given, full)| given == full || given == 1),
                 "{name} has shape {shape:?}, which does not broadcast to {whole:?}: [batch, heads, \
                  this rank's queries, all keys]"
             );
-            Ok(Dense { rows, shape })
+            Ok(Dense { rows, shape, lines: None })
         };
         let bias = self.bias.as_ref().map(|bias| -> Result<_> {
             let precision = tensor::precision("bias", bias.dtype())?;
@@ -122,27 +136,24 @@ impl Scores {
             .visible
             .as_ref()
             .map(|mask| dense("visible", mask.dims(), tensor::flags("visible", mask.clone())?));
+        let sinks = self.sinks.as_ref().map(|sinks| read_sinks(sinks, dims)).transpose()?;
         let options = Options {
             scale,
             softcap: self.softcap,
             alibi: self
                 .alibi_slopes
                 .as_ref()
-                .map(|slopes| alibi(slopes, attention, dims))
+                .map(|slopes| alibi(slopes, &attention.split.sequence, dims, (queries, heads)))
                 .transpose()?,
-            sinks: self.sinks.as_ref().map(|sinks| read_sinks(sinks, dims)).transpose()?,
+            sinks: sinks.as_ref().map(|sinks| sinks[heads.clone()].to_vec()),
             bias: bias.transpose()?,
             visible: visible.transpose()?,
             dropout: (rate > 0.0).then(|| Dropout {
                 seed: self.seed.unwrap_or_else(|| attention.ring.seeds.next()),
                 threshold: (f64::from(rate) * 2f64.powi(32)) as u32,
                 boost: (1.0 - rate).recip(),
-                queries: attention
-                    .plan
-                    .queries
-                    .positions()
-                    .map(|position| position as u32)
-                    .collect(),
+                first_head: heads.start,
+                queries: queries.positions().map(|position| position as u32).collect(),
             }),
         };
 
@@ -153,8 +164,14 @@ impl Scores {
         let parts = [
             ("softcap", options.softcap.map(|cap| cap.to_string())),
             ("alibi_slopes", self.alibi_slopes.as_deref().map(bits)),
-            ("sinks", options.sinks.as_deref().map(bits)),
-            ("bias", options.bias.as_ref().map(|(bias, _)| axes(bias))),
+            ("sinks", sinks.as_deref().map(bits)),
+            (
+                "bias",
+                options
+                    .bias
+                    .as_ref()
+                    .map(|(bias, of)| format!("{} in {}", axes(bias), of.element())),
+            ),
             ("visible", options.visible.as_ref().map(axes)),
             (
                 "dropout",
@@ -172,28 +189,27 @@ impl Scores {
     }
 }
 
-fn alibi(slopes: &[f32], attention: &Attention, dims: &Dimensions) -> Result<Alibi> {
+fn alibi(
+    slopes: &[f32],
+    sequence: &Sequence,
+    dims: &Dimensions,
+    (queries, computed): (&Shard, &Range<usize>),
+) -> Result<Alibi> {
     const FARTHEST: i128 = 1 << 30;
     let (given, heads) = (slopes.len(), dims.heads);
     require!(given == heads, "alibi_slopes has {given} slopes for the {heads} heads of q");
     require!(slopes.iter().all(|slope| slope.is_finite()), "alibi_slopes must be finite");
-    for &offset in attention.sequence.query_offset.iter().flatten() {
+    for &offset in sequence.query_offset.iter().flatten() {
         require!(
             i128::from(offset).abs() <= FARTHEST,
             "query_offset {offset} is past ALiBi's limit of ±{FARTHEST}"
         );
     }
-    let mask = Mask::new(&attention.sequence)?;
-    let places = |variant| {
-        attention
-            .plan
-            .queries
-            .positions()
-            .map(|query| mask.place(variant, query).0 as i32)
-            .collect()
-    };
+    let mask = Mask::new(sequence)?;
+    let places =
+        |variant| queries.positions().map(|query| mask.place(variant, query).0 as i32).collect();
     Ok(Alibi {
-        slopes: slopes.to_vec(),
+        slopes: slopes[computed.clone()].to_vec(),
         places: (0..mask.batch().variants()).map(places).collect(),
     })
 }

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use crate::{Layout, Result, mask::Mask};
+use crate::{Layout, Result, Strategy, Workload, mask::Mask};
 
 /// The tokens of a job, which keys each query sees, and how the tokens are split.
 ///
@@ -21,6 +21,8 @@ pub struct Sequence {
     pub(crate) query_offset: Option<Vec<i64>>,
     pub(crate) key_ranges: Option<Vec<Vec<Range<usize>>>>,
     pub(crate) layout: Layout,
+    pub(crate) strategy: Strategy,
+    pub(crate) workload: Option<Workload>,
 }
 
 impl Sequence {
@@ -98,6 +100,19 @@ impl Sequence {
     /// Which tokens each rank holds. The default is [`Layout::Auto`].
     pub fn layout(mut self, layout: Layout) -> Self {
         self.layout = layout;
+        self
+    }
+
+    /// What travels between the ranks. The default is [`Strategy::Auto`].
+    pub fn strategy(mut self, strategy: Strategy) -> Self {
+        self.strategy = strategy;
+        self
+    }
+
+    /// The calls to expect, so that [`Layout::Auto`] can choose for them: the layout is fixed before
+    /// any tensor is seen. Calls of other shapes still work. The default is a single head of 64.
+    pub fn workload(mut self, workload: Workload) -> Self {
+        self.workload = Some(workload);
         self
     }
 

@@ -11,7 +11,7 @@ use crate::{
     layout::Shard,
 };
 
-/// Indexes a plan's lengths.
+/// Indexes a split's deals.
 #[derive(Clone, Copy)]
 enum Side {
     Queries,
@@ -20,14 +20,28 @@ enum Side {
 
 impl Attention {
     /// The global position of each of this rank's queries, in rising order: for rotary embeddings,
-    /// or to load only this rank's tokens.
+    /// or to load only this rank's tokens. In a cache's step they count on from the earlier tokens of
+    /// the longest batch entry.
     pub fn positions(&self) -> Vec<usize> {
-        self.plan.queries.positions().collect()
+        self.positions_from(Side::Queries, self.step.as_ref().map_or(0, |step| step.origin))
     }
 
     /// The same for its keys. They differ only if there are not as many keys as queries.
     pub fn key_positions(&self) -> Vec<usize> {
-        self.plan.keys.positions().collect()
+        self.positions_from(Side::Keys, self.step.as_ref().map_or(0, |step| step.origin))
+    }
+
+    /// [`positions`](Self::positions) within one batch entry. They differ only in a step of a cache
+    /// whose entries have different lengths.
+    pub fn positions_in(&self, entry: usize) -> Result<Vec<usize>> {
+        let Some(step) = &self.step else { return Ok(self.positions()) };
+        let batch = step.added.len();
+        require!(entry < batch, "there is no entry {entry} in a cache with a batch of {batch}");
+        Ok(self.positions_from(Side::Queries, step.added[entry].start))
+    }
+
+    fn positions_from(&self, side: Side, origin: usize) -> Vec<usize> {
+        self.split.shards[side as usize].positions().map(|position| origin + position).collect()
     }
 
     /// This rank's queries, from a tensor that has the whole sequence on `axis`. It sends nothing.
@@ -68,7 +82,7 @@ impl Attention {
     }
 
     fn shard_of(&self, side: Side, rank: usize) -> Shard {
-        self.plan.layout.shard(self.plan.lengths[side as usize], self.ring.group.world_size(), rank)
+        self.split.deals[side as usize].shard(rank)
     }
 
     fn take<const D: usize, K: Basic>(
@@ -77,7 +91,7 @@ impl Attention {
         whole: Tensor<D, K>,
         axis: usize,
     ) -> Result<Tensor<D, K>> {
-        let (dims, tokens) = (whole.dims(), self.plan.lengths[side as usize]);
+        let (dims, tokens) = (whole.dims(), self.split.lengths()[side as usize]);
         check_axis(&dims, axis, tokens, "of the whole sequence")?;
         let shard = self.shard_of(side, self.ring.group.rank());
         if shard.len() == tokens {
@@ -86,7 +100,7 @@ impl Attention {
         if shard.len() == 0 {
             return Ok(whole.slice_dim(axis, 0..0));
         }
-        let runs = shard.runs().iter().filter(|run| run.len > 0).map(|run| {
+        let runs = shard.runs().map(|run| {
             let end = run.start + (run.len - 1) * run.step + 1;
             let slice = Slice::new(run.start as isize, Some(end as isize), run.step as isize);
             whole.clone().slice_dim(axis, slice)
@@ -104,14 +118,14 @@ impl Attention {
         let check = || {
             let mut dims = part.dims();
             check_axis(&dims, axis, self.shard_of(side, group.rank()).len(), "of this rank")?;
-            dims[axis] = self.plan.lengths[side as usize];
+            dims[axis] = self.split.lengths()[side as usize];
             let data =
                 part.try_into_data().map_err(|error| Error::InvalidInput(error.to_string()))?;
             require!(
                 !matches!(data.dtype(), DType::QFloat(_)),
                 "quantised tensors cannot be gathered"
             );
-            Ok(Gather { data, dims: dims.to_vec(), axis, plan: &self.plan.summary })
+            Ok(Gather { data, dims: dims.to_vec(), axis, plan: &self.split.summary })
         };
         let whole = self.ring.together(check(), |Gather { data, dims, axis, .. }, _| {
             let (dtype, tokens) = (data.dtype(), dims[axis]);

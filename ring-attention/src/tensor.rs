@@ -21,6 +21,14 @@ pub(crate) fn precision(name: &str, dtype: DType) -> Result<Precision> {
     }
 }
 
+pub(crate) fn dtype(precision: Precision) -> DType {
+    match precision {
+        Precision::F32 => DType::F32,
+        Precision::F16 => DType::F16,
+        Precision::BF16 => DType::BF16,
+    }
+}
+
 fn elsewhere(name: &str) -> Error {
     Error::Unsupported(format!("{name} is not on the Flex (CPU) device, the only one supported"))
 }

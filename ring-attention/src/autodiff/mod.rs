@@ -67,6 +67,7 @@ pub(crate) fn record(
     inputs: [Option<FloatTensor<Dispatch>>; PARENTS],
     results: [FlexTensor; 2],
 ) -> Output {
+    let strategy = call.plan.method.strategy;
     let saved = Arc::new(Saved {
         ring: Arc::downgrade(ring),
         call,
@@ -95,7 +96,7 @@ pub(crate) fn record(
     }
     let parents = || [Some(hub.clone().into_dispatch()), None, None, None, None];
     let ([out, lse], [of_out, of_lse]) = (results, rules);
-    Output { out: graft(out, parents(), of_out), lse: graft(lse, parents(), of_lse) }
+    Output { out: graft(out, parents(), of_out), lse: graft(lse, parents(), of_lse), strategy }
 }
 
 /// Burn's backward pass cannot return an error.
@@ -131,15 +132,13 @@ impl Saved {
         };
         let intent = format!("the backward pass of call {}, {}", self.number, self.call);
         let gradients = ring
-            .together(Ok(intent), |_, workspace| self.call.backward(&ring, workspace, &upstream))?;
+            .together(Ok(intent), |_, workspace| self.call.backward(&ring, workspace, upstream))?;
 
-        let mut dtypes = [out.dtype(), out.dtype(), out.dtype(), DType::F32, DType::F32]
-            .into_iter()
-            .zip(&self.metadata);
-        Ok(gradients.map(|bytes| {
-            let (computed, metadata) = dtypes.next()?;
-            let (shape, dtype) = metadata.as_ref()?;
-            Some(Flex::float_cast(tensor::primitive(bytes?, shape, computed), (*dtype).into()))
+        let mut metadata = self.metadata.iter();
+        Ok(gradients.map(|gradient| {
+            let ((shape, dtype), (bytes, computed)) = (metadata.next()?.as_ref()?, gradient?);
+            let computed = tensor::primitive(bytes, shape, tensor::dtype(computed));
+            Some(Flex::float_cast(computed, (*dtype).into()))
         }))
     }
 }

@@ -1,22 +1,26 @@
-//! The one loop: post the transfers of the next step, compute this one, wait.
+//! The one loop: post the transfers of the next turn, compute this one, wait.
 //!
 //! The units (K/V heads of each batch entry) go through the ring a piece at a time, so a rank holds
 //! its own shard, one small block in use and one in flight. All ranks go through the same pieces and
-//! steps and post one batch for each, so the loop needs no buffering and suits a transport that runs
+//! turns and post one batch for each, so the loop needs no buffering and suits a transport that runs
 //! batches in order.
 
+mod link;
 mod piece;
+mod pool;
 mod spares;
 mod tally;
 
 use std::{
-    ops::Range,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Instant,
 };
 
 use comm_core::{Batch, Communicator, Group};
-use piece::{Format, Held, Piece};
+pub(crate) use link::{Link, Spans};
+pub(crate) use piece::Format;
+use piece::{Held, Piece};
+pub(crate) use pool::{Pool, Stack, Trade};
 pub(crate) use spares::Spares;
 use tally::Tally;
 
@@ -24,7 +28,7 @@ use crate::{
     Dimensions, Result,
     interval::Interval,
     kernel::{Kernel, Precision, Rows},
-    plan::Plan,
+    plan::{Plan, Step, Tour},
 };
 
 /// The size that a piece's block, and its running state, stay under, unless one unit is larger.
@@ -52,69 +56,82 @@ impl Counters {
 pub(crate) struct Executor<'a> {
     pub(crate) group: &'a Group,
     pub(crate) plan: &'a Plan,
-    /// With this rank's own numbers of tokens.
+    /// Of the heads and queries that this rank computes.
     pub(crate) dims: Dimensions,
     pub(crate) precision: Precision,
     pub(crate) piece_bytes: usize,
     pub(crate) counters: &'a Counters,
 }
 
+/// A step, with its keys and values if it has any in this piece.
+type Visit<'a, M> = (&'a Step, Vec<Held<'a, M>>);
+
 impl Executor<'_> {
     /// Takes `kernel` through every block that this rank's queries see. `own` is the rank's keys and
-    /// values.
+    /// values, for each of the plan's tours. A kernel that needs sums takes only one tour.
     pub(crate) fn run<K: Kernel>(
         &self,
         kernel: &mut K,
-        own: &[Rows<K::Storage>; 2],
+        own: &[[Rows<K::Storage>; 2]],
         spares: &mut Spares<K::Storage>,
     ) -> Result<()> {
-        self.pieces().try_for_each(|units| self.run_piece(units, kernel, own, spares))
+        let units = self.dims.units();
+        let count = pieces(&self.dims, self.precision, self.plan.bulk, self.piece_bytes);
+        let start = |piece: usize| (piece as u64 * units as u64 / count as u64) as usize;
+        for units in (0..count).map(|piece| start(piece)..start(piece + 1)) {
+            let piece = Piece::new(self, units.clone(), kernel.needs().positions);
+            kernel.begin(units)?;
+            let mut tallies = [None, None];
+            for (tour, own) in self.plan.tours.iter().zip(own) {
+                tallies = self.run_tour((&piece, tour), kernel, own, spares)?;
+            }
+            kernel.finish(tallies.each_mut().map(|tally| tally.as_mut().map(Tally::home)))?;
+            tallies.into_iter().flatten().for_each(|tally| tally.recycle(spares));
+        }
+        Ok(())
     }
 
-    fn run_piece<K: Kernel>(
+    fn run_tour<'a, K: Kernel>(
         &self,
-        units: Range<usize>,
+        (piece, tour): (&'a Piece<'a>, &'a Tour),
         kernel: &mut K,
         own: &[Rows<K::Storage>; 2],
         spares: &mut Spares<K::Storage>,
-    ) -> Result<()> {
+    ) -> Result<[Option<Tally<'a, K::Storage>>; 2]> {
         let monitor = |pairs| {
             self.counters.pairs.fetch_add(pairs, Relaxed);
             Ok(self.group.check()?)
         };
-        let (steps, needs) = (&self.plan.steps, kernel.needs());
-        let piece = Piece::new(self, units.clone(), needs.positions);
-        let element = self.precision.element();
+        let (needs, element) = (kernel.needs(), self.precision.element());
         let formats =
             [self.dims.head_dim, self.dims.value_dim].map(|columns| Format { element, columns });
-        let home = [0, 1].map(|array| piece.at_home(&own[array], formats[array]));
+        let arrays = own.iter().zip(formats).map(|(own, format)| piece.at_home(tour, own, format));
+        let home: [Visit<K::Storage>; 1] = [(tour.home(), arrays.collect())];
         let mut tally = |array: usize| {
-            needs.sums[array]
-                .then(|| Tally::new(&piece, formats[array].columns, spares))
-                .transpose()
+            let new = || Tally::new(piece, tour, formats[array].columns, spares);
+            needs.sums[array].then(new).transpose()
         };
         let mut tallies = [tally(0)?, tally(1)?];
-        let mut received: Vec<Held<K::Storage>> = Vec::new();
-        kernel.begin(units)?;
+        let mut received: Vec<Visit<K::Storage>> = Vec::new();
 
         // Gradients leave one turn after their step. So that the last of them also travel during
         // compute, half of the rank's own keys wait for a turn at the end.
-        let extra = steps.len() > 1 && needs.sums.contains(&true);
-        let split = if extra { self.dims.keys / 2 } else { self.dims.keys };
-        for turn in 0..steps.len() + usize::from(extra) {
-            let (step, held, keys) = match steps.get(turn) {
-                Some(step) if turn > 0 => (step, &received[..], None),
-                Some(step) => (step, &home[..], Some(Interval::new(0, split))),
-                None => (&steps[0], &home[..], Some(Interval::new(split, self.dims.keys))),
+        let (turns, keys) = (tour.turns(), tour.home().shard.len());
+        let extra = turns > 1 && needs.sums.contains(&true);
+        let split = if extra { keys / 2 } else { keys };
+        for turn in 0..turns + usize::from(extra) {
+            let (visits, only) = match turn {
+                0 => (&home[..], Some(Interval::new(0, split))),
+                _ if turn < turns => (&received[..], None),
+                _ => (&home[..], Some(Interval::new(split, keys))),
             };
-            let next = steps.get(turn + 1);
 
             let mut batch = Batch::new().about("rows of keys, values or their gradients");
-            if let Some(next) = next {
+            for next in tour.borrowed(turn + 1) {
                 for format in formats {
                     batch = piece.receive(batch, format, &next.block, turn, spares)?;
                 }
-                for (arrays, parcel) in [(held, &next.relay), (&home[..], &next.supply)] {
+                for ((_, arrays), parcel) in [(&visits[0], &next.relay), (&home[0], &next.supply)] {
                     for (array, parcel) in arrays.iter().zip(parcel.iter().cycle()) {
                         batch = piece.send(batch, array, parcel, turn)?;
                     }
@@ -125,36 +142,37 @@ impl Executor<'_> {
             }
             let request = self.group.post(batch);
 
-            if let [k, v] = held {
-                let sums = tallies.each_mut().map(|tally| tally.as_mut().map(Tally::sums));
+            for (index, (step, arrays)) in visits.iter().enumerate() {
+                let [k, v] = &arrays[..] else { continue };
+                let sums = tallies.each_mut().map(|tally| Some(tally.as_mut()?.sums(index)));
                 piece
-                    .with_block([k, v], step, keys, |block| kernel.update(block, sums, &monitor))?;
+                    .with_block([k, v], step, only, |block| kernel.update(block, sums, &monitor))?;
             }
 
             let mut arrived = self.counters.waiting(|| request.wait())?.into_iter();
-            received.drain(..).for_each(|used| spares.keep(used));
-            for (format, next) in formats.into_iter().zip(next.iter().cycle()) {
-                received.extend(piece.arrived(&mut arrived, format, &next.block)?);
+            received.drain(..).flat_map(|(_, arrays)| arrays).for_each(|used| spares.keep(used));
+            for next in tour.borrowed(turn + 1) {
+                let arrays = formats.map(|format| piece.arrived(&mut arrived, format, &next.block));
+                let arrays = arrays.into_iter().filter_map(Result::transpose);
+                received.push((next, arrays.collect::<Result<_>>()?));
             }
             for tally in tallies.iter_mut().flatten() {
                 tally.end_turn(&mut arrived, turn, spares)?;
             }
         }
-        kernel.finish(tallies.each_mut().map(|tally| tally.as_mut().map(Tally::sums)))?;
-        tallies.into_iter().flatten().for_each(|tally| tally.recycle(spares));
-        Ok(())
+        Ok(tallies)
     }
+}
 
-    /// Even ranges of units. They follow from global sizes alone, so all ranks get the same.
-    fn pieces(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let Dimensions { head_dim, value_dim, .. } = self.dims;
-        let [queries, keys] = self.plan.lengths.map(|all| all.div_ceil(self.plan.steps.len()));
-        let block = keys.saturating_mul((head_dim + value_dim) * self.precision.element().size());
-        let state =
-            queries.saturating_mul(self.dims.group()).saturating_mul(4 * head_dim.max(value_dim));
-        let units = self.dims.units();
-        let count = units.div_ceil((self.piece_bytes / block.max(state).max(1)).max(1));
-        let start = move |piece: usize| (piece as u64 * units as u64 / count as u64) as usize;
-        (0..count).map(move |piece| start(piece)..start(piece + 1))
-    }
+/// Into how many pieces the units fall. `bulk` is a [plan's](Plan::bulk), so all ranks get the same.
+pub(crate) fn pieces(
+    dims: &Dimensions,
+    precision: Precision,
+    [queries, keys]: [usize; 2],
+    piece_bytes: usize,
+) -> usize {
+    let Dimensions { head_dim, value_dim, .. } = *dims;
+    let block = keys.saturating_mul((head_dim + value_dim) * precision.element().size());
+    let state = queries.saturating_mul(dims.group()).saturating_mul(4 * head_dim.max(value_dim));
+    dims.units().div_ceil((piece_bytes / block.max(state).max(1)).max(1))
 }

@@ -2,25 +2,25 @@
 
 use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
-use comm_core::{Batch, CommError, Descriptor, ElementType, Landing, Message};
+use comm_core::{Batch, Descriptor, ElementType, Landing, Message};
 
-use super::{Executor, Spares};
+use super::{Executor, Spares, link::landed};
 use crate::{
     Result,
     interval::{Interval, Packed},
     kernel::{Block, Rows, Storage, Unit},
-    plan::{Parcel, Selection, Step},
+    plan::{Parcel, Selection, Step, Tour},
 };
 
 /// What one row of an array is.
-#[derive(Clone, Copy)]
-pub(super) struct Format {
-    pub(super) element: ElementType,
-    pub(super) columns: usize,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Format {
+    pub(crate) element: ElementType,
+    pub(crate) columns: usize,
 }
 
 impl Format {
-    pub(super) fn bytes(self, rows: usize) -> usize {
+    pub(crate) fn bytes(self, rows: usize) -> usize {
         rows * self.columns * self.element.size()
     }
 }
@@ -33,7 +33,7 @@ pub(super) struct Held<'a, M> {
 }
 
 pub(super) struct Piece<'a> {
-    pub(super) executor: &'a Executor<'a>,
+    executor: &'a Executor<'a>,
     units: Range<usize>,
     with_positions: bool,
 }
@@ -92,10 +92,10 @@ impl<'a> Piece<'a> {
     }
 
     /// This piece of the rank's own keys or values.
-    pub(super) fn at_home<M>(&self, own: &Rows<M>, format: Format) -> Held<'a, M> {
-        let offset = own.offset + format.bytes(self.units.start * self.executor.dims.keys);
-        let rows = &self.executor.plan.steps[0].block.rows;
-        Held { array: Rows { memory: own.memory.clone(), offset }, format, rows }
+    pub(super) fn at_home<M>(&self, tour: &'a Tour, own: &Rows<M>, format: Format) -> Held<'a, M> {
+        let Step { shard, block, .. } = tour.home();
+        let offset = own.offset + format.bytes(self.units.start * shard.len());
+        Held { array: Rows { memory: own.memory.clone(), offset }, format, rows: &block.rows }
     }
 
     pub(super) fn receive<M: Storage>(
@@ -122,11 +122,7 @@ impl<'a> Piece<'a> {
         if self.count(&parcel.rows) == 0 {
             return Ok(None);
         }
-        let memory = messages.next().and_then(Message::into_memory).ok_or_else(|| {
-            CommError::Serialization(
-                "the transport did not fill the memory that it was given".into(),
-            )
-        })?;
+        let memory = landed(messages)?;
         Ok(Some(Held { array: Rows { memory, offset: 0 }, format, rows: &parcel.rows }))
     }
 

@@ -30,6 +30,11 @@ impl<M: Storage> Spares<M> {
     }
 
     pub(super) fn keep(&mut self, used: Held<M>) {
-        self.0.extend(Arc::into_inner(used.array.memory));
+        self.reclaim(used.array.memory);
+    }
+
+    /// Keeps the memory, unless a transport has yet to let go of it.
+    pub(super) fn reclaim(&mut self, memory: Arc<M>) {
+        self.0.extend(Arc::into_inner(memory));
     }
 }

@@ -4,9 +4,7 @@
 //! meanwhile, and is added after. During the next turn the array leaves: rows that the next rank now
 //! holds go on to it, and the rest to their owner.
 
-use std::sync::Arc;
-
-use comm_core::{Batch, Communicator, ElementType, Message};
+use comm_core::{Batch, ElementType, Message};
 
 use super::{
     Spares,
@@ -14,50 +12,52 @@ use super::{
 };
 use crate::{
     Result,
-    kernel::{Rows, Storage},
-    plan::{Parcel, Selection, Step},
+    kernel::Storage,
+    plan::{Parcel, Selection, Step, Tour},
 };
 
 pub(super) struct Tally<'a, M> {
     piece: &'a Piece<'a>,
-    steps: &'a [Step],
+    tour: &'a Tour,
     format: Format,
     /// For the rank's own rows.
     home: M,
-    /// For the block in use, if that is another rank's.
-    current: Option<M>,
-    /// For the block before it.
-    leaving: Option<Held<'a, M>>,
+    /// For each borrowed block of this turn, unless it is empty.
+    current: Vec<Option<M>>,
+    /// For those of the turn before.
+    leaving: Vec<(&'a Step, Held<'a, M>)>,
 }
 
 impl<'a, M: Storage> Tally<'a, M> {
     pub(super) fn new(
         piece: &'a Piece<'a>,
+        tour: &'a Tour,
         columns: usize,
         spares: &mut Spares<M>,
     ) -> Result<Self> {
-        let (steps, format) =
-            (&piece.executor.plan.steps, Format { element: ElementType::F32, columns });
-        let home = zeros(piece, format, &steps[0].block.rows, spares)?;
-        Ok(Self { piece, steps, format, home, current: None, leaving: None })
+        let format = Format { element: ElementType::F32, columns };
+        let home = zeros(piece, format, &tour.home().block.rows, spares)?;
+        Ok(Self { piece, tour, format, home, current: Vec::new(), leaving: Vec::new() })
     }
 
-    /// Where the kernel adds during this turn. Outside a turn, the sums for the rank's own rows.
-    pub(super) fn sums(&mut self) -> &mut M {
-        self.current.as_mut().unwrap_or(&mut self.home)
+    pub(super) fn home(&mut self) -> &mut M {
+        &mut self.home
     }
 
-    /// What arrives during a turn: earlier ranks' sums for its block, and sums that come home.
-    fn arrivals(&self, turn: usize) -> [Option<&'a Parcel>; 2] {
-        let group = self.piece.executor.group;
-        let previous = (group.rank() + group.world_size() - 1) % group.world_size();
-        // The first rank to borrow a block has it from its owner, who keeps its own sums.
-        let block = self.steps.get(turn).filter(|_| turn > 1).map(|step| &step.block);
-        let before = turn.checked_sub(1).map(|before| &self.steps[before]);
-        [
-            block.filter(|block| block.peer == previous),
-            before.and_then(|step| step.homecoming.as_ref()),
-        ]
+    /// Where the kernel adds for one of this turn's blocks.
+    pub(super) fn sums(&mut self, block: usize) -> &mut M {
+        self.current.get_mut(block).and_then(Option::as_mut).unwrap_or(&mut self.home)
+    }
+
+    /// What arrives during a turn: earlier ranks' sums for one of its blocks, and sums that come home.
+    fn arrivals(
+        &self,
+        turn: usize,
+    ) -> impl Iterator<Item = (Option<usize>, &'a Parcel)> + use<'a, M> {
+        let now = self.tour.borrowed(turn).iter().enumerate().filter(|(_, step)| step.second_hand);
+        let before = self.tour.borrowed(turn.saturating_sub(1)).iter();
+        let homecoming = before.filter_map(|step| Some((None, step.homecoming.as_ref()?)));
+        now.map(|(block, step)| (Some(block), &step.block)).chain(homecoming)
     }
 
     pub(super) fn begin_turn(
@@ -66,18 +66,20 @@ impl<'a, M: Storage> Tally<'a, M> {
         turn: usize,
         spares: &mut Spares<M>,
     ) -> Result<Batch> {
-        let step = self.steps.get(turn).filter(|_| turn > 0);
-        for parcel in self.arrivals(turn).into_iter().flatten() {
+        let steps = self.tour.borrowed(turn);
+        for (_, parcel) in self.arrivals(turn) {
             batch = self.piece.receive(batch, self.format, parcel, turn, spares)?;
         }
-        if let Some(leaving) = &self.leaving {
-            let onward = step.and_then(|step| step.relay.as_ref());
-            for parcel in onward.into_iter().chain(&self.steps[turn - 1].homeward) {
+        for (before, leaving) in &self.leaving {
+            let onward = steps.first().and_then(|step| step.relay.as_ref());
+            for parcel in onward.into_iter().chain(&before.homeward) {
                 batch = self.piece.send(batch, leaving, parcel, turn)?;
             }
         }
-        let rows = step.map(|step| &step.block.rows).filter(|rows| self.piece.count(rows) > 0);
-        self.current = rows.map(|rows| zeros(self.piece, self.format, rows, spares)).transpose()?;
+        for rows in steps.iter().map(|step| &step.block.rows) {
+            let sums = || zeros(self.piece, self.format, rows, spares);
+            self.current.push((self.piece.count(rows) > 0).then(sums).transpose()?);
+        }
         Ok(batch)
     }
 
@@ -87,27 +89,22 @@ impl<'a, M: Storage> Tally<'a, M> {
         turn: usize,
         spares: &mut Spares<M>,
     ) -> Result<()> {
-        let (piece, format, steps) = (self.piece, self.format, self.steps);
-        let arrivals = self.arrivals(turn);
-        let targets = [(self.current.as_mut(), turn), (Some(&mut self.home), 0)];
-        for (parcel, (target, step)) in arrivals.into_iter().zip(targets) {
-            if let Some(parcel) = parcel
-                && let Some(arrived) = piece.arrived::<M>(messages, format, parcel)?
-                && let Some(target) = target
-            {
-                target.add(
-                    piece.spans(format, &steps[step].block.rows, &parcel.rows),
-                    &arrived.array.memory,
-                );
-                spares.keep(arrived);
-            }
+        let (piece, format, tour) = (self.piece, self.format, self.tour);
+        let steps = tour.borrowed(turn);
+        for (block, parcel) in self.arrivals(turn) {
+            let Some(arrived) = piece.arrived::<M>(messages, format, parcel)? else { continue };
+            let (target, step) = match block {
+                Some(block) => (self.sums(block), &steps[block]),
+                None => (&mut self.home, tour.home()),
+            };
+            target.add(piece.spans(format, &step.block.rows, &parcel.rows), &arrived.array.memory);
+            spares.keep(arrived);
         }
-        self.leaving.take().into_iter().for_each(|gone| spares.keep(gone));
-        self.leaving = self.current.take().map(|sums| Held {
-            array: Rows { memory: Arc::new(sums), offset: 0 },
-            format,
-            rows: &steps[turn].block.rows,
-        });
+        self.leaving.drain(..).for_each(|(_, gone)| spares.keep(gone));
+        for (step, sums) in steps.iter().zip(self.current.drain(..)) {
+            let held = |sums: M| Held { array: sums.into(), format, rows: &step.block.rows };
+            self.leaving.extend(sums.map(|sums| (step, held(sums))));
+        }
         Ok(())
     }
 

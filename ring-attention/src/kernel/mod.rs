@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// The dtype of q, k, v and the output. All arithmetic is in f32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Precision {
     F32,
     F16,
@@ -36,6 +36,12 @@ impl Precision {
 pub(crate) struct Rows<M> {
     pub(crate) memory: Arc<M>,
     pub(crate) offset: usize,
+}
+
+impl<M> From<M> for Rows<M> {
+    fn from(memory: M) -> Self {
+        Self { memory: Arc::new(memory), offset: 0 }
+    }
 }
 
 impl<M> Clone for Rows<M> {
@@ -76,6 +82,11 @@ pub(crate) type Sums<'a, M> = [Option<&'a mut M>; 2];
 /// Told of each batch of query-key pairs that is done. An error stops the kernel.
 pub(crate) type Monitor<'a> = &'a (dyn Fn(u64) -> Result<()> + Sync);
 
+/// A partial result is a query's f32 running state over some of the keys: so many statistics, which
+/// are the largest score and the sum of e^(score - that), then the values summed with those weights.
+/// With no keys, the largest score is `f32::MIN`.
+pub(crate) const PARTIAL: usize = 2;
+
 /// Memory that blocks live in, and all that the executor does to it.
 pub(crate) trait Storage: Memory + Sized {
     fn allocate(bytes: usize) -> Result<Self>;
@@ -84,6 +95,12 @@ pub(crate) trait Storage: Memory + Sized {
 
     /// Adds the f32 values at the start of `source`, in order, to those in the `spans` of bytes.
     fn add(&mut self, spans: impl Iterator<Item = Range<usize>>, source: &Self);
+
+    /// The same for [partial results](PARTIAL) of so many `columns`, which merge.
+    fn merge(&mut self, spans: &[Range<usize>], source: &Self, columns: usize);
+
+    /// Copies the bytes of `source` that lie in `from`, in order, to as many that lie in `to`.
+    fn copy(&mut self, to: &[Range<usize>], source: &Self, from: &[Range<usize>]);
 }
 
 /// One pass over this rank's queries, a piece at a time. A piece is a range of units.

@@ -1,4 +1,6 @@
 //! What a call does to its scores, checked and in the form that kernels read.
+//!
+//! Heads and queries are those that the rank computes, which need not be those that it holds.
 
 use burn::tensor::Bytes;
 
@@ -37,12 +39,17 @@ pub(crate) struct Alibi {
 pub(crate) struct Dense {
     pub(crate) rows: Rows<Bytes>,
     pub(crate) shape: [usize; 4],
+    /// Which row each query reads, where the array is put together from those of several ranks.
+    pub(crate) lines: Option<Vec<u32>>,
 }
 
 impl Dense {
     /// The index of a query's first element, and the step from one key to the next.
     #[inline(always)]
-    pub(crate) fn row(&self, index: [usize; 3]) -> (usize, usize) {
+    pub(crate) fn row(&self, mut index: [usize; 3]) -> (usize, usize) {
+        if let Some(lines) = &self.lines {
+            index[2] = lines[index[2]] as usize;
+        }
         let along =
             |row, axis: usize| row * self.shape[axis] + index[axis].min(self.shape[axis] - 1);
         ((0..3).fold(0, along) * self.shape[3], usize::from(self.shape[3] != 1))
@@ -63,7 +70,9 @@ pub(crate) struct Dropout {
     pub(crate) threshold: u32,
     /// What the weights that stay are multiplied by.
     pub(crate) boost: f32,
-    /// The global position of each of this rank's queries.
+    /// The global number of the first head that this rank computes.
+    pub(crate) first_head: usize,
+    /// The global position of each query that it computes.
     pub(crate) queries: Vec<u32>,
 }
 
@@ -71,6 +80,7 @@ impl Dropout {
     pub(crate) const FACTORS: [u32; 2] = [0x21f0_aaad, 0x735a_2d97];
 
     pub(crate) fn query(&self, [entry, head, row]: [usize; 3]) -> [u32; 2] {
+        let head = self.first_head + head;
         let hash =
             [entry as u64, head as u64, self.queries[row].into()].into_iter().fold(self.seed, mix);
         [hash as u32, (hash >> 32) as u32]

@@ -4,7 +4,9 @@ use burn::tensor::{Bool, DType, Device, Int, Tensor};
 use comm_core::{CommError, Communicator, conformance::on_each_rank};
 
 use super::{array::Array, case::Machine};
-use crate::{Attention, Error, Layout, Result, RingAttention, Scores, Sequence, tensor};
+use crate::{
+    Attention, Error, Layout, Result, RingAttention, Scores, Sequence, Strategy, Workload, tensor,
+};
 
 fn alone(sequence: Sequence) -> Result<Attention> {
     Machine::with_ranks(1).rings()[0].prepare(sequence)
@@ -68,7 +70,7 @@ fn any_kind_of_tensor_shards_by_position_and_gathers_back() {
 }
 
 #[track_caller]
-fn refused<T: std::fmt::Debug>(result: Result<T>, text: &str) {
+pub(super) fn refused<T: std::fmt::Debug>(result: Result<T>, text: &str) {
     match result {
         Err(Error::InvalidInput(message)) => assert!(message.contains(text), "{message}"),
         other => panic!("{other:?} is not a refusal with {text:?}"),
@@ -92,6 +94,8 @@ fn bad_options_are_refused_by_name() {
         (eight().documents([0, 8]).query_offset([0]), "query_offset cannot be given with"),
         (eight().key_lengths([8, 9]), "key_lengths[1] is 9, past the 8 keys"),
         (eight().key_lengths([8, 8]).query_offset([0]), "query_offset is for a batch of 1"),
+        (eight().workload(Workload::new(8, 4).kv_heads(3)), "3 heads, which does not divide"),
+        (eight().workload(Workload::new(8, 4).dtype(DType::F64)), "the workload is f64"),
         (ranges(7, 0..8), "key_ranges has 7 ranges for 8 queries"),
         (ranges(8, 0..9), "key_ranges[0][0] is 0..9"),
         (ranges(8, high..low), "key_ranges[0][0] is 5..2"),
@@ -140,6 +144,18 @@ fn bad_tensors_are_refused_by_name_and_end_nothing() {
     assert_eq!(attention.forward(x(), x(), x()).unwrap().dims(), good);
 }
 
+#[test]
+fn pass_q_refuses_gradients_on_every_rank_and_ends_nothing() {
+    on_each_rank(Machine::with_ranks(3).rings(), |ring| {
+        let attention = ring.prepare(Sequence::new(6).strategy(Strategy::PassQ)).unwrap();
+        let x = random([1, 2, 2, 4]);
+        let tracked = x.clone().autodiff().require_grad();
+        let text = "the pass-q strategy is for inference and has no gradients";
+        refused(attention.forward(tracked.clone(), tracked.clone(), tracked), text);
+        assert_eq!(attention.forward(x.clone(), x.clone(), x).unwrap().dims(), [1, 2, 2, 4]);
+    });
+}
+
 /// Each rank's error, where rank 2 of 4 departs from the plain call.
 fn errors_if_one_rank(odd: fn(Sequence, &mut [usize; 4], &mut Scores) -> Sequence) -> Vec<Error> {
     on_each_rank(Machine::with_ranks(4).rings(), move |ring| {
@@ -168,6 +184,7 @@ fn ranks_that_disagree_all_see_both_sides() {
         errors_if_one_rank(|s, _, _| s.documents([0, 8])),
         ["cu_seqlens #", "right 0, contiguous"],
     );
+    all_show(errors_if_one_rank(|s, _, _| s.strategy(Strategy::Ulysses)), ["ulysses)", "ring)"]);
     let more_heads = errors_if_one_rank(|sequence, shape, _| {
         shape[1] = 3;
         sequence
@@ -182,7 +199,7 @@ fn ranks_that_disagree_all_see_both_sides() {
         *scores = Scores::new().dropout(0.5).seed(3);
         sequence
     });
-    all_show(dropping, ["dropout 0.5 with seed 3", "scale 0.5, gradients"]);
+    all_show(dropping, ["dropout 0.5 with seed 3", "scale 0.5 ("]);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use super::{
     case::{Case, Machine},
     reference,
 };
-use crate::{Attention, Error, Layout, RingAttention, Sequence, kernel::cpu::Isa};
+use crate::{Attention, Error, Layout, RingAttention, Sequence, Strategy, kernel::cpu::Isa};
 
 #[test]
 fn many_cells_give_the_right_gradients_and_the_same_bits_on_any_threads() {
@@ -32,7 +32,8 @@ fn the_bf16_error_does_not_grow_with_the_ranks() {
     let unrounded =
         reference::solve(&Case { training: None, ..case.clone() }, &case.q)[0].out.clone();
     let [exact, _] = reference::solve(&case, &unrounded);
-    let errors = |ranks| {
+    let errors = |ranks, strategy| {
+        let case = Case { sequence: case.sequence.clone().strategy(strategy), ..case.clone() };
         let got = case.run(Machine::with_ranks(ranks).rings());
         let gradients = got.gradients.iter().flatten().zip(exact.gradients.iter().flatten());
         let error = |(got, exact): (&Array, &Array)| {
@@ -40,12 +41,15 @@ fn the_bf16_error_does_not_grow_with_the_ranks() {
         };
         gradients.chain([(&got.out, &exact.out)]).map(error).collect::<Vec<_>>()
     };
-    let (alone, split) = (errors(1), errors(32));
+    let alone = errors(1, Strategy::Ring);
     assert_eq!(alone.len(), 4);
-    assert!(
-        alone.iter().zip(&split).all(|(alone, split)| *split <= 1.1 * alone),
-        "{alone:?} {split:?}"
-    );
+    for &strategy in &Strategy::FIXED[..4] {
+        let split = errors(32, strategy);
+        assert!(
+            alone.iter().zip(&split).all(|(alone, split)| *split <= 1.1 * alone),
+            "{strategy}: {alone:?} {split:?}"
+        );
+    }
 }
 
 #[test]

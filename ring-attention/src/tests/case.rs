@@ -2,12 +2,15 @@
 
 use burn::tensor::{Bytes, DType, Tensor};
 use comm_core::{
-    Collectives, Communicator, Group, Limits, Reduction,
+    Collectives, Group, Limits, Reduction,
     conformance::{on_each_rank, unbuffered_groups},
 };
 
 use super::{array::Array, reference};
-use crate::{Attention, RingAttention, Scores, Sequence, executor::PIECE_BYTES, kernel::cpu::Isa};
+use crate::{
+    Attention, RingAttention, Scores, Sequence, Stats, Strategy, executor::PIECE_BYTES,
+    kernel::cpu::Isa,
+};
 
 /// Of dropout.
 pub(super) const SEED: u64 = 77;
@@ -182,19 +185,21 @@ impl Case {
 
     /// Through the public calls.
     pub(super) fn run(&self, rings: Vec<RingAttention>) -> Results {
+        self.run_on_each(rings).swap_remove(0).0
+    }
+
+    /// For each rank, the results, the strategy that ran, and what the rank did.
+    pub(super) fn run_on_each(&self, rings: Vec<RingAttention>) -> Vec<(Results, Strategy, Stats)> {
         let case = self.clone();
-        let mut results = on_each_rank(rings, move |ring| {
+        on_each_rank(rings, move |ring| {
             let shard = case.shard(&ring);
             let (attention, [q, k, v], [batch, heads, ..]) =
                 (&shard.attention, shard.qkv(), case.q.shape);
             let output = attention.forward_with(q, k, v, &shard.scores).unwrap();
             assert_eq!((output.out.dtype(), output.lse.dtype()), (case.dtype, DType::F32));
-            assert_eq!(
-                ring.stats().pairs,
-                attention.pairs(batch) * heads as u64,
-                "rank {}",
-                ring.rank()
-            );
+            let mut pairs = [ring.stats().pairs, attention.pairs(batch) * heads as u64];
+            ring.all_reduce(&mut pairs, Reduction::Sum).unwrap();
+            assert_eq!(pairs[0], pairs[1]);
 
             let results = [output.out, output.lse.unsqueeze_dim(3)];
             let terms = results.iter().zip(shard.upstream.clone());
@@ -204,9 +209,8 @@ impl Case {
             let all = terms.reduce(|a, b| a + b).map(|loss| ring.backward(&loss).unwrap());
             let gradients =
                 shard.inputs.each_ref().map(|input| input.as_ref()?.grad(all.as_ref()?));
-            case.collect((&ring, attention), results, gradients)
-        });
-        results.swap_remove(0)
+            (case.collect((&ring, attention), results, gradients), output.strategy, ring.stats())
+        })
     }
 
     #[track_caller]

@@ -11,7 +11,7 @@ use burn::{
     tensor::{Bytes, DType, Tensor},
 };
 use comm_core::{
-    Memory,
+    Communicator, ElementType, Memory,
     conformance::{DeviceMemory, on_each_rank},
 };
 use proptest::prelude::*;
@@ -24,11 +24,14 @@ use super::{
 use crate::{
     Layout, Result, RingAttention, Sequence,
     call::Call,
-    executor::Spares,
+    executor::{Format, Pool, Spares, Stack, Trade},
     kernel::{
         Block, Kernel, Monitor, Needs, Rows, Storage, Sums,
         cpu::{Backward, Cpu, Forward, Isa, Upstream},
     },
+    mask::Mask,
+    plan::Plan,
+    strategy::Method,
     tensor,
 };
 
@@ -45,6 +48,14 @@ impl Storage for Opaque {
 
     fn add(&mut self, spans: impl Iterator<Item = Range<usize>>, source: &Self) {
         self.0.add(spans, &source.0);
+    }
+
+    fn merge(&mut self, spans: &[Range<usize>], source: &Self, columns: usize) {
+        self.0.merge(spans, &source.0, columns);
+    }
+
+    fn copy(&mut self, to: &[Range<usize>], source: &Self, from: &[Range<usize>]) {
+        self.0.copy(to, &source.0, from);
     }
 }
 
@@ -100,7 +111,7 @@ fn run_on_device(case: &Case, ring: &RingAttention, before_update: &mut dyn FnMu
         offset: rows.offset,
     };
     let (executor, own) =
-        (call.executor(&ring.ring), call.keys_and_values.each_ref().map(on_device));
+        (call.executor(&ring.ring), [call.keys_and_values[0].each_ref().map(on_device)]);
     let (mut cpu, mut spares) = (Cpu::new(Isa::best(), 1).unwrap(), Spares::default());
     let on_cpu = call.on(&cpu).unwrap();
     let tensor = |bytes, shape: [usize; 4], dtype| {
@@ -122,7 +133,8 @@ fn run_on_device(case: &Case, ring: &RingAttention, before_update: &mut dyn FnMu
             .map(|i| rows(&shard.upstream[i].clone().unwrap_or_else(|| results[i].zeros_like())));
         let upstream =
             Upstream { out: rows(&results[0]), lse: rows(&results[1]), grad_out, grad_lse };
-        let kernel = Backward::new(&mut cpu, on_cpu, &upstream, call.wanted).unwrap();
+        let kernel =
+            Backward::new(&mut cpu, on_cpu, &upstream, (call.wanted, call.precision)).unwrap();
         let mut backward = OnDevice { kernel, before_update };
         executor.run(&mut backward, &own, &mut spares).unwrap();
         for ((gradient, bytes), input) in
@@ -140,17 +152,58 @@ proptest! {
     #![proptest_config(seeded(80))]
 
     #[test]
-    fn the_executor_needs_no_buffering_and_never_reads_a_block(case in cases(), machine in machines()) {
+    fn the_executor_needs_no_buffering_and_never_reads_a_block(mut case in cases(), machine in machines(), at_once in any::<bool>()) {
+        case.sequence.strategy = if at_once { crate::Strategy::AllGather } else { crate::Strategy::Ring };
         let copy = case.clone();
         let results = on_each_rank(machine.rings(), move |ring| run_on_device(&copy, &ring, &mut || ()));
         case.assert_right(&results[0]);
     }
 }
 
+#[test]
+fn the_reshuffles_need_no_buffering_and_never_read_a_block() {
+    const TOKENS: usize = 13;
+    on_each_rank(Machine::with_ranks(5).rings(), |ring| {
+        let sequence = Sequence::new(TOKENS);
+        let mask = Mask::new(&sequence).unwrap();
+        let deals = Layout::Zigzag.deal(&mask, 5);
+        let method = Method { strategy: crate::Strategy::PassQ, team: 1 };
+        let plan = Plan::new(&mask, (&deals[0], &deals[1..]), method, ring.rank());
+        let (team, spares) = (plan.team.as_ref().unwrap(), &mut Spares::default());
+        let mut pool = Pool::<Opaque> { link: ring.ring.link(), team, spares };
+
+        // Each row is a partial result with a weight of so many, and its head and token as its values.
+        let rows = |heads: Range<usize>, tokens: &[usize], weight: f32| -> Vec<f32> {
+            let row = |head, token| [0.0, 1.0, head as f32, token as f32].map(|x| x * weight);
+            heads.flat_map(|head| tokens.iter().flat_map(move |&token| row(head, token))).collect()
+        };
+        let opaque = |values: Vec<f32>| DeviceMemory(Bytes::from_elems(values));
+        let read = |memory: &Opaque| bytemuck::cast_slice::<_, f32>(&memory.0).to_vec();
+        let (own, all) = (deals[0].shard(ring.rank()), Vec::from_iter(0..TOKENS));
+        let own: Vec<_> = own.positions().collect();
+        let held = Rows::from(opaque(rows(0..5, &own, 1.0)));
+        let format = Format { element: ElementType::F32, columns: 4 };
+        let stack = Stack { entries: 1, heads: 5, format };
+
+        let shares = (0..5).map(|member| member..member + 1).collect();
+        let trade = Trade { stack, places: &team.queries, shares };
+        let pooled = pool.spread(&trade, &held).unwrap();
+        assert_eq!(read(&pooled.memory), rows(ring.rank()..ring.rank() + 1, &all, 1.0));
+        let mut back = opaque(rows(0..5, &own, 0.0));
+        pool.collect(&trade, &pooled, (&mut back, true)).unwrap();
+        assert_eq!(read(&back), read(&held.memory));
+
+        let everyone = read(&pool.broadcast(&plan.rounds, stack, &held).unwrap().memory);
+        assert_eq!(everyone, rows(0..5, &all, 1.0));
+        let merged = pool.reduce(&plan.rounds, stack, opaque(everyone)).unwrap();
+        assert_eq!(read(&merged), rows(0..5, &own, 5.0));
+    });
+}
+
 /// Holds rank 0 in its update number `held`, until rank 1 has begun its update number `awaited`.
 /// There are two pieces, each with two updates forward and then each with three backward.
 fn rank_1_gets_ahead(held: usize, awaited: usize) {
-    let sequence = Sequence::new(8).layout(Layout::Contiguous);
+    let sequence = Sequence::new(8).layout(Layout::Contiguous).strategy(crate::Strategy::Ring);
     let case = Case::random(sequence, [1, 2, 2, 4, 4], DType::F32, 1).trained();
     let (signal, signals) = mpsc::channel();
     let mut signals = Some(signals);

@@ -6,7 +6,7 @@ use super::{
     array::Array,
     case::{Case, Machine, Training},
 };
-use crate::{Layout, Sequence, kernel::cpu::Isa};
+use crate::{Layout, Sequence, Strategy, kernel::cpu::Isa};
 
 const NONE: f64 = f64::NEG_INFINITY;
 
@@ -21,14 +21,19 @@ pub(super) fn means(sequence: Sequence) -> Case {
     }
 }
 
-/// The case under every layout, with every machine of a few sizes.
+/// The case under every layout and every strategy, with every machine of a few sizes.
 pub(super) fn everywhere(case: &Case) -> impl Iterator<Item = (Case, Machine)> {
     let machines = |ranks| {
         Isa::available().into_iter().map(move |isa| Machine { isa, ..Machine::with_ranks(ranks) })
     };
-    [1, 2, 5].into_iter().flat_map(machines).flat_map(|machine| {
-        Layout::FIXED.map(|layout| {
-            (Case { sequence: case.sequence.clone().layout(layout), ..case.clone() }, machine)
+    let rings = Layout::FIXED.map(|layout| (layout, Strategy::Ring));
+    let others = Layout::FIXED.into_iter().zip(Strategy::FIXED[1..].iter().copied());
+    let ways = rings.into_iter().chain(others);
+    let ways = ways.filter(|&(_, strategy)| strategy != Strategy::PassQ || case.training.is_none());
+    [1, 2, 4, 5].into_iter().flat_map(machines).flat_map(move |machine| {
+        ways.clone().map(move |(layout, strategy)| {
+            let sequence = case.sequence.clone().layout(layout).strategy(strategy);
+            (Case { sequence, ..case.clone() }, machine)
         })
     })
 }

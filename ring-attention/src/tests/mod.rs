@@ -3,10 +3,13 @@
 mod api;
 mod array;
 mod backward;
+mod cache;
 mod case;
+mod choices;
 mod device;
 mod dropout;
 mod edges;
+mod forecasts;
 mod plans;
 mod random;
 mod reference;

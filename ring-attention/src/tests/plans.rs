@@ -4,16 +4,22 @@ use std::collections::BTreeSet;
 
 use proptest::prelude::*;
 
-use super::{random::sequences, reference::sees, seeded};
+use super::{case::Machine, random::sequences, reference::sees, seeded};
 use crate::{
     Layout, Sequence,
+    Strategy::{AllGather, PassQ, Ring},
     mask::Mask,
     plan::{Parcel, Plan, Selection},
+    strategy::Method,
 };
 
+/// Under the ring, unless the sequence asks for an all-gather.
 fn plans(sequence: &Sequence, ranks: usize) -> Vec<Plan> {
     let mask = Mask::new(sequence).unwrap();
-    (0..ranks).map(|rank| Plan::new(&mask, sequence.layout, ranks, rank)).collect()
+    let [queries, keys] = sequence.layout.deal(&mask, ranks);
+    let strategy = if sequence.strategy == AllGather { AllGather } else { Ring };
+    let (method, keys) = (Method { strategy, team: 1 }, [keys]);
+    (0..ranks).map(|rank| Plan::new(&mask, (&queries, &keys), method, rank)).collect()
 }
 
 fn rows(selection: &Selection, variant: usize) -> BTreeSet<usize> {
@@ -23,7 +29,7 @@ fn rows(selection: &Selection, variant: usize) -> BTreeSet<usize> {
 /// Each parcel that is sent, with its step and its sender.
 fn sends(plans: &[Plan]) -> impl Iterator<Item = (usize, usize, &Parcel)> {
     plans.iter().enumerate().flat_map(|(rank, plan)| {
-        plan.steps.iter().enumerate().flat_map(move |(number, step)| {
+        plan.tours[0].steps.iter().enumerate().flat_map(move |(number, step)| {
             step.relay.iter().chain(&step.supply).map(move |parcel| (number, rank, parcel))
         })
     })
@@ -37,11 +43,11 @@ proptest! {
         let plans = plans(&sequence, ranks);
         let mut expected = Vec::new();
         for (rank, plan) in plans.iter().enumerate() {
-            for (number, step) in plan.steps.iter().enumerate().skip(1) {
+            for (number, step) in plan.tours[0].steps.iter().enumerate().skip(1) {
                 let owner = &plans[(rank + ranks - number) % ranks];
                 for entry in 0..batch {
                     let seen = |key| plan.queries.positions().any(|query| sees(&sequence, entry, query, key));
-                    let needed = owner.keys.positions().enumerate().filter(|&(_, key)| seen(key));
+                    let needed = owner.tours[0].home().shard.positions().enumerate().filter(|&(_, key)| seen(key));
                     let needed: BTreeSet<_> = needed.map(|(row, _)| row).collect();
                     prop_assert_eq!(rows(&step.block.rows, plan.batch.variant(entry)), needed);
                 }
@@ -56,7 +62,7 @@ proptest! {
 
         let mut parcels = [Vec::new(), Vec::new()];
         for (rank, plan) in plans.iter().enumerate() {
-            for (number, step) in plan.steps.iter().enumerate() {
+            for (number, step) in plan.tours[0].steps.iter().enumerate() {
                 parcels[0].extend(step.homeward.iter().map(|p| (number, rank, p.peer, &p.rows)));
                 parcels[1].extend(step.homecoming.iter().map(|p| (number, p.peer, rank, &p.rows)));
             }
@@ -73,7 +79,9 @@ fn a_dense_mask_gives_the_neighbour_ring() {
         assert_eq!(sends(&plans).count(), 5 * 4);
         assert!(sends(&plans).all(|(_, from, parcel)| parcel.peer == (from + 1) % 5));
         assert!(
-            plans.iter().all(|plan| plan.steps[..4].iter().all(|step| step.homeward.is_none()))
+            plans
+                .iter()
+                .all(|plan| plan.tours[0].steps[..4].iter().all(|step| step.homeward.is_none()))
         );
     }
 }
@@ -87,19 +95,16 @@ fn a_window_sends_only_its_overhang() {
 }
 
 #[test]
-fn auto_picks_the_layout_that_suits_the_mask() {
-    let tokens = || Sequence::new(1 << 16);
-    let short: Vec<_> = (0..=1 << 16).step_by(512).collect();
-    let one_long: Vec<_> = [0].into_iter().chain((24_576..=1 << 16).step_by(64)).collect();
-    for (sequence, layout) in [
-        (tokens(), Layout::Contiguous),
-        (tokens().causal(), Layout::Zigzag),
-        (tokens().causal().window(512), Layout::Contiguous),
-        (tokens().causal().documents(short), Layout::Contiguous),
-        (tokens().causal().documents(one_long), Layout::Striped),
-    ] {
-        let mask = Mask::new(&sequence).unwrap();
-        assert_eq!(Plan::new(&mask, Layout::Auto, 8, 3).layout, layout, "{mask}");
+fn an_all_gather_takes_one_turn_and_pass_q_a_logarithm_of_rounds() {
+    let sequence = Sequence::new(4096).strategy(AllGather);
+    assert!(plans(&sequence, 9).iter().all(|plan| plan.tours[0].borrowed(1).len() == 8));
+
+    let mask = Mask::new(&sequence).unwrap();
+    for (ranks, rounds) in [(1, 0), (2, 1), (3, 2), (8, 3), (9, 4), (1024, 10)] {
+        let deals = Layout::Contiguous.deal(&mask, ranks);
+        let method = Method { strategy: PassQ, team: 1 };
+        let plan = Plan::new(&mask, (&deals[0], &deals[1..]), method, ranks / 2);
+        assert_eq!((plan.rounds.len(), plan.tours[0].turns()), (rounds, 1));
     }
 }
 
@@ -113,5 +118,6 @@ fn sizes_at_the_limits_do_not_overflow() {
     assert_eq!(range(Sequence::new(limit).window(usize::MAX), limit - 1), 0..limit);
     assert_eq!(range(Sequence::new(9).causal().query_offset([i64::MAX]), 8), 0..9);
     assert_eq!(range(Sequence::new(9).causal().query_offset([i64::MIN]), 0), 0..0);
-    assert_eq!(plans(&Sequence::new(1 << 17), 1)[0].pairs(3), 3 << 34);
+    let ring = &Machine::with_ranks(1).rings()[0];
+    assert_eq!(ring.prepare(Sequence::new(1 << 17)).unwrap().pairs(3), 3 << 34);
 }

@@ -1,4 +1,4 @@
-//! Random jobs: every mask, layout, dtype and instruction set, on any number of ranks.
+//! Random jobs: every mask, layout, strategy, dtype and instruction set, on any number of ranks.
 
 use burn::tensor::DType;
 use proptest::{collection::vec, option::weighted, prelude::*, sample::select};
@@ -37,9 +37,12 @@ pub(super) fn sequences() -> impl Strategy<Value = (Sequence, usize)> {
                 weighted(0.2, vec(0..=keys, batch)),
                 weighted(0.2, vec(-3..=keys as i64, batch)),
                 weighted(0.15, ranges),
-                select(&[Layout::Auto, Layout::Contiguous, Layout::Zigzag, Layout::Striped][..]),
+                (
+                    weighted(0.8, select(&Layout::FIXED[..])),
+                    weighted(0.85, select(&crate::Strategy::FIXED[..])),
+                ),
             );
-            options.prop_map(move |(band, documents, key_lengths, offsets, key_ranges, layout)| {
+            options.prop_map(move |(band, documents, key_lengths, offsets, key_ranges, choices)| {
                 let (causal, window_left, window_right) = band;
                 let query_offset = offsets.filter(|_| documents.is_none());
                 let (cu_seqlens, cu_seqlens_k) = documents.unzip();
@@ -54,7 +57,9 @@ pub(super) fn sequences() -> impl Strategy<Value = (Sequence, usize)> {
                     key_lengths,
                     query_offset,
                     key_ranges,
-                    layout,
+                    layout: choices.0.unwrap_or_default(),
+                    strategy: choices.1.unwrap_or_default(),
+                    workload: None,
                 };
                 (sequence, batch)
             })
@@ -71,7 +76,7 @@ fn broadcasts() -> impl Strategy<Value = Option<[bool; 4]>> {
 pub(super) fn cases() -> impl Strategy<Value = Case> {
     let size =
         || prop_oneof![6 => select(&[1, 3, 8, 20, 32][..]), 1 => select(&[64, 129, 256][..])];
-    let heads = (1..=2usize, select(&[1, 1, 2, 3][..]));
+    let heads = (select(&[1, 1, 2, 2, 3][..]), select(&[1, 1, 2, 3][..]));
     let dtype = select(&[DType::F32, DType::F32, DType::F16, DType::BF16][..]);
     let numbers = (
         weighted(0.2, select(&[0.0, 0.01, -0.2][..])),
@@ -112,6 +117,7 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
                     visible: visible.map(|axes| dense(axes, 3).map(|x| f64::from(x > -0.5))),
                 };
                 let shape = |columns| [batch, heads, sequence.queries, columns];
+                let training = training.filter(|_| sequence.strategy != crate::Strategy::PassQ);
                 let training = training.map(|(through, mut wanted)| {
                     wanted[0] |= !wanted[1] && !wanted[2];
                     Training {
@@ -138,7 +144,7 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
 
 pub(super) fn machines() -> impl Strategy<Value = Machine> {
     let pieces = select(&[1, 20_000, PIECE_BYTES][..]);
-    (select(&[1, 2, 3, 4, 5, 8][..]), 1..=3usize, pieces).prop_map(
+    (select(&[1, 2, 3, 4, 5, 6, 8][..]), 1..=3usize, pieces).prop_map(
         |(ranks, threads, piece_bytes)| Machine {
             threads,
             piece_bytes,
@@ -148,7 +154,7 @@ pub(super) fn machines() -> impl Strategy<Value = Machine> {
 }
 
 proptest! {
-    #![proptest_config(seeded(150))]
+    #![proptest_config(seeded(300))]
 
     #[test]
     fn every_instruction_set_matches_plain_attention(case in cases(), machine in machines()) {
@@ -204,8 +210,12 @@ proptest! {
 
     #[test]
     fn the_backend_changes_no_bit(case in cases(), ranks in 2..=5usize) {
-        use crate::{Backend, RingAttention};
-        let plain = case.run(Machine::with_ranks(ranks).rings()).bits();
+        use crate::{Backend, Rates, RingAttention};
+        // The backends place the ranks on different hosts, which must not sway `Auto` here.
+        let Rates { host_bandwidth, host_latency, .. } = Rates::CPU;
+        let rates = Rates { network_bandwidth: host_bandwidth, network_latency: host_latency, ..Rates::CPU };
+        let rings = Machine::with_ranks(ranks).rings().into_iter();
+        let plain = case.run(rings.map(|ring| ring.with_rates(rates).unwrap()).collect()).bits();
         for backend in [Backend::Threads, Backend::Tcp].into_iter().filter(|b| b.check().is_ok()) {
             let rings = RingAttention::builder().backend(backend).build_local(ranks).unwrap();
             prop_assert_eq!(&case.run(rings).bits(), &plain);

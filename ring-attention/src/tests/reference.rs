@@ -41,7 +41,13 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 
 /// Whether dropout keeps a weight, by the formula that [`Dropout`] states.
 fn kept(rate: f32, [entry, head, query]: [usize; 3], key: usize) -> bool {
-    let dropout = Dropout { seed: SEED, threshold: 0, boost: 0.0, queries: vec![query as u32] };
+    let dropout = Dropout {
+        seed: SEED,
+        threshold: 0,
+        boost: 0.0,
+        first_head: 0,
+        queries: vec![query as u32],
+    };
     let [a, b] = dropout.query([entry, head, 0]);
     let x = a.wrapping_add(Dropout::key(key as u32));
     let x = (x ^ x >> 16).wrapping_mul(Dropout::FACTORS[0]) ^ b;

@@ -131,8 +131,7 @@ impl SelfAttention {
         attention: &Attention,
         scores: Scores,
     ) -> Result<Tensor<3>> {
-        let positions = attention.positions();
-        self.check(&x, attention, positions.len()).map_err(|error| attention.ring.refuse(error))?;
+        let positions = self.check(&x, attention).map_err(|error| attention.ring.refuse(error))?;
         let [batch, tokens, _] = x.dims();
         let split = |projection: &Linear| {
             let projected = projection.forward(x.clone());
@@ -151,8 +150,10 @@ impl SelfAttention {
         Ok(self.output.forward(reshape(out, [batch, tokens, width])))
     }
 
-    fn check(&self, x: &Tensor<3>, attention: &Attention, own: usize) -> Result<()> {
-        let ([queries, keys], weight) = (attention.plan.lengths, self.query.weight.val());
+    /// Returns the positions of the tokens: one list for all entries, or in a cache one for each.
+    fn check(&self, x: &Tensor<3>, attention: &Attention) -> Result<Vec<Vec<usize>>> {
+        let own = attention.split.shards[0].len();
+        let ([queries, keys], weight) = (attention.split.lengths(), self.query.weight.val());
         require!(
             queries == keys,
             "self-attention needs as many queries as keys, not {queries} and {keys}"
@@ -169,7 +170,8 @@ impl SelfAttention {
             given.name(),
             expected.name()
         );
-        Ok(())
+        let lists = if attention.step.is_some() { shape[0].max(1) } else { 1 };
+        (0..lists).map(|entry| attention.positions_in(entry)).collect()
     }
 }
 
@@ -178,16 +180,18 @@ fn reshape<const FROM: usize, const TO: usize>(x: Tensor<FROM>, shape: [usize; T
     x.reshape(burn::tensor::Shape::new(shape))
 }
 
-/// The cosines and sines, `[1, 1, tokens, size / 2]`. The angles are worked out in f64, because f32
+/// The cosines and sines, `[lists, 1, tokens, size / 2]`. The angles are worked out in f64, because f32
 /// would be off by whole degrees a million tokens in.
-fn rotation(positions: &[usize], size: usize, base: f64, like: &Tensor<3>) -> [Tensor<4>; 2] {
+fn rotation(positions: &[Vec<usize>], size: usize, base: f64, like: &Tensor<3>) -> [Tensor<4>; 2] {
     let rates: Vec<_> =
         (0..size / 2).map(|pair| base.powf(-2.0 * pair as f64 / size as f64)).collect();
-    let angles =
-        positions.iter().flat_map(|&position| rates.iter().map(move |rate| position as f64 * rate));
+    let angles = positions
+        .iter()
+        .flatten()
+        .flat_map(|&position| rates.iter().map(move |rate| position as f64 * rate));
     let (sin, cos): (Vec<_>, Vec<_>) = angles.map(f64::sin_cos).unzip();
     [cos, sin].map(|values| {
-        let data = TensorData::new(values, [1, 1, positions.len(), size / 2]);
+        let data = TensorData::new(values, [positions.len(), 1, positions[0].len(), size / 2]);
         Tensor::from_data(data, (&like.device(), like.dtype()))
     })
 }

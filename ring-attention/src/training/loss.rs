@@ -32,16 +32,18 @@ impl Attention {
     /// wrong labels wherever it has a gap or an end. It sends nothing.
     pub fn next_tokens(&self, tokens: Tensor<2, Int>) -> Result<NextTokens> {
         let inputs = self.shard(tokens.clone(), 1)?;
-        let ([batch, length], sequence) = (tokens.dims(), &self.sequence);
-        self.plan.batch.check(batch)?;
+        let ([batch, length], sequence) = (tokens.dims(), &self.split.sequence);
+        self.split.batch.check(batch)?;
         let shifted = if length > 1 && batch > 0 {
             Tensor::cat(vec![tokens.clone().narrow(1, 1, length - 1), tokens.narrow(1, 0, 1)], 1)
         } else {
             tokens
         };
         let has_label = |entry: usize, position: usize| {
-            let real =
-                sequence.key_lengths.as_ref().map_or(length, |lengths| lengths[entry].min(length));
+            let earlier = self.step.as_ref().and_then(|step| step.added.get(entry));
+            let real = sequence.key_lengths.as_ref().map_or(length, |lengths| {
+                (lengths[entry] - earlier.map_or(0, |added| added.start)).min(length)
+            });
             let in_one_document = |ends: &Vec<usize>| {
                 let next = ends.partition_point(|&end| end <= position);
                 next > 0 && ends.get(next).is_some_and(|&end| position + 1 < end)
@@ -49,7 +51,7 @@ impl Attention {
             position + 1 < real && sequence.cu_seqlens.as_ref().is_none_or(in_one_document)
         };
         let counted = (0..batch)
-            .flat_map(|entry| self.plan.queries.positions().map(move |at| has_label(entry, at)));
+            .flat_map(|entry| self.split.shards[0].positions().map(move |at| has_label(entry, at)));
         let counted = TensorData::new(counted.collect(), inputs.dims());
         let counted = Tensor::from_data(counted, &inputs.device());
         Ok(NextTokens { inputs, labels: self.shard(shifted, 1)?, counted })

@@ -10,7 +10,7 @@ fn bench(flags: &str) -> Value {
 #[test]
 fn the_report_says_what_ran_and_counts_pairs_and_bytes() {
     for backend in ["threads", "tcp"] {
-        let flags = "--tokens 90 --causal --dtype bf16 --ranks 3 --layout contiguous --backend";
+        let flags = "--tokens 90 --causal --dtype bf16 --ranks 3 --layout contiguous --strategy ring --backend";
         let report = bench(&format!("{flags} {backend}"));
         assert_eq!(report["flops"], 90 * 91 / 2 * 4 * 2 * (8 + 8));
         // Three shards of 30 keys and values travel: rank 0's twice, and rank 1's once.
@@ -37,7 +37,9 @@ fn documents_and_decoding_steps_have_their_own_pairs() {
 
 #[test]
 fn the_backward_pass_sends_keys_again_and_their_gradients_in_f32() {
-    let report = bench("--tokens 60 --dtype f16 --ranks 2 --backward --alibi --sinks --softcap 9");
+    let report = bench(
+        "--tokens 60 --dtype f16 --ranks 2 --strategy ring --backward --alibi --sinks --softcap 9",
+    );
     assert_eq!(report["flops"], 60 * 60 * 4 * 7 * (8 + 8));
     assert_eq!(report["bytes_sent"], 60 * 2 * (8 + 8) * (2 + 2 + 4));
 }
@@ -46,6 +48,7 @@ fn the_backward_pass_sends_keys_again_and_their_gradients_in_f32() {
 fn impossible_sizes_are_refused() {
     for (flags, text) in [
         ("--kv-heads 3", "does not divide"),
+        ("--ranks 2 --strategy pass-q --backward", "pass-q strategy is for inference"),
         ("--head-dim 0", "head size of 0"),
         ("--tokens 99999999999", "past the limit"),
         ("--tokens 10 --document-lengths 6,6", "past the 10"),

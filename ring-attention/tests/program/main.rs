@@ -3,6 +3,7 @@
 
 mod bench;
 mod files;
+mod plan;
 mod processes;
 mod run;
 mod sandbox;

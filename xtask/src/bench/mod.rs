@@ -2,6 +2,7 @@
 //! anything on a shared machine.
 
 mod attention;
+mod choice;
 
 use std::path::PathBuf;
 
@@ -26,6 +27,8 @@ pub(crate) struct Flags {
 enum Table {
     /// One thread beside PyTorch
     Attention,
+    /// What auto chooses on two ranks, against every fixed layout and strategy
+    Choice,
 }
 
 pub(crate) fn run(flags: &Flags) -> Result<()> {
@@ -34,6 +37,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     for table in tables {
         match table {
             Table::Attention => attention::run(flags)?,
+            Table::Choice => choice::run(flags)?,
         }
         println!();
     }

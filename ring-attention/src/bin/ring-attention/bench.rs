@@ -26,7 +26,7 @@ pub(crate) fn bench(flags: &BenchFlags) -> Result<()> {
     })
 }
 
-fn problem(flags: &BenchFlags) -> Result<Problem> {
+pub(crate) fn problem(flags: &BenchFlags) -> Result<Problem> {
     let ends = |lengths: &Vec<usize>| {
         let add = |end: &mut usize, &length| {
             *end = end.saturating_add(length);
@@ -68,8 +68,8 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
 
     let mut times = Vec::new();
     let (mut bytes_sent, mut wait) = (0, 0.0f64);
-    let work = problem.pairs(&attention).saturating_mul(flags.repeat as u64 + 1);
-    let (verdict, rss) = progress::show(ring, work, || -> Result<_> {
+    let work = || problem.pairs(ring).saturating_mul(flags.repeat as u64 + 1);
+    let (verdict, rss, strategy) = progress::show(ring, work, || -> Result<_> {
         let job = Job::load(problem, &source, &attention)?;
         let mut computed = job.compute(ring)?;
         for _ in 0..flags.repeat {
@@ -82,10 +82,14 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
             bytes_sent = ring.stats().bytes_sent - before.bytes_sent;
             wait = wait.max((ring.stats().wait - before.wait).as_secs_f64());
         }
-        let rss = peak_rss();
+        let (rss, strategy) = (peak_rss(), computed.strategy());
         // Threads share a process, whose peak none of them may raise before all have read it.
         ring.barrier()?;
-        Ok((check(ring, &attention, problem, &source, &computed.into_results(problem))?, rss))
+        Ok((
+            check(ring, &attention, problem, &source, &computed.into_results(problem))?,
+            rss,
+            strategy,
+        ))
     })?;
 
     let pairs = attention.pairs(dims.batch).saturating_mul(dims.heads as u64);
@@ -110,7 +114,7 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
             "kernel": ring.kernel(),
             "backend": ring.group().backend(),
             "layout": attention.layout().to_string(),
-            "strategy": "ring",
+            "strategy": strategy.to_string(),
             "ranks": ring.world_size(),
             "threads": ring.threads(),
         });
@@ -119,7 +123,7 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
     let (mib, rate) = (f64::from(1 << 20), flops as f64 / seconds / 1e9);
     let mut report = vec![
         format!("job     {}", problem.describe()),
-        format!("ran     {}", placement(ring, &attention)),
+        format!("ran     {}", placement(ring, &attention, strategy)),
         format!("took    {seconds:.4} s, the median of {}: {rate:.1} GFLOP/s", flags.repeat),
         format!("sent    {:.1} MiB; a rank waited {wait:.4} s at most", bytes_sent as f64 / mib),
         format!("check   {verdict}"),

@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, builder::RangedU64ValueParser};
 
-use crate::{array::Scalar, comm, file::Order, ranks::RankFlags};
+use crate::{array::Scalar, comm, file::Order, plan::PlanFlags, ranks::RankFlags};
 
 /// Exact attention over a sequence that is split among ranks.
 #[derive(Parser)]
@@ -18,6 +18,8 @@ pub(crate) enum Command {
     Run(RunFlags),
     /// Time attention on seeded random data
     Bench(BenchFlags),
+    /// Predict each rank's work, traffic and memory for a job of bench, and its time
+    Plan(PlanFlags),
     #[command(flatten)]
     Comm(comm::Command),
 }
@@ -119,8 +121,8 @@ pub(crate) struct JobFlags {
     #[arg(long, default_value = "auto")]
     pub(crate) layout: LayoutName,
     /// How keys and queries meet
-    #[arg(long, default_value = "auto", value_parser = ["auto", "ring"])]
-    pub(crate) strategy: String,
+    #[arg(long, default_value = "auto")]
+    pub(crate) strategy: StrategyName,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -129,6 +131,17 @@ pub(crate) enum LayoutName {
     Contiguous,
     Zigzag,
     Striped,
+    Balanced,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum StrategyName {
+    Auto,
+    Ring,
+    AllGather,
+    Ulysses,
+    Hybrid,
+    PassQ,
 }
 
 pub(crate) fn up_to(limit: u64) -> RangedU64ValueParser<usize> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::{DType, Tensor};
-use ring_attention::{Attention, Output, RingAttention, Scores};
+use ring_attention::{Attention, Output, RingAttention, Scores, Strategy};
 
 use crate::{
     array::{Array, Scalar},
@@ -96,6 +96,10 @@ impl<'a> Job<'a> {
 }
 
 impl Computed {
+    pub(crate) fn strategy(&self) -> Strategy {
+        self.output.strategy
+    }
+
     pub(crate) fn into_results(self, problem: &Problem) -> Results {
         let array =
             |(operand, tensor)| (operand, Array::from_tensor(tensor, problem.computed(operand)));

@@ -9,6 +9,7 @@ mod failure;
 mod file;
 mod flags;
 mod job;
+mod plan;
 mod problem;
 mod progress;
 mod ranks;
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
     let outcome = match program.command {
         Command::Run(flags) => run::run(&flags),
         Command::Bench(flags) => bench::bench(&flags),
+        Command::Plan(flags) => plan::plan(&flags),
         Command::Comm(command) => command.run(),
     };
     outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)

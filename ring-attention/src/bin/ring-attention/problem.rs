@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use ring_attention::{
-    Attention, Dimensions, Layout, RingAttention, Sequence, comm_core::Communicator,
+    Attention, Dimensions, Layout, Rates, RingAttention, Sequence, Strategy, Workload,
+    comm_core::Communicator,
 };
 
 use crate::{
     array::{Array, Scalar},
     failure::Result,
-    flags::{JobFlags, LayoutName},
+    flags::{JobFlags, LayoutName, StrategyName},
 };
 
 /// The tensors that are read as `[batch, heads, tokens, columns]`, with 1 for an axis that they lack.
@@ -99,10 +100,11 @@ impl Problem {
         self.operands.contains_key(&operand)
     }
 
-    /// The query-key pairs that one job computes on this rank, in all its passes.
-    pub(crate) fn pairs(&self, attention: &Attention) -> u64 {
+    /// The query-key pairs that one job is forecast to compute on this rank, in all its passes.
+    pub(crate) fn pairs(&self, ring: &RingAttention) -> u64 {
         let passes = 1 + u64::from(self.has(Operand::GradOut));
-        attention.pairs(self.dims.batch).saturating_mul(self.dims.heads as u64 * passes)
+        let forecast = self.sequence().forecast(&ring.group().hosts(), Rates::default());
+        forecast.map_or(0, |forecast| forecast.ranks[ring.rank()].pairs.saturating_mul(passes))
     }
 
     pub(crate) fn sequence(&self) -> Sequence {
@@ -123,12 +125,28 @@ impl Problem {
         sequence = maybe(sequence, masks.key_lengths, Sequence::key_lengths);
         sequence = maybe(sequence, masks.query_offset, Sequence::query_offset);
         sequence = maybe(sequence, masks.key_ranges, Sequence::key_ranges);
+        sequence = sequence.workload(self.workload()).strategy(match flags.strategy {
+            StrategyName::Auto => Strategy::Auto,
+            StrategyName::Ring => Strategy::Ring,
+            StrategyName::AllGather => Strategy::AllGather,
+            StrategyName::Ulysses => Strategy::Ulysses,
+            StrategyName::Hybrid => Strategy::Hybrid,
+            StrategyName::PassQ => Strategy::PassQ,
+        });
         sequence.layout(match flags.layout {
             LayoutName::Auto => Layout::Auto,
             LayoutName::Contiguous => Layout::Contiguous,
             LayoutName::Zigzag => Layout::Zigzag,
             LayoutName::Striped => Layout::Striped,
+            LayoutName::Balanced => Layout::Balanced,
         })
+    }
+
+    fn workload(&self) -> Workload {
+        let Dimensions { batch, heads, kv_heads, head_dim, value_dim, .. } = self.dims;
+        let workload = Workload::new(heads, head_dim).batch(batch).kv_heads(kv_heads);
+        let workload = workload.value_dim(value_dim).dtype(self.dtype.computed().burn());
+        if self.has(Operand::GradOut) { workload.backward() } else { workload }
     }
 
     /// An operand's shape if none of its axes is broadcast.
@@ -187,10 +205,10 @@ impl Problem {
 }
 
 /// What runs where, in words.
-pub(crate) fn placement(ring: &RingAttention, attention: &Attention) -> String {
+pub(crate) fn placement(ring: &RingAttention, attention: &Attention, strategy: Strategy) -> String {
     let count = |n: usize, noun: &str| format!("{n} {noun}{}", if n == 1 { "" } else { "s" });
     format!(
-        "{} over {}, {} layout, ring strategy, {} kernel on {} each",
+        "{} over {}, {} layout, {strategy} strategy, {} kernel on {} each",
         count(ring.world_size(), "rank"),
         ring.group().backend(),
         attention.layout(),

@@ -8,9 +8,13 @@ use std::{
 use indicatif::{ProgressBar, ProgressStyle};
 use ring_attention::{RingAttention, comm_core::Communicator};
 
-/// Does `work`, which computes `pairs` on this rank. If it lasts over a second, rank 0 shows a bar
+/// Does `work`, which computes so many `pairs` on this rank. If it lasts over a second, rank 0 shows a bar
 /// on a terminal.
-pub(crate) fn show<T>(ring: &RingAttention, pairs: u64, work: impl FnOnce() -> T) -> T {
+pub(crate) fn show<T>(
+    ring: &RingAttention,
+    pairs: impl FnOnce() -> u64 + Send,
+    work: impl FnOnce() -> T,
+) -> T {
     if ring.rank() != 0 || !io::stderr().is_terminal() {
         return work();
     }
@@ -21,7 +25,8 @@ pub(crate) fn show<T>(ring: &RingAttention, pairs: u64, work: impl FnOnce() -> T
             return;
         }
         let style = ProgressStyle::with_template("{spinner} {wide_bar} {percent:>3}%, {eta} left");
-        let bar = ProgressBar::new(pairs).with_style(style.unwrap_or(ProgressStyle::default_bar()));
+        let bar =
+            ProgressBar::new(pairs()).with_style(style.unwrap_or(ProgressStyle::default_bar()));
         bar.set_position(ring.stats().pairs);
         bar.reset_eta();
         while busy_after(Duration::from_millis(100)) {

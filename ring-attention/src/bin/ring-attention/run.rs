@@ -38,31 +38,43 @@ fn run_rank(ring: &RingAttention, flags: &RunFlags, input: &Input) -> Result<Opt
     }
     let attention = ring.prepare(problem.sequence())?;
 
-    progress::show(ring, problem.pairs(&attention), || {
-        let job = Job::load(problem, input, &attention)?;
-        ring.barrier()?;
-        let start = Instant::now();
-        let computed = job.compute(ring)?;
-        ring.barrier()?;
-        let seconds = start.elapsed().as_secs_f64();
-        drop(job);
+    progress::show(
+        ring,
+        || problem.pairs(ring),
+        || {
+            let job = Job::load(problem, input, &attention)?;
+            ring.barrier()?;
+            let start = Instant::now();
+            let computed = job.compute(ring)?;
+            ring.barrier()?;
+            let seconds = start.elapsed().as_secs_f64();
+            drop(job);
 
-        let results = computed.into_results(problem);
-        let verdict =
-            flags.check.then(|| check(ring, &attention, problem, input, &results)).transpose()?;
-        let entries = collect(ring, &attention, input, results)?;
-        let Some(output) = output else { return Ok(None) };
-        output.write(entries)?;
+            let strategy = computed.strategy();
+            let results = computed.into_results(problem);
+            let verdict = flags
+                .check
+                .then(|| check(ring, &attention, problem, input, &results))
+                .transpose()?;
+            let entries = collect(ring, &attention, input, results)?;
+            let Some(output) = output else { return Ok(None) };
+            output.write(entries)?;
 
-        let mut report = vec![
-            format!("read   {} as {}: {}", flags.input.display(), flags.dims, problem.describe()),
-            format!("ran    {}", placement(ring, &attention)),
-            format!("took   {seconds:.4} s"),
-        ];
-        report.extend(verdict.map(|verdict| format!("check  {verdict}")));
-        report.push(format!("wrote  {}", flags.output.display()));
-        Ok(Some(report.join("\n")))
-    })
+            let mut report = vec![
+                format!(
+                    "read   {} as {}: {}",
+                    flags.input.display(),
+                    flags.dims,
+                    problem.describe()
+                ),
+                format!("ran    {}", placement(ring, &attention, strategy)),
+                format!("took   {seconds:.4} s"),
+            ];
+            report.extend(verdict.map(|verdict| format!("check  {verdict}")));
+            report.push(format!("wrote  {}", flags.output.display()));
+            Ok(Some(report.join("\n")))
+        },
+    )
 }
 
 /// Gives rank 0 the tensors to write, and the others none.

@@ -28,7 +28,7 @@ const CELL_QUERIES: usize = 256;
 const CELL_KEYS: usize = 768;
 
 /// Which gradients to make.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Wanted {
     pub(crate) q: bool,
     pub(crate) k: bool,
@@ -52,6 +52,8 @@ pub(crate) struct Backward<'a> {
     /// out, lse, and their gradients.
     upstream: [Floats<'a>; 4],
     piece: Range<usize>,
+    /// Of the gradients of k and v.
+    of_keys: Precision,
     /// Of q, k and v.
     gradients: [Option<Bytes>; 3],
     sinks: Vec<f64>,
@@ -60,15 +62,16 @@ pub(crate) struct Backward<'a> {
 }
 
 impl<'a> Backward<'a> {
+    /// The gradients of k and v are rounded to `of_keys`.
     pub(crate) fn new(
         cpu: &'a mut Cpu,
         call: Call<'a>,
         upstream: &'a Upstream,
-        wanted: Wanted,
+        (wanted, of_keys): (Wanted, Precision),
     ) -> Result<Self> {
         let Dimensions { batch, heads, kv_heads, queries, keys, head_dim, value_dim } = call.dims;
-        let zeros = |wanted: bool, shape: [usize; 4]| {
-            wanted.then(|| floats::zeros(&shape, call.precision)).transpose()
+        let zeros = |wanted: bool, shape: [usize; 4], precision| {
+            wanted.then(|| floats::zeros(&shape, precision)).transpose()
         };
         let bias = call.options.bias.as_ref().filter(|_| wanted.bias);
         let bias = zeroed::<u32>(&bias.map_or([0; 4], |(bias, _)| bias.shape))?;
@@ -83,10 +86,11 @@ impl<'a> Backward<'a> {
                 Floats::new(&upstream.grad_lse, Precision::F32)?,
             ],
             piece: 0..0,
+            of_keys,
             gradients: [
-                zeros(wanted.q, [batch, heads, queries, head_dim])?,
-                zeros(wanted.k, [batch, kv_heads, keys, head_dim])?,
-                zeros(wanted.v, [batch, kv_heads, keys, value_dim])?,
+                zeros(wanted.q, [batch, heads, queries, head_dim], call.precision)?,
+                zeros(wanted.k, [batch, kv_heads, keys, head_dim], of_keys)?,
+                zeros(wanted.v, [batch, kv_heads, keys, value_dim], of_keys)?,
             ],
             sinks: vec![0.0; heads],
             bias: bias.into_iter().map(AtomicU32::new).collect(),
@@ -190,7 +194,7 @@ impl Kernel for Backward<'_> {
 
     fn update(&mut self, block: &Block<Bytes>, sums: Sums<Bytes>, monitor: Monitor) -> Result<()> {
         let spreads_bias = self.wanted.bias && !self.bias_is_flat();
-        let (call, Cpu { isa, workers, state }) = (&self.call, &mut *self.cpu);
+        let (call, Cpu { isa, workers, state, .. }) = (&self.call, &mut *self.cpu);
         let (tiling, tiles, len) = (&call.tiling, call.tiling.tiles(), cell::state_len(call));
         let shared = Shared {
             call,
@@ -269,10 +273,10 @@ impl Kernel for Backward<'_> {
         {
             if let (Some(sums), Some(gradient)) = (sums, gradient) {
                 let (count, size) =
-                    (self.piece.len() * keys * columns, call.precision.element().size());
+                    (self.piece.len() * keys * columns, self.of_keys.element().size());
                 let target =
                     &mut gradient[self.piece.start * keys * columns * size..][..count * size];
-                floats::narrow(&bytemuck::cast_slice(sums)[..count], call.precision, target);
+                floats::narrow(&bytemuck::cast_slice(sums)[..count], self.of_keys, target);
             }
         }
         let Some(of_q) = of_q else { return Ok(()) };

@@ -73,7 +73,7 @@ pub(super) fn narrow(values: &[f32], precision: Precision, target: &mut [u8]) {
 }
 
 /// Zeroed memory for an array of this shape and precision.
-pub(super) fn zeros(shape: &[usize], precision: Precision) -> Result<Bytes> {
+pub(crate) fn zeros(shape: &[usize], precision: Precision) -> Result<Bytes> {
     use crate::error::zeroed;
     Ok(match precision {
         Precision::F32 => Bytes::from_elems(zeroed::<f32>(shape)?),

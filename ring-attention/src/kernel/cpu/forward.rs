@@ -8,6 +8,7 @@ use fearless_simd::Simd;
 use super::{
     Call, Cpu,
     adjust::Spot,
+    decode,
     floats::{self, Floats},
     isa::{Vectorised, width},
     math,
@@ -34,10 +35,12 @@ pub(crate) struct Forward<'a> {
     fresh: bool,
     out: Bytes,
     lse: Bytes,
+    /// Whether `out` takes [partial results](crate::kernel::PARTIAL), and `lse` nothing.
+    partial: bool,
 }
 
 /// Values in one tile's running state.
-fn state_len(call: &Call) -> usize {
+pub(super) fn state_len(call: &Call) -> usize {
     (STATISTICS + call.dims.value_dim) * call.tiling.width
 }
 
@@ -52,13 +55,29 @@ impl<'a> Forward<'a> {
         let Dimensions { batch, heads, queries, value_dim, .. } = call.dims;
         let out = floats::zeros(&[batch, heads, queries, value_dim], call.precision)?;
         let lse = floats::zeros(&[batch, heads, queries], Precision::F32)?;
-        Ok(Self { cpu, call, piece: 0..0, fresh: true, out, lse })
+        Ok(Self { cpu, call, piece: 0..0, fresh: true, out, lse, partial: false })
+    }
+
+    /// A pass over only some of the keys, whose results are still to be merged.
+    pub(crate) fn partial(cpu: &'a mut Cpu, call: Call<'a>) -> Result<Self> {
+        let Dimensions { batch, heads, queries, value_dim, .. } = call.dims;
+        let out = floats::zeros(&[batch, heads, queries, STATISTICS + value_dim], Precision::F32)?;
+        let lse = floats::zeros(&[0], Precision::F32)?;
+        Ok(Self { cpu, call, piece: 0..0, fresh: true, out, lse, partial: true })
     }
 
     /// The output and the log-sum-exp.
     pub(crate) fn into_results(self) -> [Bytes; 2] {
         [self.out, self.lse]
     }
+}
+
+/// Makes `state` that of a tile of unit `number` before it has seen any key.
+#[inline(always)]
+pub(super) fn reset(call: &Call, number: usize, tile: usize, state: &mut [f32]) {
+    let sinks = call.options.sinks.iter();
+    let sinks = sinks.flat_map(|sinks| call.queries(number, tile).map(|[_, head, _]| sinks[head]));
+    softmax::reset(state, call.tiling.width, sinks);
 }
 
 impl Kernel for Forward<'_> {
@@ -74,8 +93,17 @@ impl Kernel for Forward<'_> {
     }
 
     fn update(&mut self, block: &Block<Bytes>, _: Sums<Bytes>, monitor: Monitor) -> Result<()> {
-        let (call, Cpu { isa, workers, state }) = (&self.call, &mut *self.cpu);
-        let (tiles, fresh) = (call.tiling.tiles(), std::mem::take(&mut self.fresh));
+        let (tiles, fresh) = (self.call.tiling.tiles(), std::mem::take(&mut self.fresh));
+        if tiles == 1 {
+            return decode::update(
+                self.cpu,
+                &self.call,
+                (self.piece.clone(), fresh),
+                block,
+                monitor,
+            );
+        }
+        let (call, Cpu { isa, workers, state, .. }) = (&self.call, &mut *self.cpu);
         let keys = Floats::new(block.keys, call.precision)?;
         let values = Floats::new(block.values, call.precision)?;
         let mut state = state.get(self.piece.len() * tiles * state_len(call))?;
@@ -112,6 +140,13 @@ impl Kernel for Forward<'_> {
         let (call, Cpu { workers, state, .. }) = (&self.call, &mut *self.cpu);
         let (width, len) = (call.tiling.width, state_len(call));
         let state = &*state.get(self.piece.len() * call.tiling.tiles() * len)?;
+        if self.partial {
+            let out = (&mut *self.out, Precision::F32, STATISTICS + call.dims.value_dim);
+            return call.write_rows(workers, &self.piece, out, |tile, lane, row| {
+                let state = state[tile * len..].chunks_exact(width);
+                row.iter_mut().zip(state).for_each(|(out, lanes)| *out = lanes[lane]);
+            });
+        }
         let out = (&mut *self.out, call.precision, call.dims.value_dim);
         call.write_rows(workers, &self.piece, out, |tile, lane, row| {
             let state = &state[tile * len..][..len];
@@ -158,11 +193,7 @@ impl Vectorised for (Band<'_>, &mut [f32]) {
         let mut span = Interval::<Packed>::default();
         for (index, tile) in tiles.clone().enumerate() {
             if fresh {
-                let sinks =
-                    call.options.sinks.iter().flat_map(|sinks| {
-                        call.queries(number, tile).map(|[_, head, _]| sinks[head])
-                    });
-                softmax::reset(&mut state[index * state_len..][..state_len], width, sinks);
+                reset(call, number, tile, &mut state[index * state_len..][..state_len]);
             }
             let sight = &mut sights[index];
             *sight = Sight::new(tiling, tile, unit.ranges, Interval::new(0, unit.rows.len()));

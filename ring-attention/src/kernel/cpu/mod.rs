@@ -2,27 +2,33 @@
 //!
 //! Queries lie in the vector lanes. A tile of queries is transposed and scaled once; keys and values
 //! are then broadcast from where they lie, with no packing, and row maxima, sums and masks are
-//! plain vertical operations. The query heads that share a K/V head share a tile.
+//! plain vertical operations. The query heads that share a K/V head share a tile. Where they
+//! all fit in one, as in decoding, a kernel of [another shape](decode) takes over.
 
 mod across;
 mod adjust;
 mod backward;
 mod call;
 mod cell;
+mod decode;
 mod floats;
 mod forward;
 mod functions;
 mod isa;
 mod math;
+mod partial;
 mod softmax;
 mod storage;
+mod stream;
 mod tile;
 mod workers;
 
 pub(crate) use backward::{Backward, Upstream, Wanted};
 pub(crate) use call::Call;
+pub(crate) use floats::zeros;
 pub(crate) use forward::Forward;
 pub(crate) use isa::Isa;
+pub(crate) use partial::conclude;
 use workers::{Aligned, Workers};
 
 use crate::Result;
@@ -32,10 +38,13 @@ pub(crate) struct Cpu {
     isa: Isa,
     workers: Workers,
     state: Aligned,
+    /// The results of the decode kernel's tasks.
+    partials: Aligned,
 }
 
 impl Cpu {
     pub(crate) fn new(isa: Isa, threads: usize) -> Result<Self> {
-        Ok(Self { isa, workers: Workers::new(threads)?, state: Aligned::default() })
+        let (state, partials) = Default::default();
+        Ok(Self { isa, workers: Workers::new(threads)?, state, partials })
     }
 }

@@ -9,10 +9,13 @@ use super::{
     math::{self, Lanes, Strips, load, splat, store},
     tile::Sight,
 };
-use crate::interval::{Interval, Packed};
+use crate::{
+    interval::{Interval, Packed},
+    kernel::PARTIAL,
+};
 
 /// Rows of a tile's running state before its weighted sum of values: the maximum and the total.
-pub(super) const STATISTICS: usize = 2;
+pub(super) const STATISTICS: usize = PARTIAL;
 
 /// Makes `state` that of a tile that has seen no key, but has seen each lane's sink, if any.
 pub(super) fn reset(state: &mut [f32], width: usize, sinks: impl Iterator<Item = f32>) {

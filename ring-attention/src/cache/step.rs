@@ -1,0 +1,170 @@
+//! One append: each layer's call stores its new keys and values, then attends to all that are kept.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    ops::Range,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use burn::tensor::Bytes;
+use comm_core::Communicator;
+
+use super::pages::{Paging, Shelf};
+use crate::{
+    Result,
+    call::Call,
+    error::require,
+    executor::{Format, Link, Spans, Spares, Stack},
+    kernel::Rows,
+    layout::Deal,
+};
+
+/// What a cache and the attention of its latest step have in common.
+#[derive(Default)]
+pub(super) struct Store {
+    /// The keys and the values of each layer that has had a call.
+    pub(super) layers: Vec<[Shelf<Bytes>; 2]>,
+    /// Counts appends and truncations.
+    pub(super) version: u64,
+    /// The layers that have yet to store the latest append.
+    pub(super) pending: Range<usize>,
+}
+
+pub(super) fn lock(store: &Mutex<Store>) -> MutexGuard<'_, Store> {
+    store.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) struct Step {
+    pub(super) store: Arc<Mutex<Store>>,
+    pub(super) version: u64,
+    pub(super) paging: Paging,
+    /// The rows of each page that the step needs.
+    pub(super) pages: Vec<Range<usize>>,
+    /// Of the columns of the step's tensors.
+    pub(super) deal: Deal,
+    /// For each entry, the positions that it gains.
+    pub(crate) added: Vec<Range<usize>>,
+    /// The length of the longest entry before the step. Its tokens are dealt to the ranks that keep them.
+    pub(crate) origin: usize,
+}
+
+/// A call, as that of one of a cache's layers.
+pub(crate) struct Layer<'a> {
+    step: &'a Step,
+    number: usize,
+}
+
+impl fmt::Display for Layer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "layer {} of a cache", self.number)
+    }
+}
+
+fn stacks(call: &Call) -> [Stack; 2] {
+    let (dims, element) = (call.dims, call.precision.element());
+    [dims.head_dim, dims.value_dim].map(|columns| Stack {
+        entries: dims.batch,
+        heads: dims.kv_heads,
+        format: Format { element, columns },
+    })
+}
+
+impl Step {
+    /// The layer whose turn it is, if `call` suits it.
+    pub(crate) fn layer(&self, call: &Call) -> Result<Layer<'_>> {
+        let store = lock(&self.store);
+        require!(
+            store.version == self.version,
+            "the cache has changed since this step was made: use the attention of its latest append"
+        );
+        let number = store.pending.start;
+        require!(
+            !store.pending.is_empty(),
+            "all {number} layers of the cache have had their call in this step: append again first"
+        );
+        let (given, batch) = (call.dims.batch, self.added.len());
+        require!(given == batch, "q has a batch of {given}, but the cache has one of {batch}");
+        let shelves = store.layers.get(number).into_iter().flatten();
+        for ((name, given), shelf) in ["k", "v"].into_iter().zip(stacks(call)).zip(shelves) {
+            let words = |Stack { heads, format, .. }| {
+                format!("{heads} heads of {} in {}", format.columns, format.element)
+            };
+            require!(
+                given == shelf.stack,
+                "{name} has {}, but layer {number} of the cache has {}",
+                words(given),
+                words(shelf.stack)
+            );
+        }
+        Ok(Layer { step: self, number })
+    }
+
+    /// Stores this rank's new rows. An entry that is shorter than the longest has its tokens dealt to
+    /// other ranks than those that keep them, by some shift round the ring, so its rows travel first.
+    fn store(
+        &self,
+        shelf: &mut Shelf<Bytes>,
+        new: &Rows<Bytes>,
+        (link, spares): (Link, &mut Spares<Bytes>),
+    ) -> Result<()> {
+        let (rank, ranks) = (link.group.rank(), self.deal.ranks);
+        let mut by_shift = BTreeMap::<usize, Vec<usize>>::new();
+        for (entry, added) in self.added.iter().enumerate().filter(|(_, added)| !added.is_empty()) {
+            by_shift.entry((self.origin - added.start) % ranks).or_default().push(entry);
+        }
+        let one = Stack { entries: 1, ..shelf.stack };
+        let length = |holder: usize| self.deal.shard(holder % ranks).len();
+        let given = |entry: usize| new.offset + entry * one.bytes(length(rank));
+        let mut write = |entry: usize, source: &Bytes, place| {
+            let Range { start, end } = self.added[entry];
+            let rows = [start, end].map(|position| position.saturating_sub(rank).div_ceil(ranks));
+            shelf.write((entry, rows[0]..rows[1]), source, place)
+        };
+
+        for entry in by_shift.remove(&0).unwrap_or_default() {
+            write(entry, &new.memory, (given(entry), length(rank)))?;
+        }
+        let shifts: Vec<_> = by_shift.into_iter().collect();
+        let sends = shifts.iter().map(|(shift, entries)| {
+            let spans: Spans =
+                entries.iter().map(|&entry| given(entry)..given(entry + 1)).collect();
+            ((rank + ranks - shift) % ranks, spans)
+        });
+        let receives = shifts.iter().map(|(shift, entries)| {
+            ((rank + shift) % ranks, entries.len() * one.bytes(length(rank + shift)))
+        });
+        link.swap((&new.memory, one.format.element), sends, receives, spares, |number, arrived| {
+            let (shift, entries) = &shifts[number];
+            let length = length(rank + shift);
+            let mut places = entries.iter().enumerate();
+            places.try_for_each(|(at, &entry)| {
+                write(entry, arrived, (at * one.bytes(length), length))
+            })
+        })
+    }
+}
+
+impl Layer<'_> {
+    /// Stores the keys and values of `call`, and gives it the layer's pages in their place.
+    pub(crate) fn append(
+        self,
+        call: &mut Call,
+        link: Link,
+        spares: &mut Spares<Bytes>,
+    ) -> Result<()> {
+        let (step, mut store) = (self.step, lock(&self.step.store));
+        if store.layers.len() == self.number {
+            store.layers.push(stacks(call).map(|stack| Shelf::new(stack, step.paging)));
+        }
+        store.pending.start += 1;
+        let shelves = &mut store.layers[self.number];
+        for (shelf, new) in shelves.iter_mut().zip(&call.keys_and_values[0]) {
+            step.store(shelf, new, (link, spares))?;
+        }
+        let [keys, values] = shelves;
+        let pages = step.pages.iter().map(|rows| Ok([keys.page(rows)?, values.page(rows)?]));
+        call.keys_and_values = pages.collect::<Result<_>>()?;
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! One call of attention: its checked arguments, and its two passes.
+
+mod passes;
+mod trades;
+
+use std::{fmt, sync::Arc};
+
+use burn::tensor::{Bytes, Tensor};
+use trades::DenseLayout;
+
+use crate::{
+    Attention, Dimensions, Result, Scores,
+    cost::Demand,
+    error::require,
+    kernel::{Options, Precision, Rows, cpu::Wanted},
+    plan::Plan,
+    strategy::Share,
+    tensor,
+};
+
+pub(crate) struct Call {
+    pub(crate) plan: Arc<Plan>,
+    /// Of the tensors that were given.
+    pub(crate) dims: Dimensions,
+    /// The heads that this rank computes.
+    share: Share,
+    pub(crate) precision: Precision,
+    q: Rows<Bytes>,
+    /// For each of the plan's tours.
+    pub(crate) keys_and_values: Vec<[Rows<Bytes>; 2]>,
+    options: Options,
+    /// The options and the split.
+    words: String,
+    pub(crate) wanted: Wanted,
+    /// What the forward pass leaves for the backward pass, if a team has pooled its tokens.
+    pooled_results: Option<[Rows<Bytes>; 2]>,
+    bias_layout: Option<DenseLayout>,
+}
+
+impl Call {
+    pub(crate) fn new(
+        attention: &Attention,
+        [q, k, v]: [&Tensor<4>; 3],
+        scores: &Scores,
+    ) -> Result<Self> {
+        use comm_core::Communicator;
+        let precision = tensor::precision("q", q.dtype())?;
+        for (name, dtype) in [("k", k.dtype()), ("v", v.dtype())] {
+            require!(
+                dtype == q.dtype(),
+                "{name} is {}, but q is {}",
+                dtype.name(),
+                q.dtype().name()
+            );
+        }
+        let dims = Dimensions::new(q.dims(), k.dims(), v.dims())?;
+        let (split, rank) = (&attention.split, attention.ring.group.rank());
+        split.batch.check(dims.batch)?;
+        let sides = [("q", dims.queries), ("k", dims.keys)].into_iter().zip(&split.shards);
+        for (((name, given), shard), all) in sides.zip(split.lengths()) {
+            let own = shard.len();
+            require!(
+                given == own,
+                "{name} has {given} tokens on axis 2, but rank {rank} holds {own} of the {all}: \
+                 pass its shard, as [batch, heads, tokens, head size]"
+            );
+        }
+        let (sinks, bias) = (scores.sinks.as_ref(), scores.bias.as_ref());
+        let floats = [q, k, v].into_iter().chain(bias).map(Tensor::gradient_checkpointing_strategy);
+        let strategies: Vec<_> =
+            floats.chain(sinks.map(Tensor::gradient_checkpointing_strategy)).flatten().collect();
+        require!(
+            strategies.windows(2).all(|pair| pair[0] == pair[1]),
+            "some inputs use gradient checkpointing and some do not: make them on one device"
+        );
+
+        let wanted = Wanted {
+            q: q.is_tracked(),
+            k: k.is_tracked(),
+            v: v.is_tracked(),
+            sinks: sinks.is_some_and(Tensor::is_tracked),
+            bias: bias.is_some_and(Tensor::is_tracked),
+        };
+        let backward = wanted != Wanted::default();
+        require!(
+            !backward || attention.step.is_none(),
+            "a cache is for inference and has no gradients: use model.valid()"
+        );
+
+        let plan = split.plan(Demand::new(dims, precision, backward, scores.dense_bytes()))?;
+        let share = plan.method.share(&dims, rank % plan.method.team);
+        let (options, words) = scores.check(attention, &dims, (&plan.queries, &share.heads))?;
+        Ok(Self {
+            words: format!("{words} ({}, {})", split.summary, plan.method),
+            plan,
+            dims,
+            share,
+            precision,
+            q: tensor::rows("q", q.clone())?,
+            keys_and_values: vec![[tensor::rows("k", k.clone())?, tensor::rows("v", v.clone())?]],
+            options,
+            wanted,
+            pooled_results: None,
+            bias_layout: None,
+        })
+    }
+}
+
+/// What all ranks must have in common.
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Dimensions { batch, heads, kv_heads, head_dim, value_dim, .. } = self.dims;
+        let (dtype, words) = (self.precision.element(), &self.words);
+        let Wanted { q, k, v, sinks, bias } = self.wanted;
+        let wanted = [("q", q), ("k", k), ("v", v), ("sinks", sinks), ("bias", bias)];
+        let wanted: Vec<_> =
+            wanted.into_iter().filter_map(|(name, wanted)| wanted.then_some(name)).collect();
+        write!(
+            f,
+            "attention in {dtype} with batch {batch}, {heads} heads of {head_dim}, {kv_heads} K/V \
+             heads with values of {value_dim}, gradients for [{}], {words}",
+            wanted.join(", ")
+        )
+    }
+}

@@ -1,0 +1,108 @@
+//! The cost model, and the choices that `Auto` makes by it.
+//!
+//! It is plain arithmetic on the mask, the shapes, the hosts and some stated rates, so every rank
+//! makes the same choice with no message.
+
+mod forecast;
+mod picture;
+mod rates;
+mod survey;
+mod timeline;
+mod traffic;
+mod workload;
+
+pub use forecast::{Forecast, RankForecast};
+pub(crate) use rates::Cluster;
+pub use rates::Rates;
+use survey::Survey;
+use timeline::Timeline;
+pub(crate) use workload::Demand;
+pub use workload::Workload;
+
+use crate::{
+    Dimensions, Layout, Result, Strategy, error::require, layout::Deal, mask::Mask,
+    strategy::Method,
+};
+
+/// A choice that is preferred is kept unless another is faster by this factor.
+const MARGIN: f64 = 1.02;
+/// `Auto` passes over a strategy that needs more working memory than so many times the rank's own
+/// tensors, plus so many bytes. The ring is always allowed.
+const MEMORY: (f64, f64) = (1.25, (48 << 20) as f64);
+
+pub(crate) struct Model<'a> {
+    pub(crate) mask: &'a Mask<'a>,
+    pub(crate) cluster: &'a Cluster,
+    pub(crate) demand: Demand,
+    /// What was asked for.
+    pub(crate) strategy: Strategy,
+    /// Whether the keys lie in a cache, from where no team can pool them.
+    pub(crate) cached: bool,
+}
+
+impl Model<'_> {
+    /// The fastest layout that `asked` allows, with its deals, and the fastest method for it.
+    pub(crate) fn arrange(&self, asked: Layout) -> Result<(Layout, [Deal; 2], Method)> {
+        let layouts = match asked {
+            Layout::Auto if self.cluster.ranks() == 1 => &Layout::FIXED[..1],
+            Layout::Auto => &Layout::FIXED,
+            _ => &[asked][..],
+        };
+        let deal = |layout: &Layout| layout.deal(self.mask, self.cluster.ranks());
+        let mut deals: Vec<_> = layouts.iter().map(deal).collect();
+        let (index, method) = self.choose(&deals)?;
+        Ok((layouts[index], deals.swap_remove(index), method))
+    }
+
+    /// The fastest of some ways to deal the queries and keys, with the fastest method for it.
+    pub(crate) fn choose(&self, deals: &[[Deal; 2]]) -> Result<(usize, Method)> {
+        require!(
+            self.strategy != Strategy::PassQ || !self.demand.backward,
+            "the pass-q strategy is for inference and has no gradients: use another strategy to train"
+        );
+        let methods = self.methods();
+        if self.cluster.ranks() == 1 || deals.len() * methods.len() == 1 {
+            return Ok((0, methods[0]));
+        }
+        let surveys: Vec<_> = deals.iter().map(|deals| Survey::new(self.mask, deals)).collect();
+        let [queries, keys] = deals[0].each_ref().map(|deal| deal.tokens.div_ceil(deal.ranks));
+        let own = self.demand.tensor_bytes(&Dimensions { queries, keys, ..self.demand.dims });
+
+        let mut choices = Vec::new();
+        for &method in &methods {
+            let any_size = self.strategy != Strategy::Auto || method.strategy == Strategy::Ring;
+            for (index, survey) in surveys.iter().enumerate() {
+                let timeline = Timeline::new(self, survey, method);
+                if any_size || timeline.working_bytes() <= MEMORY.0 * own + MEMORY.1 {
+                    choices.push((timeline.seconds(), (index, method)));
+                }
+            }
+        }
+        let least = choices.iter().map(|&(seconds, _)| seconds).fold(f64::INFINITY, f64::min);
+        let first = choices.into_iter().find(|&(seconds, _)| seconds <= MARGIN * least);
+        Ok(first.map_or((0, methods[0]), |(_, choice)| choice))
+    }
+
+    /// The candidates, the preferred first. There is at least one.
+    fn methods(&self) -> Vec<Method> {
+        let (ranks, heads) = (self.cluster.ranks(), self.demand.dims.heads);
+        let mut divisors: Vec<_> = (2..ranks).filter(|team| ranks % team == 0).collect();
+        // A larger team than the first with a member for every head only adds idle members.
+        divisors.truncate(divisors.partition_point(|&team| team < heads) + 1);
+        let teams = |strategy| match strategy {
+            Strategy::Ulysses => vec![ranks],
+            // With a prime rank count, a hybrid can only be one of its two extremes.
+            Strategy::Hybrid if divisors.is_empty() && self.strategy == strategy => vec![1, ranks],
+            Strategy::Hybrid => divisors.clone(),
+            _ => vec![1],
+        };
+        let allowed = |&strategy: &Strategy| match (self.strategy, strategy) {
+            (Strategy::Auto, Strategy::Hybrid | Strategy::Ulysses) => !self.cached,
+            (Strategy::Auto, Strategy::PassQ) => !self.demand.backward,
+            (asked, _) => asked == Strategy::Auto || asked == strategy,
+        };
+        let methods =
+            |strategy| teams(strategy).into_iter().map(move |team| Method { strategy, team });
+        Strategy::FIXED.into_iter().filter(allowed).flat_map(methods).collect()
+    }
+}

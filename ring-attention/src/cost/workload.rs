@@ -1,0 +1,176 @@
+use burn::tensor::DType;
+
+use crate::{
+    Dimensions, Result,
+    executor::{PIECE_BYTES, pieces},
+    kernel::{PARTIAL, Precision},
+    mask::Mask,
+    plan::Plan,
+    strategy::{Method, Strategy},
+    tensor,
+};
+
+/// The calls that a [`Sequence`](crate::Sequence) is expected to serve, for the cost model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Workload {
+    batch: usize,
+    heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    value_dim: usize,
+    dtype: DType,
+    backward: bool,
+}
+
+impl Workload {
+    /// The forward pass in f32, for a batch of one with so many heads of this size.
+    pub fn new(heads: usize, head_dim: usize) -> Self {
+        let (kv_heads, value_dim) = (heads, head_dim);
+        Self { batch: 1, heads, kv_heads, head_dim, value_dim, dtype: DType::F32, backward: false }
+    }
+
+    /// Entries in the batch.
+    pub fn batch(mut self, batch: usize) -> Self {
+        self.batch = batch;
+        self
+    }
+
+    /// Fewer heads of keys and values than of queries.
+    pub fn kv_heads(mut self, kv_heads: usize) -> Self {
+        self.kv_heads = kv_heads;
+        self
+    }
+
+    /// Another head size for the values.
+    pub fn value_dim(mut self, value_dim: usize) -> Self {
+        self.value_dim = value_dim;
+        self
+    }
+
+    /// The dtype of q, k and v.
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        self.dtype = dtype;
+        self
+    }
+
+    /// With the backward pass, for the gradients of q, k and v.
+    pub fn backward(mut self) -> Self {
+        self.backward = true;
+        self
+    }
+}
+
+/// All that the cost of a call depends on, besides the mask. It is the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Demand {
+    /// With no tokens.
+    pub(super) dims: Dimensions,
+    precision: Precision,
+    pub(super) backward: bool,
+    /// Bytes of a bias and a dense mask for each query, which must follow it if it moves.
+    pub(super) dense_bytes: usize,
+}
+
+/// An array that a team pools, or takes back.
+#[derive(Clone, Copy)]
+pub(super) struct Exchange {
+    /// Whether its rows are keys, and its heads K/V heads.
+    pub(super) of_keys: bool,
+    /// For one head of one token, over the batch.
+    pub(super) bytes: f64,
+}
+
+impl Demand {
+    pub(crate) fn new(
+        dims: Dimensions,
+        precision: Precision,
+        backward: bool,
+        dense: usize,
+    ) -> Self {
+        Self {
+            dims: Dimensions { queries: 0, keys: 0, ..dims },
+            precision,
+            backward,
+            dense_bytes: dense,
+        }
+    }
+
+    /// Without a workload it has one head, so that no layout is chosen that needs several.
+    pub(crate) fn expected(workload: Option<Workload>, mask: &Mask) -> Result<Self> {
+        let Workload { batch, heads, kv_heads, head_dim, value_dim, dtype, backward } =
+            workload.unwrap_or(Workload::new(1, 64).batch(mask.batch().variants()));
+        let [k, v] = [head_dim, value_dim].map(|size| [batch, kv_heads, 0, size]);
+        let dims = Dimensions::new([batch, heads, 0, head_dim], k, v)?;
+        mask.batch().check(batch)?;
+        Ok(Self::new(dims, tensor::precision("the workload", dtype)?, backward, 0))
+    }
+
+    /// Bytes in a key with its value, and in their gradients while those are summed.
+    pub(super) fn key_bytes(&self) -> [f64; 2] {
+        let columns = self.dims.head_dim + self.dims.value_dim;
+        [self.precision.element().size(), 4].map(|size| (columns * size) as f64)
+    }
+
+    /// What is pooled before a pass, and what is taken back after it.
+    pub(super) fn exchanges(&self, method: Method, backward: bool) -> [Vec<Exchange>; 2] {
+        let Dimensions { batch, head_dim, value_dim, .. } = self.dims;
+        let size = self.precision.element().size();
+        let [query, key] = [false, true]
+            .map(|of_keys| move |bytes: usize| Exchange { of_keys, bytes: (batch * bytes) as f64 });
+        let inputs = |of_keys| {
+            vec![query(head_dim * size), key(head_dim * of_keys), key(value_dim * of_keys)]
+        };
+        let outputs = vec![query(value_dim * size), query(4)];
+        match (method.strategy, backward) {
+            (Strategy::PassQ, _) => {
+                [vec![query(head_dim * size)], vec![query((PARTIAL + value_dim) * 4)]]
+            }
+            _ if method.team == 1 => Default::default(),
+            (_, false) => [inputs(size), outputs],
+            (_, true) => [outputs, inputs(if method.shares_keys(&self.dims) { 4 } else { size })],
+        }
+    }
+
+    /// Into how many pieces a member's work falls.
+    pub(super) fn pieces(&self, share: &Dimensions, bulk: [usize; 2]) -> usize {
+        pieces(share, self.precision, bulk, PIECE_BYTES).max(1)
+    }
+
+    /// Bytes in the inputs and results for so many heads and tokens, and in their gradients.
+    pub(super) fn tensor_bytes(&self, dims: &Dimensions) -> f64 {
+        let [row, _] = self.key_bytes();
+        let of_queries = dims.heads as f64 * dims.queries as f64 * (row + 4.0);
+        let one = dims.batch as f64 * (of_queries + dims.kv_heads as f64 * dims.keys as f64 * row);
+        if self.backward { 2.0 * one } else { one }
+    }
+
+    /// About how many bytes a rank needs besides its own tensors, if it works on `share` and holds so
+    /// many `borrowed` rows of each unit at once.
+    pub(super) fn working_bytes(
+        &self,
+        (method, ranks, lengths): (Method, usize, [usize; 2]),
+        share: &Dimensions,
+        borrowed: f64,
+    ) -> f64 {
+        let pieces = self.pieces(share, Plan::bulk(method, ranks, lengths));
+        let (units, [row, sum]) = (share.units().div_ceil(pieces) as f64, self.key_bytes());
+        let columns = PARTIAL + share.head_dim.max(share.value_dim);
+        let state = share.group() as f64 * share.queries as f64 * (columns * 4) as f64;
+        let sums = if self.backward { (share.keys as f64 + 1.5 * borrowed) * sum } else { 0.0 };
+        let of_queries = share.heads as f64 * share.queries as f64;
+        let dense = self.dense_bytes as f64 * share.queries as f64;
+        let [inward, outward] = self.exchanges(method, false);
+        let pooled = match (method.strategy, &inward[..], &outward[..]) {
+            (Strategy::PassQ, [q], [partials]) if ranks > 1 => {
+                of_queries * (q.bytes + 2.0 * partials.bytes) + dense
+            }
+            // The queries also pass through buffers on their way in.
+            (_, [q, _, _], _) => {
+                self.tensor_bytes(share) + of_queries * q.bytes + dense / method.team as f64
+            }
+            _ => 0.0,
+        };
+        units * (state + borrowed * row + sums) + pooled
+    }
+}

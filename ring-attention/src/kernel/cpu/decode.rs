@@ -1,0 +1,181 @@
+//! The forward pass for a few queries against many keys, which is bound by memory.
+//!
+//! All the queries of a unit fit in one tile, and would leave most of its lanes idle. So here the lanes
+//! of the two products hold the columns of a head. Keys and values are read once, where they lie, for
+//! all the heads that share them. Between the products, the scores are a tile like any other.
+//!
+//! The keys are split among the threads at fixed places, and the parts merge in order.
+
+use std::ops::Range;
+
+use burn::tensor::Bytes;
+use fearless_simd::Simd;
+
+use super::{
+    Call, Cpu,
+    adjust::Spot,
+    floats::Floats,
+    forward::{reset, state_len},
+    isa::{MAX_WIDTH, Vectorised, width},
+    math, partial,
+    softmax::{self, STATISTICS},
+    stream::{self, Stored},
+    tile::Sight,
+    workers::carve,
+};
+use crate::{
+    Dimensions, Result,
+    interval::{Interval, Packed},
+    kernel::{Block, Monitor, Unit},
+};
+
+/// Keys per task.
+const PART: usize = 2048;
+/// Keys per turn of the softmax.
+const CHUNK: usize = 32;
+
+/// Folds a block into the running state of a `piece`, which has one tile for each unit.
+pub(super) fn update(
+    Cpu { isa, workers, state, partials }: &mut Cpu,
+    call: &Call,
+    (piece, fresh): (Range<usize>, bool),
+    block: &Block<Bytes>,
+    monitor: Monitor,
+) -> Result<()> {
+    let (tiling, columns) = (&call.tiling, STATISTICS + call.dims.value_dim);
+    let keys = Floats::new(block.keys, call.precision)?;
+    let values = Floats::new(block.values, call.precision)?;
+    let mut parts = Vec::new();
+    for (number, unit) in piece.clone().zip(&block.units) {
+        let seen = unit.ranges.iter().fold(Interval::default(), |hull, &range| hull.hull(range));
+        for first in (seen.start() / PART * PART..seen.end()).step_by(PART) {
+            let span = Interval::new(first, first + PART).intersect(seen);
+            parts.push(Part { call, keys, values, number, unit, span });
+        }
+    }
+
+    let len = tiling.group * tiling.rows * columns;
+    let partials = partials.get(parts.len() * len + columns)?;
+    let (row, partials) = partials.split_at_mut(columns);
+    let tasks = parts.iter().zip(partials.chunks_exact_mut(len)).collect();
+    workers.run(tasks, scratch_lens(call).iter().sum(), |(part, partials), scratch| {
+        isa.run((part, partials, scratch));
+        monitor(tiling.pairs(0..1, part.unit.ranges, part.span))
+    })?;
+
+    let state = state.get(piece.len() * state_len(call))?;
+    if fresh {
+        let tiles = piece.clone().zip(state.chunks_exact_mut(state_len(call)));
+        tiles.for_each(|(number, state)| reset(call, number, 0, state));
+    }
+    for (part, partials) in parts.iter().zip(partials.chunks_exact(len)) {
+        let state = &mut state[(part.number - piece.start) * state_len(call)..];
+        for (lane, other) in partials.chunks_exact(columns).enumerate() {
+            let lanes = state.chunks_exact(tiling.width);
+            row.iter_mut().zip(lanes).for_each(|(value, lanes)| *value = lanes[lane]);
+            partial::merge(row, other);
+            let lanes = state.chunks_exact_mut(tiling.width);
+            row.iter().zip(lanes).for_each(|(value, lanes)| lanes[lane] = *value);
+        }
+    }
+    Ok(())
+}
+
+/// The parts of a task's scratch memory: queries, scores, statistics, sums, and one widened query.
+fn scratch_lens(call: &Call) -> [usize; 5] {
+    let (Dimensions { head_dim, value_dim, .. }, width) = (call.dims, call.tiling.width);
+    [width * head_dim, CHUNK * width, STATISTICS * width, width * value_dim, head_dim]
+}
+
+/// Some neighbouring keys of one unit.
+struct Part<'a> {
+    call: &'a Call<'a>,
+    keys: Floats<'a>,
+    values: Floats<'a>,
+    /// The unit's number in the whole batch.
+    number: usize,
+    unit: &'a Unit<'a>,
+    span: Interval<Packed>,
+}
+
+/// A part, the partial result for each of its queries, and scratch memory.
+impl Vectorised for (&Part<'_>, &mut [f32], &mut [f32]) {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd, const ROWS: usize>(self, simd: S) {
+        let (part, partials, scratch) = self;
+        match (part.keys, part.values) {
+            (Floats::F16(k), Floats::F16(v)) => part.attend(simd, [k, v], partials, scratch),
+            (Floats::BF16(k), Floats::BF16(v)) => part.attend(simd, [k, v], partials, scratch),
+            (Floats::F32(k), Floats::F32(v)) => part.attend(simd, [k, v], partials, scratch),
+            _ => unreachable!("a block with rows has one precision"),
+        }
+    }
+}
+
+impl Part<'_> {
+    #[inline(always)]
+    fn attend<S: Simd, T: Stored>(
+        &self,
+        simd: S,
+        [keys, values]: [&[T]; 2],
+        partials: &mut [f32],
+        scratch: &mut [f32],
+    ) {
+        let Self { call, number, unit, span, .. } = *self;
+        let (Dimensions { head_dim, value_dim, .. }, tiling) = (call.dims, &call.tiling);
+        let (width, count) = (width::<S>(), tiling.group * tiling.rows);
+        let [queries, scores, statistics, sums, wide] = carve(scratch, scratch_lens(call));
+        let (queries, sums) = (&mut queries[..count * head_dim], &mut sums[..count * value_dim]);
+        for (query, row) in queries.chunks_exact_mut(head_dim).zip(tiling.array_rows(number, 0)) {
+            let given = call.q.widen(row * head_dim..(row + 1) * head_dim, wide);
+            query.iter_mut().zip(given).for_each(|(x, given)| *x = given * call.options.scale);
+        }
+        let (sight, mut ranges) = (Sight::new(tiling, 0, unit.ranges, span), [span; MAX_WIDTH]);
+        for (range, (_, row)) in ranges.iter_mut().zip(tiling.lanes(0..1)) {
+            *range = unit.ranges[row];
+        }
+        softmax::reset(statistics, width, std::iter::empty());
+        scores.fill(0.0);
+        sums.fill(0.0);
+
+        for first in (span.start()..span.end()).step_by(CHUNK) {
+            let seen = sight.within(Interval::new(first, first + CHUNK));
+            if seen.is_empty() {
+                continue;
+            }
+            let (row, scores) = (unit.rows.start + seen.start(), &mut scores[..seen.len() * width]);
+            let (keys, values) = (&keys[row * head_dim..], &values[row * value_dim..]);
+            let spot = Spot::new(call, (number, unit), 0, seen);
+
+            stream::scores(simd, (keys, head_dim), queries, scores, values);
+            spot.adjust(simd, scores, &mut []);
+            sight.hide(simd, seen, scores, f32::NEG_INFINITY);
+            let mut keep = [0.0; MAX_WIDTH];
+            math::store::<S>(softmax::weigh(simd, scores, statistics), &mut keep);
+            spot.drop_out(simd, scores);
+
+            // Zero times NaN is NaN, so a query must not even touch the values that it does not see.
+            let ahead = &keys[seen.len() * head_dim..];
+            let mut add = |lanes: Range<usize>, range: Interval<Packed>| {
+                let skip = range.start().saturating_sub(seen.start());
+                let weights = &scores[skip * width..][..range.len() * width];
+                let sums = &mut sums[lanes.start * value_dim..lanes.end * value_dim];
+                let values = (&values[skip * value_dim..], value_dim);
+                stream::weighted(simd, values, (weights, lanes.start), (sums, &keep), ahead);
+            };
+            if ranges[..count].iter().all(|range| range.intersect(seen) == seen) {
+                add(0..count, seen);
+            } else {
+                (0..count).for_each(|lane| add(lane..lane + 1, ranges[lane].intersect(seen)));
+            }
+        }
+
+        let rows = partials.chunks_exact_mut(STATISTICS + value_dim);
+        for (lane, (partial, sums)) in rows.zip(sums.chunks_exact(value_dim)).enumerate() {
+            partial[..STATISTICS].copy_from_slice(&[statistics[lane], statistics[width + lane]]);
+            partial[STATISTICS..].copy_from_slice(sums);
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! One rank's part of a job: the queries that it computes, and how they meet the keys.
+//!
+//! Every strategy is a [`Tour`] of the keys, with or without a [`Team`] that pools its tokens first.
+//!
+//! | Strategy | Pooled | The tour |
+//! | --- | --- | --- |
+//! | ring | nothing | a step per turn |
+//! | all-gather | nothing | all steps in one turn |
+//! | hybrid | queries and keys, for a share of the heads | a step per turn, between teams |
+//! | ulysses | the same, in one team | the pooled keys alone |
+//! | pass-q | queries, by all ranks | the rank's own keys alone |
+
+mod sight;
+mod team;
+mod tour;
+
+pub(crate) use sight::{Selection, Sight};
+pub(crate) use team::{Places, Round, Team};
+pub(crate) use tour::{Parcel, Step, Tour};
+
+use crate::{
+    Strategy,
+    interval::{Global, Interval, Packed},
+    layout::{Deal, Shard},
+    mask::{BatchSize, Mask},
+    strategy::Method,
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    pub(crate) method: Method,
+    pub(crate) batch: BatchSize,
+    /// The queries that this rank computes: its own, or its team's.
+    pub(crate) queries: Shard,
+    /// For each variant of the mask, the keys that each of them sees.
+    ranges: Vec<Vec<Interval<Global>>>,
+    /// One for each array that the keys lie in. Only a cache has several.
+    pub(crate) tours: Vec<Tour>,
+    /// About how many queries, and keys, a rank works on in one turn. It is the same on all.
+    pub(crate) bulk: [usize; 2],
+    pub(crate) team: Option<Team>,
+    /// Empty unless the queries go to every rank.
+    pub(crate) rounds: Vec<Round>,
+}
+
+impl Plan {
+    /// `keys` has one deal for each array of keys. Teams need there to be one.
+    pub(crate) fn new(
+        mask: &Mask,
+        (queries, keys): (&Deal, &[Deal]),
+        method: Method,
+        rank: usize,
+    ) -> Self {
+        let (ranks, size) = (queries.ranks, method.team);
+        let passes = method.strategy == Strategy::PassQ;
+        let (members, pooled) = match passes {
+            true => (0..ranks, Shard::whole(queries.tokens)),
+            false => (
+                rank / size * size..(rank / size + 1) * size,
+                queries.team_shard(rank / size, size),
+            ),
+        };
+        let tour = |keys: &Deal| match passes {
+            true => Tour::at_home(mask, keys.shard(rank), rank),
+            false => Tour::new(mask, [queries, keys], method, rank),
+        };
+        let tours: Vec<_> = keys.iter().map(tour).collect();
+        let team = (members.len() > 1).then(|| Team {
+            member: rank - members.start,
+            queries: Team::places(queries, members.clone(), &pooled),
+            keys: match passes {
+                true => Places::new(),
+                false => Team::places(&keys[0], members.clone(), &tours[0].home().shard),
+            },
+            ranks: members,
+        });
+        let rounds = team.as_ref().filter(|_| passes).map(|team| Round::all(&team.queries, rank));
+
+        let most_keys = keys.iter().map(|keys| keys.tokens).max().unwrap_or(0);
+        let ranges = |variant| mask.ranges(variant, pooled.positions()).collect();
+        Self {
+            method,
+            batch: mask.batch(),
+            ranges: (0..mask.batch().variants()).map(ranges).collect(),
+            queries: pooled,
+            tours,
+            bulk: Self::bulk(method, ranks, [queries.tokens, most_keys]),
+            team,
+            rounds: rounds.unwrap_or_default(),
+        }
+    }
+
+    /// The field of this name, for a sequence of so many queries and keys.
+    pub(crate) fn bulk(method: Method, ranks: usize, [queries, keys]: [usize; 2]) -> [usize; 2] {
+        let teams = ranks / method.team;
+        match method.strategy {
+            // No block is received, so the keys take no room.
+            Strategy::PassQ => [queries, 0],
+            _ => [queries.div_ceil(teams), keys.div_ceil(teams) * method.steps_per_turn(teams)],
+        }
+    }
+
+    /// For each query, the rows of the step's block that it sees.
+    pub(crate) fn block_ranges(&self, step: &Step, variant: usize) -> Vec<Interval<Packed>> {
+        let rows = step.block.rows.of(variant);
+        self.ranges[variant].iter().map(|&seen| rows.pack(step.shard.rows(seen))).collect()
+    }
+
+    /// The global position of each row of the step's block.
+    pub(crate) fn block_positions(&self, step: &Step, variant: usize) -> Vec<u32> {
+        step.shard.positions_of(step.block.rows.of(variant))
+    }
+}

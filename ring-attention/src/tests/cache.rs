@@ -1,0 +1,300 @@
+//! Decoding from a cache, against the causal forward pass over the whole sequence.
+
+use burn::tensor::{DType, Device, Tensor};
+use comm_core::{Collectives, CommError, Communicator, Reduction, conformance::on_each_rank};
+use proptest::{collection::vec, option::weighted, prelude::*, sample::select};
+
+use super::{
+    api::refused,
+    array::Array,
+    case::{Case, Machine},
+    random::machines,
+    reference, seeded,
+};
+use crate::{
+    Attention, CacheConfig, Error, Output, Result, Scores, SelfAttentionConfig, Sequence,
+    Strategy::{self as Way, AllGather, PassQ, Ring},
+    kernel::cpu::Isa,
+};
+
+#[derive(Clone, Debug)]
+enum Action {
+    Append(Vec<usize>),
+    /// Appends so many tokens of NaN to every entry, and truncates them away.
+    Draft(usize),
+    /// Starts an entry again.
+    Reset(usize),
+}
+
+/// Each layer's case is the whole of what can be appended.
+fn decode(layers: Vec<Case>, config: CacheConfig, actions: Vec<Action>, machine: Machine) {
+    let exact: Vec<_> =
+        layers.iter().map(|case| reference::solve(case, &case.q)[0].clone()).collect();
+    let batch = layers[0].q.shape[0];
+    on_each_rank(machine.rings(), move |ring| {
+        let mut cache = ring.cache(config.clone().batch(batch)).unwrap();
+        for action in &actions {
+            let mut before = cache.lengths().to_vec();
+            let (counts, real) = match action {
+                Action::Append(counts) => (counts.clone(), counts.clone()),
+                Action::Draft(count) => (vec![*count; batch], vec![0; batch]),
+                Action::Reset(entry) => {
+                    before[entry % batch] = 0;
+                    cache.truncate(&before).unwrap();
+                    continue;
+                }
+            };
+            let attention = cache.append_each(&counts).unwrap();
+            let ends: Vec<_> =
+                before.iter().zip(&real).map(|(start, count)| start + count).collect();
+            // This rank's rows, which are NaN where they are not real.
+            let rows = |whole: &Array| {
+                let [_, heads, _, columns] = whole.shape;
+                let mut own = Array::zeros([batch, heads, attention.positions().len(), columns]);
+                for at @ [entry, head, row] in own.indices() {
+                    match attention.positions_in(entry).unwrap()[row] {
+                        token if token < ends[entry] => {
+                            own.row_mut(at).copy_from_slice(whole.row([entry, head, token]));
+                        }
+                        _ => own.row_mut(at).fill(f64::NAN),
+                    }
+                }
+                own
+            };
+            for (case, exact) in layers.iter().zip(&exact) {
+                let [q, k, v] = [&case.q, &case.k, &case.v].map(|x| rows(x).tensor(case.dtype));
+                let output = attention.forward_with(q, k, v, &case.plain_scores()).unwrap();
+                let results = [Array::of(output.out), Array::of(output.lse)];
+                let wanted = [(&exact.out, case.dtype), (&exact.lse, DType::F32)];
+                for (mut got, (exact, dtype)) in results.into_iter().zip(wanted) {
+                    let mut exact = rows(exact);
+                    for pair in
+                        got.values.iter_mut().zip(&mut exact.values).filter(|(_, x)| x.is_nan())
+                    {
+                        (*pair.0, *pair.1) = (0.0, 0.0);
+                    }
+                    got.assert_near(&exact, dtype, &format!("after {before:?}, {action:?}"));
+                }
+            }
+            if real != counts {
+                cache.truncate(&ends).unwrap();
+            }
+            assert_eq!(cache.lengths(), ends);
+        }
+    });
+}
+
+impl Case {
+    fn plain_scores(&self) -> Scores {
+        let sinks = self.options.sinks.iter().map(|sinks| sinks.tensor(DType::F32).flatten(0, 3));
+        let scores = sinks.fold(Scores::new(), Scores::sinks);
+        let scores = self.options.softcap.into_iter().fold(scores, Scores::softcap);
+        self.options.slopes.clone().into_iter().fold(scores, Scores::alibi)
+    }
+}
+
+#[test]
+fn token_by_token_equals_the_causal_forward_pass() {
+    for dtype in [DType::F32, DType::F16, DType::BF16] {
+        for (ranks, strategy) in (1..=5).flat_map(|ranks| [(ranks, Way::Auto), (ranks, PassQ)]) {
+            let layer =
+                |seed| Case::random(Sequence::new(45).causal(), [2, 4, 2, 24, 16], dtype, seed);
+            let config = CacheConfig { first_page: 2, ..CacheConfig::new(2).strategy(strategy) };
+            let actions = vec![Action::Append(vec![1; 2]); 45];
+            decode(vec![layer(1), layer(2)], config, actions, Machine::with_ranks(ranks));
+        }
+    }
+}
+
+fn actions(batch: usize) -> impl Strategy<Value = Vec<Action>> {
+    let count = || select(&[1, 1, 1, 2, 3, 7, 40][..]);
+    let ragged = (vec(weighted(0.8, count()), batch - 1), count(), 0..batch);
+    let action = prop_oneof![
+        4 => count().prop_map(move |count| Action::Append(vec![count; batch])),
+        3 => ragged.prop_map(|(others, count, entry)| {
+            let mut counts: Vec<_> = others.into_iter().map(Option::unwrap_or_default).collect();
+            counts.insert(entry, count);
+            Action::Append(counts)
+        }),
+        2 => count().prop_map(Action::Draft),
+        1 => (0..batch).prop_map(Action::Reset),
+    ];
+    vec(action, 1..=8)
+}
+
+proptest! {
+    #![proptest_config(seeded(100))]
+
+    #[test]
+    fn any_chunks_lengths_windows_and_truncations_equal_it_too(
+        (batch, actions) in (1..=3usize).prop_flat_map(|batch| (Just(batch), actions(batch))),
+        window in weighted(0.5, select(&[0, 1, 5, 30][..])),
+        strategy in select(&[Way::Auto, Ring, AllGather, PassQ][..]),
+        (first_page, options) in (select(&[1, 4, 512][..]), any::<bool>()),
+        dtype in select(&[DType::F32, DType::F16, DType::BF16][..]),
+        machine in machines(),
+    ) {
+        let most = |action: &Action| match action {
+            Action::Append(counts) => counts.iter().copied().max().unwrap(),
+            _ => 0,
+        };
+        let sequence = Sequence::new(actions.iter().map(most).sum()).causal();
+        let sequence = Sequence { window_left: window, ..sequence };
+        let mut layers = [[batch, 4, 2, 9, 5], [batch, 1, 1, 16, 16]]
+            .map(|sizes| Case::random(sequence.clone(), sizes, dtype, 5));
+        if options {
+            let options = &mut layers[0].options;
+            (options.softcap, options.slopes) = (Some(3.0), Some(vec![0.5, 0.1, 0.02, 0.0]));
+            options.sinks = Some(Array::random([1, 1, 1, 4], DType::F32, 2));
+        }
+        let config = window.into_iter().fold(CacheConfig::new(2), CacheConfig::window);
+        decode(layers.into(), CacheConfig { first_page, ..config.strategy(strategy) }, actions, machine);
+    }
+}
+
+#[test]
+fn a_long_cache_gives_the_right_values_and_the_same_bits_on_any_threads() {
+    for (dtype, queries, group) in [(DType::F32, 1, 7), (DType::F16, 2, 1), (DType::BF16, 3, 1)] {
+        let sequence = Sequence::new(7000).queries(queries).causal().window(6500);
+        let case = Case::random(sequence, [1, 2 * group, 2, 44, 76], dtype, 4);
+        for isa in Isa::available() {
+            let run =
+                |threads| case.run(Machine { isa, threads, ..Machine::with_ranks(1) }.rings());
+            let results = run(1);
+            case.assert_right(&results);
+            assert_eq!(run(3).bits(), results.bits());
+        }
+    }
+}
+
+/// A layer's call on ones, with two heads of `size`.
+fn call(attention: &Attention, batch: usize, size: usize) -> Result<Output> {
+    let x = Tensor::<4>::ones([batch, 2, attention.positions().len(), size], &Device::flex());
+    attention.forward_with(x.clone(), x.clone(), x, &Scores::new())
+}
+
+#[test]
+fn shards_stay_even_and_a_step_sends_the_same_at_any_length() {
+    on_each_rank(Machine::with_ranks(3).rings(), |ring| {
+        let mut cache = ring.cache(CacheConfig::new(1).strategy(PassQ)).unwrap();
+        for chunk in [3001, 1, 2, 4000] {
+            call(&cache.append(chunk).unwrap(), 1, 8).unwrap();
+            let before = ring.stats();
+            call(&cache.append(1).unwrap(), 1, 8).unwrap();
+            // The one query sees every key, so a rank's pairs count the keys that it holds.
+            let (held, all) =
+                ((ring.stats().pairs - before.pairs) as usize / 2, cache.lengths()[0]);
+            assert!((all / 3..=all.div_ceil(3)).contains(&held), "{held} of {all}");
+            let mut sent = [ring.stats().bytes_sent - before.bytes_sent];
+            ring.all_reduce(&mut sent, Reduction::Sum).unwrap();
+            assert_eq!(sent, [2u64 * 2 * (8 + 2 + 8) * 4]);
+        }
+    });
+}
+
+#[test]
+fn auto_moves_the_keys_for_a_prompt_and_the_query_for_a_token() {
+    on_each_rank(Machine::with_ranks(2).rings(), |ring| {
+        let mut cache = ring.cache(CacheConfig::new(1)).unwrap();
+        let steps = [2000, 1].map(|tokens| call(&cache.append(tokens).unwrap(), 1, 64).unwrap());
+        assert_eq!(steps.map(|output| output.strategy), [Ring, PassQ]);
+    });
+}
+
+#[test]
+fn an_append_moves_no_page_and_a_window_drops_old_ones() {
+    on_each_rank(Machine::with_ranks(2).rings(), |ring| {
+        let config = CacheConfig { first_page: 8, ..CacheConfig::new(1) };
+        let [mut all, mut recent] =
+            [config.clone(), config.window(64)].map(|c| ring.cache(c).unwrap());
+        let (mut addresses, row) = (Vec::new(), 2 * (8 + 8) * 4usize);
+        for length in (5..=1000usize).step_by(5) {
+            for cache in [&mut all, &mut recent] {
+                call(&cache.append(5).unwrap(), 1, 8).unwrap();
+            }
+            let before = std::mem::replace(&mut addresses, all.addresses());
+            assert!(addresses.starts_with(&before));
+            assert!((length / 2..=length + 8).contains(&(all.bytes() / row)));
+            assert!(recent.bytes() / row <= (64 + 5) / 2 + 2 * 8);
+        }
+        all.truncate(&[0]).unwrap();
+        assert_eq!(all.bytes(), 0);
+    });
+}
+
+#[test]
+fn a_rotary_layer_decodes_entries_of_different_lengths() {
+    let layer = SelfAttentionConfig::new(16, 4).kv_heads(2).rotary(100.0).init(&Device::flex());
+    let (layer, x) = (layer.unwrap(), Array::random([2, 9, 16, 1], DType::F32, 1));
+    let x: Tensor<3> = x.tensor(DType::F32).squeeze_dim(3);
+    let alone = Machine::with_ranks(1).rings()[0].prepare(Sequence::new(9).causal()).unwrap();
+    let whole = layer.forward(x.clone(), &alone).unwrap();
+    on_each_rank(Machine::with_ranks(3).rings(), move |ring| {
+        let mut cache = ring.cache(CacheConfig::new(1).batch(2)).unwrap();
+        let prompt = cache.append_each(&[2, 6]).unwrap();
+        layer.forward(prompt.shard(x.clone().narrow(1, 0, 6), 1).unwrap(), &prompt).unwrap();
+        for step in 0..3 {
+            let next = |all: &Tensor<3>| {
+                let token = |entry: usize, at: usize| {
+                    all.clone().narrow(0, entry, 1).narrow(1, at + step, 1)
+                };
+                Tensor::cat(vec![token(0, 2), token(1, 6)], 0)
+            };
+            let attention = cache.append(1).unwrap();
+            let own = layer.forward(attention.shard(next(&x), 1).unwrap(), &attention).unwrap();
+            let got = Array::of(attention.gather(own, 1).unwrap());
+            got.assert_near(&Array::of(next(&whole)), DType::F32, "the next token");
+        }
+    });
+}
+
+#[test]
+fn misuse_is_refused_by_name_and_ends_nothing() {
+    let ring = &Machine::with_ranks(1).rings()[0];
+    refused(ring.cache(CacheConfig::new(0)), "0 layers");
+    refused(ring.cache(CacheConfig::new(1).batch(usize::MAX)), "batch entries, not 1 to");
+    refused(ring.cache(CacheConfig::new(1).strategy(Way::Ulysses)), "would copy the whole cache");
+
+    let mut cache = ring.cache(CacheConfig::new(2).window(3)).unwrap();
+    refused(cache.append(0), "at least one token");
+    refused(cache.append(usize::MAX), "past the limit");
+    refused(cache.append_each(&[1, 1]), "2 counts of tokens, but the cache has a batch of 1");
+    let first = cache.append(10).unwrap();
+    refused(first.positions_in(1), "no entry 1");
+    refused(call(&first, 2, 8), "q has a batch of 2, but the cache has one of 1");
+    let x = Tensor::<4>::ones([1, 2, 10, 8], &Device::flex()).autodiff().require_grad();
+    refused(first.forward(x.clone(), x.clone(), x), "a cache is for inference");
+    call(&first, 1, 8).unwrap();
+    refused(cache.append(1), "only 1 of the cache's 2 layers");
+    refused(cache.truncate(&[4]), "all layers have only 0");
+    call(&first, 1, 4).unwrap();
+    refused(call(&first, 1, 8), "all 2 layers of the cache have had their call");
+
+    let second = cache.append(2).unwrap();
+    refused(call(&first, 1, 8), "the cache has changed");
+    refused(
+        call(&second, 1, 4),
+        "k has 2 heads of 4 in f32, but layer 0 of the cache has 2 heads of 8",
+    );
+    refused(cache.truncate(&[9]), "the window has dropped the keys before 7");
+    cache.truncate(&[10]).unwrap();
+    refused(call(&second, 1, 8), "the cache has changed");
+    assert_eq!(cache.append(1).unwrap().positions(), [10]);
+}
+
+#[test]
+fn ranks_whose_caches_differ_all_see_both_sides() {
+    let errors = on_each_rank(Machine::with_ranks(3).rings(), |ring| {
+        let mut cache = ring.cache(CacheConfig::new(1)).unwrap();
+        call(&cache.append(6).unwrap(), 1, 8).unwrap();
+        cache.truncate(&[if ring.rank() == 1 { 4 } else { 6 }]).unwrap();
+        call(&cache.append(1).unwrap(), 1, 8).unwrap_err()
+    });
+    for error in errors {
+        assert!(matches!(error, Error::Comm(CommError::Mismatch { .. })), "{error}");
+        assert!(
+            ["5 keys", "7 keys"].iter().all(|side| error.to_string().contains(side)),
+            "{error}"
+        );
+    }
+}
