@@ -1,6 +1,6 @@
 use std::borrow::Cow;
 
-use crate::{Landing, Message};
+use crate::{Descriptor, Landing, Memory, Message};
 
 /// Sends and receives that are posted together, so that none of them waits for another to start.
 #[derive(Debug, Default)]
@@ -14,6 +14,16 @@ pub struct Batch {
 pub(crate) enum Entry {
     Send { message: Message, buffered: bool },
     Recv { tag: u64, landing: Option<Landing> },
+}
+
+impl Entry {
+    /// What it moves, unless that is up to the sender.
+    pub(crate) fn contents(&self) -> Option<(&Descriptor, &dyn Memory)> {
+        match self {
+            Self::Send { message, .. } => Some((message.descriptor(), message.memory())),
+            Self::Recv { landing, .. } => landing.as_ref().map(|l| (l.descriptor(), l.memory())),
+        }
+    }
 }
 
 impl Batch {

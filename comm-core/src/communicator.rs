@@ -1,4 +1,4 @@
-use crate::{Batch, CommError, CommResult, Group, Message, Request, agreement};
+use crate::{Batch, CommError, CommResult, Group, Message, Request};
 #[cfg(feature = "burn")]
 use crate::{TensorData, tensor};
 
@@ -11,18 +11,18 @@ pub trait Communicator: Send + Sync {
 
     /// This rank's number, from 0.
     fn rank(&self) -> usize {
-        self.group().transport().rank()
+        self.group().rank()
     }
 
     /// How many ranks there are.
     fn world_size(&self) -> usize {
-        self.group().transport().world_size()
+        self.group().world_size()
     }
 
     /// Starts the transfers of `batch`. The request yields the received messages, in the order of
     /// their receives.
     fn post(&self, batch: Batch) -> Request<Vec<Message>> {
-        self.group().submit(batch, Ok)
+        self.group().start(batch, Ok)
     }
 
     /// Returns when every rank has called it.
@@ -33,13 +33,13 @@ pub trait Communicator: Send + Sync {
     /// A barrier at which every rank says what it is about to do, in at most 64 KiB. Unless all
     /// say the same, all get a [`CommError::Mismatch`] that shows two sides.
     fn agree(&self, intent: &str) -> CommResult<()> {
-        agreement::agree(&self.group().for_collectives(), intent)
+        self.group().agree_and_share(intent, &[]).map(drop)
     }
 
     /// Ends the job: every rank gets a [`CommError::Aborted`] with this reason.
     fn abort(&self, reason: &str) {
         let reason = reason.chars().take(4096).collect();
-        self.group().fail(CommError::Aborted { peer: self.rank(), reason });
+        self.group().fail(CommError::Aborted { peer: self.group().transport().rank(), reason });
     }
 
     /// Sends a clone of `data` to the next rank of the ring.
@@ -59,13 +59,13 @@ pub trait Communicator: Send + Sync {
     fn send_recv(&self, data: &TensorData) -> CommResult<TensorData> {
         let (next, previous) = self.group().ring(1);
         let batch = Batch::new().recv(previous, 0).send(next, data.clone().try_into()?);
-        self.group().submit(batch, tensor::only).wait()
+        tensor::only(self.group().run(batch)?)
     }
 
     /// Sends a clone of `data` to `peer`. [`isend`](Self::isend) spares the clone.
     #[cfg(feature = "burn")]
     fn send_to(&self, peer: usize, data: &TensorData) -> CommResult<()> {
-        self.isend(peer, data.clone()).wait()
+        self.group().complete(Batch::new().send(peer, data.clone().try_into()?), drop)
     }
 
     /// Receives from `peer`.
@@ -78,14 +78,14 @@ pub trait Communicator: Send + Sync {
     #[cfg(feature = "burn")]
     fn isend(&self, peer: usize, data: TensorData) -> Request<()> {
         match data.try_into() {
-            Ok(message) => self.group().submit(Batch::new().send(peer, message), |_| Ok(())),
-            Err(error) => Request::refused(error),
+            Ok(message) => self.group().start(Batch::new().send(peer, message), |_| Ok(())),
+            Err(error) => Request::new(Err(error), |_| Ok(())),
         }
     }
 
     /// Starts to receive from `peer`.
     #[cfg(feature = "burn")]
     fn irecv(&self, peer: usize) -> Request<TensorData> {
-        self.group().submit(Batch::new().recv(peer, 0), tensor::only)
+        self.group().start(Batch::new().recv(peer, 0), tensor::only)
     }
 }

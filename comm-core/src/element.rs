@@ -61,33 +61,88 @@ pub trait Element: sealed::Arithmetic + bytemuck::Pod + PartialOrd + Send + Sync
 
 mod sealed {
     /// What reductions need. Integers wrap.
-    pub trait Arithmetic {
+    pub trait Arithmetic: Sized {
+        /// A mean is summed as `WORDS` of these, which hold the sum without wrapping.
+        type Wide: super::Element;
+        const WORDS: usize;
+
         fn plus(self, other: Self) -> Self;
         fn times(self, other: Self) -> Self;
+        fn widen(self) -> [Self::Wide; 2];
+        fn mean(sums: &[Self::Wide], count: usize) -> Self;
     }
 }
 
-macro_rules! elements {
-    ($add:path, $mul:path; $($rust:ty => $name:ident),*) => {$(
+macro_rules! integers {
+    ($($rust:ty => $name:ident),*) => {$(
         impl Element for $rust {
             const TYPE: ElementType = ElementType::$name;
         }
 
         impl sealed::Arithmetic for $rust {
+            type Wide = i64;
+            const WORDS: usize = size_of::<Self>().div_ceil(4);
+
+            #[inline]
             fn plus(self, other: Self) -> Self {
-                $add(self, other)
+                self.wrapping_add(other)
             }
 
+            #[inline]
             fn times(self, other: Self) -> Self {
-                $mul(self, other)
+                self.wrapping_mul(other)
+            }
+
+            fn widen(self) -> [i64; 2] {
+                let value = i128::from(self);
+                let high = if Self::WORDS == 1 { 0 } else { value >> 32 };
+                [(value - (high << 32)) as i64, high as i64]
+            }
+
+            fn mean(sums: &[i64], count: usize) -> Self {
+                let sum = sums.iter().rev().fold(0, |sum, &word| (sum << 32) + i128::from(word));
+                (sum / count as i128) as Self
             }
         }
     )*};
 }
 
-elements!(Self::wrapping_add, Self::wrapping_mul;
-    u8 => U8, u16 => U16, u32 => U32, u64 => U64, i8 => I8, i16 => I16, i32 => I32, i64 => I64);
-elements!(std::ops::Add::add, std::ops::Mul::mul; f16 => F16, bf16 => BF16, f32 => F32, f64 => F64);
+macro_rules! floats {
+    ($($rust:ty => $name:ident, $wide:ty, $narrow:expr);*) => {$(
+        impl Element for $rust {
+            const TYPE: ElementType = ElementType::$name;
+        }
+
+        impl sealed::Arithmetic for $rust {
+            type Wide = $wide;
+            const WORDS: usize = 1;
+
+            #[inline]
+            fn plus(self, other: Self) -> Self {
+                self + other
+            }
+
+            #[inline]
+            fn times(self, other: Self) -> Self {
+                self * other
+            }
+
+            #[inline]
+            fn widen(self) -> [$wide; 2] {
+                [self.into(), 0.0]
+            }
+
+            #[inline]
+            fn mean(sums: &[$wide], count: usize) -> Self {
+                $narrow(sums[0] / count as $wide)
+            }
+        }
+    )*};
+}
+
+integers!(u8 => U8, u16 => U16, u32 => U32, u64 => U64, i8 => I8, i16 => I16, i32 => I32, i64 => I64);
+floats!(f16 => F16, f32, f16::from_f32; bf16 => BF16, f32, bf16::from_f32;
+    f32 => F32, f32, f32::from; f64 => F64, f64, f64::from);
 
 /// Evaluates `$body` with `$T` as the Rust type that stores elements of type `$element`.
 macro_rules! with_storage {

@@ -98,6 +98,16 @@ fn endpoint(peer: Option<usize>, address: &str) -> String {
 }
 
 impl CommError {
+    pub(crate) fn left_before_receiving(peer: usize, sender: usize) -> Self {
+        let detail = format!("left before it received a message from rank {sender}");
+        Self::Disconnected { peer, detail }
+    }
+
+    pub(crate) fn left_before_sending(peer: usize, receiver: usize) -> Self {
+        let detail = format!("left while rank {receiver} waited for a message from it");
+        Self::Disconnected { peer, detail }
+    }
+
     /// The rank that the error blames, if it blames one.
     pub fn peer(&self) -> Option<usize> {
         match self {

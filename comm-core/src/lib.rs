@@ -1,7 +1,7 @@
 //! Message passing between ranks: the traits, wire format and errors that every backend shares.
 //!
-//! Programs use a [`Communicator`]. Backends implement the much smaller
-//! [`Transport`](transport::Transport).
+//! Programs use a [`Communicator`], with the extension traits [`Slices`] and `Collectives`. Backends
+//! implement the much smaller [`Transport`](transport::Transport).
 //!
 //! # The contract
 //!
@@ -34,14 +34,18 @@ mod collectives;
 mod communicator;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod descriptor;
 mod element;
 mod error;
 mod group;
 mod limits;
+mod loan;
 mod memory;
 mod message;
 mod progress;
 mod request;
+mod slices;
+mod statistics;
 #[cfg(feature = "burn")]
 mod tensor;
 pub mod transport;
@@ -53,10 +57,13 @@ pub use burn_std::TensorData;
 #[cfg(feature = "collectives")]
 pub use collectives::{Collectives, Reduction};
 pub use communicator::Communicator;
+pub use descriptor::Descriptor;
 pub use element::{Element, ElementType};
 pub use error::{Cause, CommError, CommResult};
 pub use group::Group;
 pub use limits::Limits;
 pub use memory::Memory;
-pub use message::{Descriptor, Landing, Message};
+pub use message::{Landing, Message};
 pub use request::Request;
+pub use slices::Slices;
+pub use statistics::{Call, Statistics, Traffic};

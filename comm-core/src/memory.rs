@@ -1,5 +1,7 @@
 use std::{any::Any, ops::Range};
 
+use smallvec::SmallVec;
+
 use crate::{CommError, CommResult, Element};
 
 /// Storage that a message is read from or lands in: host memory, or an opaque region of a device.
@@ -37,11 +39,12 @@ impl<T: Element> Memory for Vec<T> {
 
 /// Byte ranges of one [`Memory`], in rising order, none of them empty or touching another.
 #[derive(Clone, Debug)]
-pub(crate) struct Spans(Vec<Range<usize>>);
+pub(crate) struct Spans(SmallVec<[Range<usize>; 1]>);
 
 impl Spans {
     pub(crate) fn first(bytes: usize) -> Self {
-        Self((bytes > 0).then_some(0..bytes).into_iter().collect())
+        let all = 0..bytes;
+        Self(if bytes > 0 { SmallVec::from_buf([all]) } else { SmallVec::new() })
     }
 
     /// Checks that `ranges` rise, lie within `size` bytes and cover `total` bytes in all.
@@ -50,7 +53,7 @@ impl Spans {
         size: usize,
         total: usize,
     ) -> CommResult<Self> {
-        let mut spans: Vec<Range<usize>> = Vec::new();
+        let Self(mut spans) = Self::first(0);
         for range in ranges.into_iter().filter(|range| range.start != range.end) {
             let floor = spans.last().map_or(0, |last| last.end);
             if range.start < floor || range.end < range.start || range.end > size {
@@ -78,8 +81,8 @@ impl Spans {
     }
 
     /// Copies these spans of `source` to the `target_spans` of `target`, which cover as many bytes.
-    pub(crate) fn copy(&self, source: &[u8], target_spans: &Self, target: &mut [u8]) {
-        let mut targets = target_spans.0.iter().cloned();
+    pub(crate) fn copy(&self, source: &[u8], target_spans: &[Range<usize>], target: &mut [u8]) {
+        let mut targets = target_spans.iter().cloned();
         let mut room = 0..0;
         for span in &self.0 {
             let mut bytes = &source[span.clone()];
@@ -119,7 +122,7 @@ mod tests {
         let from = Spans::new([0..3, 5..7], 8, 5).unwrap();
         let to = Spans::new([1..2, 3..6, 7..8], 8, 5).unwrap();
         let mut target = [0; 8];
-        from.copy(&[1, 2, 3, 4, 5, 6, 7, 8], &to, &mut target);
+        from.copy(&[1, 2, 3, 4, 5, 6, 7, 8], to.ranges(), &mut target);
         assert_eq!(target, [0, 1, 0, 2, 3, 6, 0, 7]);
     }
 }

@@ -1,68 +1,36 @@
-use std::{any::Any, fmt, ops::Range, sync::Arc};
-
-use crate::{
-    CommError, CommResult, Element, ElementType, Memory, element::with_storage, memory::Spans,
+use std::{
+    any::Any,
+    fmt,
+    ops::{Deref, Range},
+    sync::Arc,
 };
 
-/// What a message says about itself: its tag, element type and shape.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Descriptor {
-    tag: u64,
-    element: ElementType,
-    shape: Vec<usize>,
-    bytes: usize,
+use crate::{
+    CommError, CommResult, Descriptor, Element, Memory, element::with_storage, loan::Loan,
+    memory::Spans,
+};
+
+/// Memory that a transfer owns through the pointer `P`, or has on loan from a caller who waits.
+enum Held<P> {
+    Owned(P),
+    Lent(Loan),
 }
 
-impl Descriptor {
-    /// The most axes that a shape may have.
-    pub const MAX_AXES: usize = 32;
-
-    /// Describes an array, with tag 0.
-    pub fn new(element: ElementType, shape: impl Into<Vec<usize>>) -> CommResult<Self> {
-        let shape = shape.into();
-        if shape.len() > Self::MAX_AXES {
-            let (axes, limit) = (shape.len(), Self::MAX_AXES);
-            let text = format!("a shape has {axes} axes; the limit is {limit}");
-            return Err(CommError::Serialization(text));
+impl<P: Deref<Target = dyn Memory>> Held<P> {
+    fn get(&self) -> &dyn Memory {
+        match self {
+            Self::Owned(memory) => &**memory,
+            Self::Lent(loan) => loan,
         }
-        let bytes = shape.iter().try_fold(element.size(), |bytes, &axis| bytes.checked_mul(axis));
-        let bytes = bytes.ok_or_else(|| {
-            CommError::Serialization(format!("the size of {element} {shape:?} overflows"))
-        })?;
-        Ok(Self { tag: 0, element, shape, bytes })
-    }
-
-    /// Sets the tag.
-    #[must_use]
-    pub fn tagged(mut self, tag: u64) -> Self {
-        self.tag = tag;
-        self
-    }
-
-    /// The tag, which the receiver must expect.
-    pub fn tag(&self) -> u64 {
-        self.tag
-    }
-
-    /// The type of the elements.
-    pub fn element(&self) -> ElementType {
-        self.element
-    }
-
-    /// The length of each axis.
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    /// The size of the payload.
-    pub fn bytes(&self) -> usize {
-        self.bytes
     }
 }
 
-impl fmt::Display for Descriptor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {:?} with tag {}", self.element, self.shape, self.tag)
+impl Clone for Held<Arc<dyn Memory>> {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Owned(memory) => Self::Owned(memory.clone()),
+            Self::Lent(loan) => Self::Lent(loan.share()),
+        }
     }
 }
 
@@ -70,7 +38,7 @@ impl fmt::Display for Descriptor {
 #[derive(Clone)]
 pub struct Message {
     descriptor: Descriptor,
-    memory: Arc<dyn Memory>,
+    memory: Held<Arc<dyn Memory>>,
     pub(crate) spans: Spans,
 }
 
@@ -81,21 +49,36 @@ impl Message {
         memory: Arc<dyn Memory>,
         spans: impl IntoIterator<Item = Range<usize>>,
     ) -> CommResult<Self> {
-        let spans = Spans::new(spans, memory.size(), descriptor.bytes)?;
-        Ok(Self { descriptor, memory, spans })
+        let spans = Spans::new(spans, memory.size(), descriptor.bytes())?;
+        Ok(Self { descriptor, memory: Held::Owned(memory), spans })
     }
 
     /// A message of one axis, with tag 0.
     pub fn from_vec<T: Element>(values: Vec<T>) -> Self {
-        let bytes = values.size();
-        let descriptor = Descriptor { tag: 0, element: T::TYPE, shape: vec![values.len()], bytes };
-        Self { descriptor, memory: Arc::new(values), spans: Spans::first(bytes) }
+        Self::from_shared(Arc::new(values))
+    }
+
+    pub(crate) fn from_shared<T: Element>(values: Arc<Vec<T>>) -> Self {
+        let (descriptor, spans) = (Descriptor::of(&values), Spans::first(values.size()));
+        Self { descriptor, memory: Held::Owned(values), spans }
+    }
+
+    pub(crate) fn lent(descriptor: Descriptor, loan: Loan) -> Self {
+        Self { descriptor, spans: Spans::first(loan.size()), memory: Held::Lent(loan) }
+    }
+
+    /// Copies the payload if it is on loan, so that the message may outlive its send.
+    pub(crate) fn own(&mut self) -> CommResult<()> {
+        if matches!(self.memory, Held::Lent(_)) {
+            *self = Landing::allocate(self.descriptor.clone())?.fill_from(self)?;
+        }
+        Ok(())
     }
 
     /// Sets the tag.
     #[must_use]
     pub fn tagged(mut self, tag: u64) -> Self {
-        self.descriptor.tag = tag;
+        self.descriptor = self.descriptor.tagged(tag);
         self
     }
 
@@ -106,7 +89,7 @@ impl Message {
 
     /// The memory that holds the payload.
     pub fn memory(&self) -> &dyn Memory {
-        &*self.memory
+        self.memory.get()
     }
 
     /// Where the payload lies in the memory, in bytes.
@@ -116,12 +99,13 @@ impl Message {
 
     /// The memory, such as that of the [`Landing`] which the message filled, if it is an `M`.
     pub fn into_memory<M: Memory>(self) -> Option<Arc<M>> {
-        (self.memory as Arc<dyn Any + Send + Sync>).downcast().ok()
+        let Held::Owned(memory) = self.memory else { return None };
+        (memory as Arc<dyn Any + Send + Sync>).downcast().ok()
     }
 
     /// The elements. They are not copied if the message alone holds them, as a whole `Vec<T>`.
     pub fn into_vec<T: Element>(self) -> CommResult<Vec<T>> {
-        if self.descriptor.element != T::TYPE {
+        if self.descriptor.element() != T::TYPE {
             let text = format!("the message holds {}, not {}", self.descriptor, T::TYPE);
             return Err(CommError::Serialization(text));
         }
@@ -135,10 +119,10 @@ impl Message {
             return Ok(Arc::unwrap_or_clone(values));
         }
         let mut values = zeroed::<T>(&self.descriptor)?;
-        let source = self.memory.host().ok_or_else(not_on_the_host)?;
+        let source = self.memory().host().ok_or_else(not_on_the_host)?;
         self.spans.copy(
             source,
-            &Spans::first(values.size()),
+            Spans::first(values.size()).ranges(),
             bytemuck::cast_slice_mut(&mut values),
         );
         Ok(values)
@@ -146,8 +130,8 @@ impl Message {
 
     /// The memory, if it is an `M` and the payload is all of it.
     pub(crate) fn whole<M: Memory>(&self) -> Option<Arc<M>> {
-        let memory: Arc<dyn Any + Send + Sync> = self.memory.clone();
-        memory.downcast().ok().filter(|_| self.descriptor.bytes == self.memory.size())
+        let is_whole = self.descriptor.bytes() == self.memory().size();
+        is_whole.then(|| self.clone().into_memory()).flatten()
     }
 }
 
@@ -160,8 +144,8 @@ impl fmt::Debug for Message {
 /// Memory that awaits one exact message. The receive holds it alone until it completes.
 pub struct Landing {
     descriptor: Descriptor,
-    memory: Box<dyn Memory>,
-    pub(crate) spans: Spans,
+    memory: Held<Box<dyn Memory>>,
+    spans: Spans,
 }
 
 impl Landing {
@@ -171,15 +155,29 @@ impl Landing {
         memory: impl Memory,
         spans: impl IntoIterator<Item = Range<usize>>,
     ) -> CommResult<Self> {
-        let spans = Spans::new(spans, memory.size(), descriptor.bytes)?;
-        Ok(Self { descriptor, memory: Box::new(memory), spans })
+        let spans = Spans::new(spans, memory.size(), descriptor.bytes())?;
+        Ok(Self { descriptor, memory: Held::Owned(Box::new(memory)), spans })
+    }
+
+    /// Awaits a message of one axis, with tag 0, that fills `buffer`.
+    pub fn from_vec<T: Element>(buffer: Vec<T>) -> Self {
+        let (descriptor, spans) = (Descriptor::of(&buffer), Spans::first(buffer.size()));
+        Self { descriptor, memory: Held::Owned(Box::new(buffer)), spans }
+    }
+
+    pub(crate) fn lent(descriptor: Descriptor, loan: Loan) -> Self {
+        Self { descriptor, spans: Spans::first(loan.size()), memory: Held::Lent(loan) }
     }
 
     /// Awaits `descriptor` in new host memory.
     pub fn allocate(descriptor: Descriptor) -> CommResult<Self> {
         let memory: Box<dyn Memory> =
-            with_storage!(descriptor.element, T => Box::new(zeroed::<T>(&descriptor)?));
-        Ok(Self { spans: Spans::first(descriptor.bytes), descriptor, memory })
+            with_storage!(descriptor.element(), T => Box::new(zeroed::<T>(&descriptor)?));
+        Ok(Self {
+            spans: Spans::first(descriptor.bytes()),
+            descriptor,
+            memory: Held::Owned(memory),
+        })
     }
 
     /// The message that is awaited.
@@ -188,23 +186,31 @@ impl Landing {
     }
 
     pub(crate) fn memory(&self) -> &dyn Memory {
-        &*self.memory
+        self.memory.get()
     }
 
     /// For a transport: the memory to fill, and the byte ranges of it that the payload goes to.
     pub fn target(&mut self) -> (&mut dyn Memory, &[Range<usize>]) {
-        (&mut *self.memory, self.spans.ranges())
+        let memory: &mut dyn Memory = match &mut self.memory {
+            Held::Owned(memory) => &mut **memory,
+            Held::Lent(loan) => loan,
+        };
+        (memory, self.spans.ranges())
     }
 
     /// For a transport: the message, once it has filled the [`target`](Self::target).
     pub fn filled(self) -> Message {
-        Message { descriptor: self.descriptor, memory: self.memory.into(), spans: self.spans }
+        let memory = match self.memory {
+            Held::Owned(memory) => Held::Owned(memory.into()),
+            Held::Lent(loan) => Held::Lent(loan.frozen()),
+        };
+        Message { descriptor: self.descriptor, memory, spans: self.spans }
     }
 
     pub(crate) fn fill_from(mut self, message: &Message) -> CommResult<Message> {
-        let source = message.memory.host().ok_or_else(not_on_the_host)?;
-        let target = self.memory.host_mut().ok_or_else(not_on_the_host)?;
-        message.spans.copy(source, &self.spans, target);
+        let source = message.memory().host().ok_or_else(not_on_the_host)?;
+        let (target, spans) = self.target();
+        message.spans.copy(source, spans, target.host_mut().ok_or_else(not_on_the_host)?);
         Ok(self.filled())
     }
 }
@@ -216,7 +222,7 @@ impl fmt::Debug for Landing {
 }
 
 fn zeroed<T: Element>(descriptor: &Descriptor) -> CommResult<Vec<T>> {
-    bytemuck::try_zeroed_vec(descriptor.bytes / size_of::<T>())
+    bytemuck::try_zeroed_vec(descriptor.bytes() / size_of::<T>())
         .map_err(|()| CommError::Serialization(format!("there is no memory for {descriptor}")))
 }
 

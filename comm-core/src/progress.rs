@@ -1,6 +1,7 @@
 //! The record that a request shares with its transfers.
 
 use std::{
+    cell::{Cell, RefCell},
     fmt,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
@@ -9,14 +10,29 @@ use std::{
     task::Waker,
 };
 
-use crate::{Batch, CommError, Message, batch::Entry};
+use smallvec::SmallVec;
+
+use crate::{CommError, Message, batch::Entry};
 
 pub(crate) enum Slot {
     Pending { peer: usize, verb: &'static str, tag: u64 },
     Done(Option<Message>),
-    Failed(CommError),
+    Failed(Box<CommError>),
     Dropped { peer: usize },
 }
+
+impl Slot {
+    pub(crate) fn pending(peer: usize, entry: &Entry) -> Self {
+        match entry {
+            Entry::Send { message, .. } => {
+                Self::Pending { peer, verb: "receive", tag: message.descriptor().tag() }
+            }
+            Entry::Recv { tag, .. } => Self::Pending { peer, verb: "send", tag: *tag },
+        }
+    }
+}
+
+type Slots = SmallVec<[Slot; 2]>;
 
 pub(crate) struct Progress {
     ledger: Mutex<Ledger>,
@@ -24,27 +40,17 @@ pub(crate) struct Progress {
 }
 
 struct Ledger {
-    slots: Vec<Slot>,
+    slots: Slots,
     pending: usize,
     waker: Option<Waker>,
 }
 
 impl Progress {
-    pub(crate) fn track(batch: &Batch) -> (Arc<Self>, Vec<Completion>) {
-        let slot = |&(peer, ref entry): &(usize, Entry)| match entry {
-            Entry::Send { message, .. } => {
-                Slot::Pending { peer, verb: "receive", tag: message.descriptor().tag() }
-            }
-            Entry::Recv { tag, .. } => Slot::Pending { peer, verb: "send", tag: *tag },
-        };
-        let slots: Vec<_> = batch.entries.iter().map(slot).collect();
+    pub(crate) fn new(slots: impl Iterator<Item = Slot>) -> Self {
+        let slots: Slots = slots.collect();
         let pending = slots.len();
         let ledger = Mutex::new(Ledger { slots, pending, waker: None });
-        let progress = Arc::new(Self { ledger, settled: AtomicBool::new(pending == 0) });
-        let completions = (batch.entries.iter().enumerate())
-            .map(|(index, &(peer, _))| Completion { progress: Some(progress.clone()), index, peer })
-            .collect();
-        (progress, completions)
+        Self { ledger, settled: AtomicBool::new(pending == 0) }
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
@@ -60,13 +66,8 @@ impl Progress {
         self.ledger().waker = Some(waker.clone());
     }
 
-    pub(crate) fn take_slots(&self) -> Vec<Slot> {
-        let mut slots = std::mem::take(&mut self.ledger().slots);
-        // A transfer that went wrong explains those that are still pending, not the reverse.
-        if slots.iter().any(|slot| matches!(slot, Slot::Dropped { .. })) {
-            slots.retain(|slot| !matches!(slot, Slot::Pending { .. }));
-        }
-        slots
+    pub(crate) fn take_slots(&self) -> Slots {
+        std::mem::take(&mut self.ledger().slots)
     }
 
     fn record(&self, index: usize, outcome: Slot) {
@@ -80,9 +81,40 @@ impl Progress {
             self.settled.store(true, Ordering::Release);
             let waker = ledger.waker.take();
             drop(ledger);
-            waker.into_iter().for_each(Waker::wake);
+            waker.into_iter().for_each(wake);
         }
     }
+}
+
+thread_local! {
+    /// How many calls of `defer_wakes` this thread is in, and whether it has put a wake off.
+    static DEFERRING: Cell<(usize, bool)> = const { Cell::new((0, false)) };
+    static DEFERRED: RefCell<Vec<Waker>> = const { RefCell::new(Vec::new()) };
+}
+
+fn wake(waker: Waker) {
+    let (depth, _) = DEFERRING.get();
+    if depth > 0 && DEFERRED.try_with(|all| all.borrow_mut().push(waker.clone())).is_ok() {
+        return DEFERRING.set((depth, true));
+    }
+    waker.wake();
+}
+
+/// Runs `work`, and only then wakes the requests that it has settled.
+pub(crate) fn defer_wakes<T>(work: impl FnOnce() -> T) -> T {
+    struct Scope;
+    impl Drop for Scope {
+        fn drop(&mut self) {
+            let (depth, any) = DEFERRING.get();
+            DEFERRING.set((depth - 1, any && depth > 1));
+            if any && depth == 1 {
+                DEFERRED.take().into_iter().for_each(Waker::wake);
+            }
+        }
+    }
+    DEFERRING.set((DEFERRING.get().0 + 1, DEFERRING.get().1));
+    let _scope = Scope;
+    work()
 }
 
 /// A transfer's way to wake its request. Dropping it fails the request, so none is forgotten.
@@ -93,6 +125,10 @@ pub struct Completion {
 }
 
 impl Completion {
+    pub(crate) fn new(progress: Arc<Progress>, index: usize, peer: usize) -> Self {
+        Self { progress: Some(progress), index, peer }
+    }
+
     /// Marks a send as complete. Drop its message first, so that the sender can reuse the memory.
     pub fn sent(mut self) {
         self.record(Slot::Done(None));
@@ -103,7 +139,7 @@ impl Completion {
     }
 
     pub(crate) fn fail(mut self, error: CommError) {
-        self.record(Slot::Failed(error));
+        self.record(Slot::Failed(error.into()));
     }
 
     fn record(&mut self, outcome: Slot) {

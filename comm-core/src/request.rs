@@ -1,6 +1,6 @@
 use std::{
     borrow::Cow,
-    fmt,
+    fmt, hint,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, Wake},
@@ -11,12 +11,14 @@ use std::{
 use futures_timer::Delay;
 
 use crate::{
-    CommError, CommResult, Communicator, Group, Message,
+    CommError, CommResult, Group, Message,
     progress::{Progress, Slot},
 };
 
-/// How long a waiting thread polls before it sleeps.
-const SPIN: Duration = Duration::from_micros(20);
+/// A waiting thread polls this many times before it starts to yield its core between polls.
+const TIGHT_POLLS: u32 = 64;
+/// How long it then goes on, while nothing moves, before it sleeps.
+const SPIN: Duration = Duration::from_micros(200);
 /// Deadlines are cut to this, which any clock can add.
 const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -26,53 +28,38 @@ const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// nothing, but a send that was not waited for may be lost when its rank leaves.
 #[must_use = "a request reports errors only when it is waited for"]
 pub struct Request<T> {
-    state: CommResult<Posted<T>>,
-}
-
-struct Posted<T> {
-    group: Group,
-    progress: Arc<Progress>,
+    state: CommResult<(Group, Posted)>,
     finish: fn(Vec<Message>) -> CommResult<T>,
-    subject: Option<Cow<'static, str>>,
     timer: Option<Delay>,
 }
 
 impl<T> Request<T> {
-    pub(crate) fn refused(error: CommError) -> Self {
-        Self { state: Err(error) }
-    }
-
-    pub(crate) fn posted(
-        group: Group,
-        progress: Arc<Progress>,
-        subject: Option<Cow<'static, str>>,
+    pub(crate) fn new(
+        state: CommResult<(Group, Posted)>,
         finish: fn(Vec<Message>) -> CommResult<T>,
     ) -> Self {
-        Self { state: Ok(Posted { group, progress, finish, subject, timer: None }) }
+        Self { state, finish, timer: None }
     }
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
-        self.state.as_ref().map_or(true, |posted| posted.progress.is_settled())
+        self.state.as_ref().map_or(true, |(_, posted)| posted.progress.is_settled())
     }
 
     /// Blocks until every transfer is complete, or the job fails.
-    pub fn wait(self) -> CommResult<T> {
-        let posted = self.state?;
-        let start = Instant::now();
-        while !posted.progress.is_settled() && start.elapsed() < SPIN {
-            thread::yield_now();
+    pub fn wait(mut self) -> CommResult<T> {
+        if let Ok((group, posted)) = &self.state {
+            posted.wait(group);
         }
-        if !posted.progress.is_settled() {
-            posted.progress.wake_later(&Arc::new(Unpark(thread::current())).into());
-        }
-        while !posted.progress.is_settled() {
-            match posted.deadline().checked_sub(start.elapsed()) {
-                Some(left) => thread::park_timeout(left),
-                None => break,
-            }
-        }
-        posted.conclude()
+        self.conclude()
+    }
+
+    fn conclude(&mut self) -> CommResult<T> {
+        let spent = || CommError::InvalidConfig("the request has already given its result".into());
+        let (group, posted) = std::mem::replace(&mut self.state, Err(spent()))?;
+        let mut received = Vec::new();
+        posted.conclude(&group, |message| received.push(message))?;
+        (self.finish)(received)
     }
 }
 
@@ -80,16 +67,16 @@ impl<T> Future for Request<T> {
     type Output = CommResult<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if let Ok(posted) = &mut self.state {
+        let Self { state, timer, .. } = &mut *self;
+        if let Ok((group, posted)) = state {
             posted.progress.wake_later(context.waker());
             if !posted.progress.is_settled() {
-                let deadline = posted.deadline();
-                let timer = posted.timer.get_or_insert_with(|| Delay::new(deadline));
+                group.transport().rest();
+                let timer = timer.get_or_insert_with(|| Delay::new(deadline(group)));
                 std::task::ready!(Pin::new(timer).poll(context));
             }
         }
-        let spent = CommError::InvalidConfig("the request has already given its result".into());
-        Poll::Ready(std::mem::replace(&mut self.state, Err(spent)).and_then(Posted::conclude))
+        Poll::Ready(self.conclude())
     }
 }
 
@@ -99,39 +86,92 @@ impl<T> fmt::Debug for Request<T> {
     }
 }
 
-impl<T> Posted<T> {
-    fn deadline(&self) -> Duration {
-        self.group.limits().deadline.min(FOR_EVER)
+fn deadline(group: &Group) -> Duration {
+    group.limits().deadline.min(FOR_EVER)
+}
+
+/// A batch that the transport has been given.
+pub(crate) struct Posted {
+    pub(crate) progress: Arc<Progress>,
+    pub(crate) subject: Option<Cow<'static, str>>,
+}
+
+impl Posted {
+    /// Blocks until the transfers have settled or the deadline has passed. While data moves this
+    /// thread moves it, which spares two wake-ups a message.
+    pub(crate) fn wait(&self, group: &Group) {
+        let transport = group.transport();
+        for _ in 0..TIGHT_POLLS {
+            if self.progress.is_settled() {
+                return;
+            }
+            if !transport.progress() {
+                hint::spin_loop();
+            }
+        }
+        let start = Instant::now();
+        let mut moved = start;
+        while !self.progress.is_settled() {
+            if transport.progress() {
+                moved = Instant::now();
+            } else if moved.elapsed() < SPIN {
+                thread::yield_now();
+            } else {
+                break;
+            }
+            if moved - start >= deadline(group) {
+                return;
+            }
+        }
+        if !self.progress.is_settled() {
+            self.progress.wake_later(&Arc::new(Unpark(thread::current())).into());
+            transport.rest();
+        }
+        while !self.progress.is_settled()
+            && let Some(left) = deadline(group).checked_sub(start.elapsed())
+        {
+            thread::park_timeout(left);
+        }
     }
 
     /// The outcome, once the transfers have settled or the deadline has passed.
-    fn conclude(self) -> CommResult<T> {
-        let (rank, seconds) = (self.group.rank(), self.deadline().as_secs_f64());
-        let mut received = Vec::new();
-        let mut late = None;
+    pub(crate) fn conclude(
+        self,
+        group: &Group,
+        mut receive: impl FnMut(Message),
+    ) -> CommResult<()> {
+        // A transfer that went wrong explains those that are still pending, not the reverse.
+        let (mut failed, mut dropped, mut late) = (None, None, None);
         for slot in self.progress.take_slots() {
             match slot {
-                Slot::Done(message) => received.extend(message),
-                Slot::Failed(error) => return Err(self.group.fail(error)),
-                Slot::Dropped { peer } => {
-                    let detail = "is out of reach: the transport dropped a transfer".into();
-                    late = late.or(Some(CommError::Disconnected { peer, detail }));
+                Slot::Done(None) => {}
+                Slot::Done(Some(message)) => {
+                    group.meter().received(message.descriptor().bytes());
+                    receive(message);
                 }
-                Slot::Pending { peer, verb, tag } => {
-                    let untitled = || format!("a message with tag {tag}").into();
-                    let subject = self.subject.clone().unwrap_or_else(untitled);
-                    let detail = format!(
-                        "rank {rank} waited {seconds} s for rank {peer} to {verb} {subject}; the \
-                         ranks may be waiting on each other"
-                    );
-                    late = late.or(Some(CommError::Timeout { peer, detail }));
-                }
+                Slot::Failed(error) => failed = failed.or(Some(*error)),
+                Slot::Dropped { peer } => dropped = dropped.or(Some(peer)),
+                Slot::Pending { peer, verb, tag } => late = late.or(Some((peer, verb, tag))),
             }
         }
-        match late {
-            Some(error) => Err(self.group.fail(error)),
-            None => (self.finish)(received),
-        }
+        let error = match (failed, dropped, late) {
+            (None, None, None) => return Ok(()),
+            (Some(error), ..) => error,
+            (None, Some(peer), _) => {
+                let detail = "is out of reach: the transport dropped a transfer".into();
+                CommError::Disconnected { peer, detail }
+            }
+            (None, None, Some((peer, verb, tag))) => {
+                let (rank, seconds) = (group.transport().rank(), deadline(group).as_secs_f64());
+                let subject = self.subject.unwrap_or(format!("a message with tag {tag}").into());
+                let detail = format!(
+                    "rank {rank} waited {seconds} s for rank {peer} to {verb} {subject}; the ranks \
+                     may be waiting on each other"
+                );
+                CommError::Timeout { peer, detail }
+            }
+        };
+        Err(group.fail(error))
     }
 }
 

@@ -76,9 +76,8 @@ impl TryFrom<Message> for TensorData {
 }
 
 /// The tensor of a batch with one receive.
-pub(crate) fn only(mut received: Vec<Message>) -> CommResult<TensorData> {
-    let missing = || CommError::Serialization("the transport delivered no message".into());
-    received.pop().ok_or_else(missing)?.try_into()
+pub(crate) fn only(received: Vec<Message>) -> CommResult<TensorData> {
+    crate::slices::only(received)?.try_into()
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
-//! A [`comm_core`] backend for ranks that are threads of one process.
+//! A [`comm_core`] backend for the ranks of one host.
 //!
-//! A payload that is handed over, as by `isend`, reaches its receiver with no copy.
+//! A [`SharedMemoryGroup`] is threads of one process. A payload that is handed over, as by `isend`,
+//! reaches its receiver with no copy. [`SharedMemoryComm::over`] joins processes, on Linux.
 //!
 //! ```
 //! use comm_core::{CommResult, Communicator, TensorData};
@@ -15,6 +16,9 @@
 //! # Ok::<(), comm_core::CommError>(())
 //! ```
 
+#[cfg(target_os = "linux")]
+mod processes;
+mod scope;
 mod threads;
 
 use comm_core::{CommError, CommResult, Communicator, Group, Limits};
@@ -51,10 +55,29 @@ impl SharedMemoryGroup {
     }
 }
 
-/// One rank of a [`SharedMemoryGroup`].
+/// One rank of a [`SharedMemoryGroup`], or of a job of processes that share memory.
 #[derive(Debug)]
 pub struct SharedMemoryComm {
     group: Group,
+}
+
+impl SharedMemoryComm {
+    /// A new group of the ranks of `side`, which all call this together. Those on one host exchange
+    /// through shared memory, which has no name and which no other user can read. `side` carries the
+    /// rest, and notices ranks that are lost.
+    ///
+    /// Ranks count as on one host if they have the same kernel, network namespace and user; 1,024 at
+    /// most. If a rank cannot share memory, as on other systems than Linux, every rank gets an
+    /// [`InvalidConfig`](CommError::InvalidConfig), and `side` is still good.
+    pub fn over(side: &dyn Communicator) -> CommResult<Self> {
+        #[cfg(target_os = "linux")]
+        return Ok(Self { group: processes::connect(side.group())? });
+        #[cfg(not(target_os = "linux"))]
+        Err(CommError::InvalidConfig(format!(
+            "rank {} cannot share memory with other processes: that needs Linux",
+            side.rank()
+        )))
+    }
 }
 
 impl Communicator for SharedMemoryComm {

@@ -4,20 +4,23 @@
 //! queue off, unless another thread is at it already. So transfers need no thread of their own, and
 //! nobody who posts waits for someone else's copy.
 
-use std::sync::{
-    Arc, Mutex, OnceLock, TryLockError,
-    atomic::{Ordering, fence},
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::{
+        Arc, Mutex, OnceLock, TryLockError,
+        atomic::{Ordering, fence},
+    },
 };
 
 use comm_core::{
     CommError, Limits,
-    transport::{Inbox, Incoming, Outgoing, Transfer, Transport},
+    transport::{Inbox, Transfer, Transport},
 };
 use crossbeam_channel::{Receiver, Sender};
 
 enum Event {
-    Send { from: usize, send: Outgoing },
-    Receive(Incoming),
+    /// With the rank that posted it.
+    Posted(usize, Box<Transfer>),
     Left(usize),
     Failed,
 }
@@ -29,6 +32,7 @@ struct Desk {
 }
 
 struct Job {
+    number: u64,
     desks: Vec<Desk>,
     failure: OnceLock<CommError>,
 }
@@ -43,7 +47,8 @@ pub(crate) fn connect(ranks: usize, limits: &Limits) -> impl Iterator<Item = Thr
         let (queue, events) = crossbeam_channel::unbounded();
         Desk { queue, events, inbox: Mutex::new(Inbox::new(rank, limits)) }
     };
-    let job = Arc::new(Job { desks: (0..ranks).map(desk).collect(), failure: OnceLock::new() });
+    let (number, desks) = (RandomState::new().hash_one(ranks), (0..ranks).map(desk).collect());
+    let job = Arc::new(Job { number, desks, failure: OnceLock::new() });
     (0..ranks).map(move |rank| Threads { rank, job: job.clone() })
 }
 
@@ -73,8 +78,7 @@ impl Job {
             return inbox.clear();
         }
         let outcome = match event {
-            Event::Send { from, send } => inbox.send(from, send),
-            Event::Receive(receive) => inbox.receive(receive),
+            Event::Posted(poster, transfer) => inbox.post(poster, *transfer),
             Event::Left(peer) => inbox.left(peer),
             Event::Failed => Ok(()),
         };
@@ -102,12 +106,9 @@ impl Transport for Threads {
     }
 
     fn post(&self, batch: Vec<Transfer>) {
-        let from = self.rank;
         for transfer in batch {
-            match transfer {
-                Transfer::Send(send) => self.job.tell(send.peer, Event::Send { from, send }),
-                Transfer::Recv(receive) => self.job.tell(self.rank, Event::Receive(receive)),
-            }
+            let desk = if let Transfer::Send(send) = &transfer { send.peer } else { self.rank };
+            self.job.tell(desk, Event::Posted(self.rank, transfer.into()));
         }
     }
 
@@ -117,6 +118,14 @@ impl Transport for Threads {
 
     fn failure(&self) -> Option<CommError> {
         self.job.failure.get().cloned()
+    }
+
+    fn may_borrow(&self) -> bool {
+        true
+    }
+
+    fn job(&self) -> u64 {
+        self.job.number
     }
 
     fn host(&self, _: usize) -> usize {

@@ -1,7 +1,11 @@
 //! The conformance suite, and what is special to threads.
 #![cfg(test)]
 
-use comm_core::{Batch, CommError, Communicator, Group, Limits, Message, TensorData};
+use std::error::Error;
+
+use comm_core::{
+    Batch, CommError, Communicator, Group, Limits, Message, TensorData, conformance::on_each_rank,
+};
 use comm_shm::SharedMemoryGroup;
 
 fn groups(ranks: usize, limits: Limits) -> Vec<Group> {
@@ -33,4 +37,25 @@ fn a_group_of_no_ranks_or_too_many_is_refused() {
     for ranks in [0, usize::MAX] {
         assert!(matches!(SharedMemoryGroup::new(ranks), Err(CommError::InvalidConfig(_))));
     }
+}
+
+#[test]
+fn a_closure_on_every_rank_gives_the_results_or_the_first_real_error() {
+    type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
+    let run = |devices: &'static [&str]| {
+        let work = |comm: &comm_shm::SharedMemoryComm, device: &&str| -> Outcome<_> {
+            match *device {
+                "broken" => Err("no such device")?,
+                "cursed" => std::panic::resume_unwind(Box::new("boo")),
+                _ => comm.barrier()?,
+            }
+            Ok(format!("{} on {device}", comm.rank()))
+        };
+        let watched = move |()| SharedMemoryGroup::run(devices, work).map_err(|e| e.to_string());
+        on_each_rank(vec![()], watched).remove(0)
+    };
+    assert_eq!(run(&["a", "b"]).unwrap(), ["0 on a", "1 on b"]);
+    assert_eq!(run(&["a", "b", "broken", "c"]).unwrap_err(), "no such device");
+    assert_eq!(run(&["a", "cursed", "b"]).unwrap_err(), "rank 1 gave up: it panicked: boo");
+    assert!(run(&[]).unwrap_err().contains("1 to 4096 ranks, not 0"));
 }

@@ -4,7 +4,8 @@
 //! rank is special. A thread per rank moves data while the caller computes, and exchanges heartbeats
 //! with a few peers, so a rank that dies or freezes is an error on every other.
 //!
-//! Peers are not authenticated and traffic is not encrypted: listen on trusted networks only.
+//! Beyond loopback, peers must prove that they know the job's [secret](TcpBuilder::secret). Traffic
+//! is neither encrypted nor signed: whoever can read or change packets can read or change the data.
 //!
 //! ```
 //! use comm_core::{Communicator, TensorData};
@@ -21,16 +22,18 @@ mod address;
 mod builder;
 mod door;
 mod engine;
-mod launcher;
+mod handshake;
+mod launch;
 mod link;
 mod protocol;
 mod reactor;
 mod rendezvous;
+mod settings;
 mod transport;
 
 pub use builder::TcpBuilder;
 use comm_core::{CommResult, Communicator, Group};
-pub use launcher::Launch;
+pub use launch::Launch;
 
 /// One rank of a job over TCP.
 ///

@@ -5,30 +5,24 @@ use std::{net::SocketAddr, time::Duration};
 use comm_core::CommError;
 use serde::{Deserialize, Serialize};
 
-/// The largest payload that is sent without being asked for.
-pub(crate) const EAGER: usize = 256 << 10;
-/// Bytes that a sender may have sent unasked, before the receiver has found room for them.
-pub(crate) const WINDOW: usize = 2 << 20;
-
-/// The share of the window that a payload takes. The header counts, so empty ones are bounded too.
-pub(crate) fn window_cost(bytes: usize) -> usize {
-    bytes.saturating_add(64)
-}
-
 /// What every rank learns when the job forms.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Roster {
     /// A random number, which tells this job from another that once had the same ports.
     pub(crate) job: u64,
+    /// Where each rank listens. An unspecified address is the one by which rank 0 was reached.
     pub(crate) addresses: Vec<SocketAddr>,
+    /// For each rank, the lowest rank on its host.
+    pub(crate) hosts: Vec<usize>,
     /// The shortest timeout of any rank, which sets the pace of everyone's heartbeats.
     pub(crate) timeout: Duration,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Control {
-    /// Opens a connection to rank 0 while the job forms.
+    /// Opens a connection to rank 0 while the job forms. The ticket names the launch.
     Join {
+        ticket: u64,
         rank: usize,
         world_size: usize,
         address: SocketAddr,
@@ -38,13 +32,15 @@ pub(crate) enum Control {
     Missing(Vec<usize>),
     Formed(Roster),
 
-    /// Opens a link: for data from the dialler, or else for liveness.
+    /// Opens a link: for data, or else for liveness.
     Hello {
         job: u64,
         rank: usize,
         data: bool,
     },
     Welcome,
+    /// Turns a link for data away, because one is being dialled in the other direction.
+    Crossed,
     /// Turns a connection away, with the reason.
     Refused(String),
 
@@ -52,11 +48,6 @@ pub(crate) enum Control {
     /// These ranks have left, and everything that they sent has arrived.
     Left(Vec<usize>),
     Abort(CommError),
-
-    /// Asks for the payload of an offer. Messages are numbered from 0 on each link.
-    Fetch(u64),
-    /// Returns bytes to the sender's window.
-    Credit(usize),
-    /// No more data follows. The receiver answers by closing the link.
+    /// No more data follows. The peer answers by closing the link.
     End,
 }

@@ -4,13 +4,15 @@ use std::{
     collections::HashMap,
     io,
     sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        Arc, Mutex, MutexGuard, PoisonError, Weak,
+        atomic::{AtomicBool, Ordering::SeqCst},
     },
+    thread,
     time::Duration,
 };
 
-use mio::{Events, Interest, Poll, Token, Waker, event::Source};
+use comm_core::transport::Alarm;
+use mio::{Events, Interest, Poll, Registry, Token, Waker, event::Source};
 
 const WAKER: Token = Token(0);
 
@@ -21,24 +23,28 @@ pub(crate) struct Ready(AtomicBool);
 
 impl Ready {
     pub(crate) fn is_set(&self) -> bool {
-        self.0.load(Relaxed)
+        self.0.load(SeqCst)
     }
 
-    /// Runs a non-blocking `operation`, or gives `None` if it would block.
-    pub(crate) fn attempt<T>(
-        &self,
-        mut operation: impl FnMut() -> io::Result<T>,
-    ) -> io::Result<Option<T>> {
-        while self.is_set() {
-            match operation() {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.0.store(false, Relaxed)
+    pub(crate) fn set(&self) {
+        self.0.store(true, SeqCst);
+    }
+
+    /// Runs a non-blocking `operation`, unless it is known that it would block.
+    pub(crate) fn attempt<T>(&self, mut operation: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        // Cleared first, so that an event which comes during the attempt is not lost.
+        while self.0.swap(false, SeqCst) {
+            let outcome = operation();
+            match outcome.as_ref().err().map(io::Error::kind) {
+                Some(io::ErrorKind::WouldBlock) => return outcome,
+                Some(io::ErrorKind::Interrupted) => self.set(),
+                _ => {
+                    self.set();
+                    return outcome;
                 }
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                outcome => return outcome.map(Some),
             }
         }
-        Ok(None)
+        Err(io::ErrorKind::WouldBlock.into())
     }
 }
 
@@ -48,46 +54,70 @@ pub(crate) struct Readiness {
     pub(crate) write: Ready,
 }
 
+/// Adds sockets to a reactor, also while that sleeps.
+pub(crate) struct Registrar {
+    registry: Registry,
+    /// The last token, and the sockets.
+    sockets: Mutex<(usize, HashMap<Token, Weak<Readiness>>)>,
+}
+
+impl Registrar {
+    pub(crate) fn watch(&self, socket: &mut impl Source) -> io::Result<Arc<Readiness>> {
+        let (last, sockets) = &mut *lock(&self.sockets);
+        if sockets.len() == sockets.capacity() {
+            sockets.retain(|_, readiness| readiness.strong_count() > 0);
+        }
+        *last += 1;
+        self.registry.register(socket, Token(*last), Interest::READABLE | Interest::WRITABLE)?;
+        let readiness = Arc::default();
+        sockets.insert(Token(*last), Arc::downgrade(&readiness));
+        Ok(readiness)
+    }
+}
+
 pub(crate) struct Reactor {
-    poll: Poll,
-    events: Events,
-    sockets: HashMap<Token, Weak<Readiness>>,
-    last_token: usize,
+    poll: Mutex<(Poll, Events)>,
+    waker: Waker,
+    pub(crate) registrar: Arc<Registrar>,
 }
 
 impl Reactor {
     pub(crate) fn new() -> io::Result<Self> {
-        let (poll, events) = (Poll::new()?, Events::with_capacity(256));
-        Ok(Self { poll, events, sockets: HashMap::new(), last_token: WAKER.0 })
+        let poll = Poll::new()?;
+        let (waker, registry) = (Waker::new(poll.registry(), WAKER)?, poll.registry().try_clone()?);
+        let registrar = Arc::new(Registrar { registry, sockets: Mutex::default() });
+        Ok(Self { poll: Mutex::new((poll, Events::with_capacity(256))), waker, registrar })
     }
+}
 
-    pub(crate) fn waker(&self) -> io::Result<Waker> {
-        Waker::new(self.poll.registry(), WAKER)
-    }
-
-    pub(crate) fn watch(&mut self, socket: &mut impl Source) -> io::Result<Arc<Readiness>> {
-        self.sockets.retain(|_, readiness| readiness.strong_count() > 0);
-        self.last_token += 1;
-        let token = Token(self.last_token);
-        self.poll.registry().register(socket, token, Interest::READABLE | Interest::WRITABLE)?;
-        let readiness = Arc::default();
-        self.sockets.insert(token, Arc::downgrade(&readiness));
-        Ok(readiness)
-    }
-
-    /// Sleeps until a socket is ready, the waker is woken or `longest` has passed.
-    pub(crate) fn wait(&mut self, longest: Duration) -> io::Result<()> {
-        match self.poll.poll(&mut self.events, Some(longest)) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(()),
-            outcome => outcome?,
-        }
-        for event in &self.events {
-            if let Some(readiness) = self.sockets.get(&event.token()).and_then(Weak::upgrade) {
-                let broken = event.is_error() || event.is_read_closed() || event.is_write_closed();
-                readiness.read.0.fetch_or(event.is_readable() || broken, Relaxed);
-                readiness.write.0.fetch_or(event.is_writable() || broken, Relaxed);
+impl Alarm for Reactor {
+    fn sleep(&self, longest: Duration) {
+        let (poll, events) = &mut *lock(&self.poll);
+        match poll.poll(events, Some(longest)) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => return,
+            Err(error) => {
+                // The links then fall silent, which the timeouts report.
+                tracing::error!(%error, "cannot wait for sockets");
+                return thread::sleep(longest);
             }
         }
-        Ok(())
+        let (_, sockets) = &*lock(&self.registrar.sockets);
+        for event in &*events {
+            if let Some(readiness) = sockets.get(&event.token()).and_then(Weak::upgrade) {
+                let broken = event.is_error() || event.is_read_closed() || event.is_write_closed();
+                readiness.read.0.fetch_or(event.is_readable() || broken, SeqCst);
+                readiness.write.0.fetch_or(event.is_writable() || broken, SeqCst);
+            }
+        }
     }
+
+    fn ring(&self) {
+        // Without the wake-up, the next tick finds the work.
+        self.waker.wake().ok();
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,61 +1,39 @@
-//! The caller's handle on the engine's thread.
+//! The caller's handle on the engine.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    sync::{Arc, OnceLock},
-    thread::{self, JoinHandle},
-};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use comm_core::{
     CommError, CommResult, Limits,
-    transport::{Transfer, Transport},
+    transport::{Engine, Pump, Transfer, Transport},
 };
-use crossbeam_channel::Sender;
-use mio::Waker;
 
-use crate::{
-    address::cannot_listen,
-    engine::{Command, Engine},
-    rendezvous::Formed,
-};
+use crate::{address::cannot_listen, engine::Links, rendezvous::Formed};
 
 pub(crate) struct Tcp {
     rank: usize,
-    hosts: Vec<IpAddr>,
-    commands: Sender<Command>,
-    waker: Waker,
+    job: u64,
+    hosts: Vec<usize>,
+    pump: Pump<Links>,
     failure: Arc<OnceLock<CommError>>,
-    thread: Option<JoinHandle<()>>,
 }
 
 impl Tcp {
     /// Starts the engine, and returns once this rank's death would be noticed.
     pub(crate) fn start(formed: Formed, limits: Limits) -> CommResult<Self> {
-        let rank = formed.seat.rank;
-        let hosts = formed.roster.addresses.iter().map(SocketAddr::ip).collect();
-        let address = formed.roster.addresses[rank];
-        let waker = formed.reactor.waker().map_err(|error| cannot_listen(address, error))?;
-
-        let (commands, inbox) = crossbeam_channel::unbounded();
-        let (linked, until_linked) = crossbeam_channel::bounded(1);
-        let failure = Arc::<OnceLock<_>>::default();
-        let engine = Engine::new(formed, limits, inbox, failure.clone(), linked);
-        let thread = thread::Builder::new().name(format!("comm-tcp-{rank}")).spawn(|| engine.run());
-        let thread = Some(thread.map_err(|error| cannot_listen(address, error))?);
-        let transport = Self { rank, hosts, commands, waker, failure, thread };
+        let Formed { seat, roster, reactor, door } = formed;
+        let (rank, job, hosts) = (seat.rank, roster.job, roster.hosts.clone());
+        let (address, failure) = (roster.addresses[rank], Arc::<OnceLock<_>>::default());
+        let (linked, until_linked) = mpsc::channel();
+        let links = Links::new(&seat, roster, door, limits, failure.clone(), linked);
+        let pump =
+            Pump::start("tcp", rank, links, reactor).map_err(|e| cannot_listen(address, e))?;
+        let transport = Self { rank, job, hosts, pump, failure };
 
         // The engine answers or fails within the timeout.
         match (until_linked.recv(), transport.failure()) {
             (Err(_), Some(error)) => Err(error),
             _ => Ok(transport),
         }
-    }
-
-    fn command(&self, command: Command) {
-        // If the engine is gone it has recorded why, and the dropped transfers wake their requests.
-        self.commands.send(command).ok();
-        // Without the wake-up, the engine's next tick finds the command.
-        self.waker.wake().ok();
     }
 }
 
@@ -73,12 +51,12 @@ impl Transport for Tcp {
     }
 
     fn post(&self, batch: Vec<Transfer>) {
-        self.command(Command::Post(batch));
+        self.pump.post(batch);
     }
 
     fn abort(&self, error: CommError) {
-        if self.failure.set(error.clone()).is_ok() {
-            self.command(Command::Abort(error));
+        if self.failure.get().is_none() {
+            self.pump.with(|links| links.fail(error));
         }
     }
 
@@ -86,19 +64,30 @@ impl Transport for Tcp {
         self.failure.get().cloned()
     }
 
+    fn progress(&self) -> bool {
+        self.pump.progress()
+    }
+
+    fn rest(&self) {
+        self.pump.rest();
+    }
+
+    fn may_borrow(&self) -> bool {
+        true
+    }
+
+    fn job(&self) -> u64 {
+        self.job
+    }
+
     fn host(&self, peer: usize) -> usize {
-        let own = self.hosts[peer];
-        let beside = |ip: &IpAddr| *ip == own || ip.is_loopback() && own.is_loopback();
-        self.hosts.iter().position(beside).unwrap_or(peer)
+        self.hosts.get(peer).copied().unwrap_or(peer)
     }
 }
 
 impl Drop for Tcp {
     fn drop(&mut self) {
-        self.command(Command::Leave);
-        // A waker that the engine calls may own the last request, and so drop this on its thread.
-        let thread = self.thread.take_if(|thread| thread.thread().id() != thread::current().id());
-        // The engine ends within the timeout, and has nobody left to report to.
-        thread.map(JoinHandle::join);
+        // The pump then waits for the engine, which ends within the timeout.
+        self.pump.with(Links::leave);
     }
 }

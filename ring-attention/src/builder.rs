@@ -1,6 +1,9 @@
 //! Forming a job over a backend that is chosen at run time.
 
-use std::{num::NonZero, thread, time::Duration};
+#[cfg_attr(not(feature = "tcp"), path = "builder/no_processes.rs")]
+mod processes;
+
+use std::{net::TcpListener, num::NonZero, sync::Arc, thread, time::Duration};
 
 use comm_core::{Communicator, Group, Limits};
 
@@ -14,11 +17,14 @@ const MAX_THREADS: usize = 4096;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// The fastest that is compiled in and can serve the job. One rank alone needs none.
+    /// The fastest that is compiled in and can serve the job. One rank alone needs none. Processes
+    /// use shared memory within a host, where they can, and TCP between hosts.
     #[default]
     Auto,
     /// Threads of one process. Needs the Cargo feature `shm`.
     Threads,
+    /// Shared memory, between processes on one Linux host. Needs the Cargo features `shm` and `tcp`.
+    Shm,
     /// TCP, between processes on one host or many. Needs the Cargo feature `tcp`.
     Tcp,
 }
@@ -28,6 +34,8 @@ impl Backend {
     pub fn check(self) -> Result<()> {
         let (name, feature) = match self {
             Self::Threads if !cfg!(feature = "shm") => ("threads", "shm"),
+            Self::Shm if !cfg!(feature = "shm") => ("shm", "shm"),
+            Self::Shm if !cfg!(feature = "tcp") => ("shm", "tcp"),
             Self::Tcp if !cfg!(feature = "tcp") => ("tcp", "tcp"),
             _ => return Ok(()),
         };
@@ -52,10 +60,12 @@ pub struct Builder {
 
 /// Where the other ranks come from.
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(not(feature = "tcp"), expect(dead_code, reason = "only the tcp backend reads them"))]
 enum Source {
     #[default]
     Environment,
     Peers(Vec<String>, usize),
+    Host(Arc<TcpListener>, usize),
     Group(Group),
 }
 
@@ -99,23 +109,27 @@ impl Builder {
         self
     }
 
-    /// Runs over a group that is already formed, on any backend, whose own timeout and limits hold.
+    /// Is rank 0 of so many `ranks`, on a listener that is already bound. For a program that starts
+    /// the other ranks itself, and gives them its address as `MASTER_ADDR` and `MASTER_PORT`.
+    pub fn host(mut self, listener: TcpListener, ranks: usize) -> Self {
+        self.source = Source::Host(Arc::new(listener), ranks);
+        self
+    }
+
+    /// Runs over a group or subgroup that is already formed, on any backend, whose own timeout and limits hold.
     pub fn communicator(mut self, comm: &dyn Communicator) -> Self {
         self.source = Source::Group(comm.group().clone());
         self
     }
 
-    /// This process's rank. Without peers or a communicator, it joins the job that `RANK`,
-    /// `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` describe, or else runs alone.
+    /// This process's rank. Without peers or a communicator, it joins the job of the launcher that
+    /// started it, such as torchrun, mpirun or srun, or else runs alone. Beyond loopback, the ranks
+    /// need the same `COMM_SECRET`.
     pub fn build(self) -> Result<RingAttention> {
         self.check()?;
         let group = match &self.source {
             Source::Group(group) => group.clone(),
-            Source::Peers(addresses, rank) => {
-                self.check_processes()?;
-                processes::connect(&self, addresses, *rank)?
-            }
-            Source::Environment => match processes::join(&self)? {
+            _ => match processes::join(&self)? {
                 Some(group) => group,
                 None => self.local_groups(1)?.remove(0),
             },
@@ -146,7 +160,7 @@ impl Builder {
     fn check_processes(&self) -> Result<()> {
         require!(
             self.backend != Backend::Threads,
-            "the threads backend cannot join a job of several processes: use tcp or auto"
+            "the threads backend cannot join a job of several processes: use auto, shm or tcp"
         );
         Backend::Tcp.check()
     }
@@ -171,61 +185,5 @@ impl Builder {
         let threads = self.threads.unwrap_or((cores / group.ranks_on_host()).max(1));
         tracing::debug!(?group, threads, "joined");
         RingAttention::new(group, Isa::best(), threads, PIECE_BYTES, self.seed)
-    }
-}
-
-#[cfg(feature = "tcp")]
-mod processes {
-    use comm_tcp::{Launch, TcpBuilder, TcpComm};
-
-    use super::*;
-
-    fn tcp(builder: &Builder) -> TcpBuilder {
-        builder
-            .timeout
-            .into_iter()
-            .fold(TcpComm::builder().limits(builder.limits), TcpBuilder::timeout)
-    }
-
-    pub(super) fn connect(builder: &Builder, addresses: &[String], rank: usize) -> Result<Group> {
-        Ok(tcp(builder).connect(addresses, rank)?.group().clone())
-    }
-
-    pub(super) fn join(builder: &Builder) -> Result<Option<Group>> {
-        let Some(launch) = Launch::from_environment()? else { return Ok(None) };
-        builder.check_processes()?;
-        Ok(Some(tcp(builder).join(&launch)?.group().clone()))
-    }
-
-    pub(super) fn loopback(builder: &Builder, ranks: usize) -> Result<Vec<Group>> {
-        Ok(tcp(builder).loopback(ranks)?.iter().map(|comm| comm.group().clone()).collect())
-    }
-}
-
-#[cfg(not(feature = "tcp"))]
-mod processes {
-    use super::*;
-
-    fn unavailable<T>() -> Result<T> {
-        let text = "several ranks need a backend: enable the Cargo feature `tcp` of ring-attention, \
-                    or `shm` for threads";
-        Err(Error::Unsupported(text.into()))
-    }
-
-    pub(super) fn connect(_: &Builder, _: &[String], _: usize) -> Result<Group> {
-        unavailable()
-    }
-
-    pub(super) fn join(builder: &Builder) -> Result<Option<Group>> {
-        // Each of a launcher's processes would otherwise do the whole job, as rank 0.
-        let size = std::env::var("WORLD_SIZE").ok().and_then(|size| size.trim().parse().ok());
-        if size.is_some_and(|size: usize| size > 1) {
-            builder.check_processes()?;
-        }
-        Ok(None)
-    }
-
-    pub(super) fn loopback(_: &Builder, _: usize) -> Result<Vec<Group>> {
-        unavailable()
     }
 }

@@ -31,6 +31,8 @@ fn a_backend_works_or_names_its_feature() {
     let (shm, tcp) = (cfg!(feature = "shm"), cfg!(feature = "tcp"));
     for (backend, compiled, name, feature) in [
         (Backend::Threads, shm, "threads", "`shm`"),
+        #[cfg(target_os = "linux")]
+        (Backend::Shm, shm && tcp, "shm", if shm { "`tcp`" } else { "`shm`" }),
         (Backend::Tcp, tcp, "tcp", "`tcp`"),
         (Backend::Auto, shm || tcp, if shm { "threads" } else { "tcp" }, "`tcp`"),
     ] {

@@ -12,7 +12,7 @@ use clap::Parser;
 enum Task {
     /// Format, clippy, rustdoc, tests and the feature matrix
     Ci(ci::Flags),
-    /// Time attention beside PyTorch's, in turns
+    /// Time attention and communication beside their peers, in turns
     Bench(bench::Flags),
 }
 

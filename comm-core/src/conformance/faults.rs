@@ -11,7 +11,7 @@ use std::{
 use super::{DeviceMemory, Factory, messages::block_on, on_each_rank, succeed};
 use crate::{
     Batch, CommError, CommResult, Communicator, Descriptor, ElementType, Group, Landing, Limits,
-    Message, TensorData,
+    Message, Slices, TensorData,
 };
 
 fn number(value: usize) -> TensorData {
@@ -62,6 +62,29 @@ pub fn a_wrong_tag_type_or_shape_fails_every_rank(factory: Factory) {
         for error in all {
             let both = format!("rank 1 expected f32 [4] with tag 1, but rank 0 gave {side}");
             assert_eq!(error.to_string(), both);
+        }
+    }
+}
+
+pub fn a_slice_of_the_wrong_length_or_type_fails_every_rank(factory: Factory) {
+    type Send = fn(&Group) -> CommResult<()>;
+    let wrong: [(Send, &str); 3] = [
+        (|comm| comm.send_slice(1, &[0f32; 3]), "f32 [3]"),
+        (|comm| comm.send_slice(1, &[0u32; 4]), "u32 [4]"),
+        (|comm| comm.send_recv_slices(1, &vec![0f32; 1 << 20], 1, &mut [0.0]), "f32 [1048576]"),
+    ];
+    for (send, side) in wrong {
+        let all = errors(factory(3, Limits::default()), move |comm| {
+            // Rank 2 waits on a rank that is not at fault, and must still get its buffer back.
+            if comm.rank() == 0 {
+                send(&comm)?
+            } else {
+                comm.recv_slice(comm.rank() - 1, &mut [0f32; 4])?
+            }
+            comm.barrier()
+        });
+        for error in all.iter().map(CommError::to_string) {
+            assert!(error.contains("expected f32 [4]") && error.contains(side), "{error}");
         }
     }
 }

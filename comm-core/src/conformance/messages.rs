@@ -3,7 +3,7 @@
 
 use std::{
     pin::pin,
-    sync::{Arc, mpsc},
+    sync::{Arc, Mutex, mpsc},
     task::{Context, Poll, Wake, Waker},
     thread,
     time::Duration,
@@ -11,8 +11,8 @@ use std::{
 
 use super::{Factory, succeed};
 use crate::{
-    Batch, Communicator, Descriptor, ElementType, Landing, Limits, Message, TensorData,
-    tensor::burn_dtype,
+    Batch, Communicator, Descriptor, ElementType, Group, Landing, Limits, Message, Slices,
+    TensorData, tensor::burn_dtype,
 };
 
 const MIB: usize = 1 << 20;
@@ -172,6 +172,70 @@ pub fn transfers_progress_while_nobody_waits(factory: Factory) {
         }
         assert!(receive.wait()? == blob(peer, 32 * MIB));
         send.wait()
+    });
+}
+
+pub fn slices_land_in_the_callers_buffer(factory: Factory) {
+    succeed(factory(3, Limits::default()), |comm| {
+        let (next, previous) = comm.ring(1);
+        for bytes in [0, 8, 1025, 70_000, 3 * MIB + 1] {
+            let (own, theirs) = (Arc::new(pattern(comm.rank(), bytes)), pattern(previous, bytes));
+            let mut buffer = vec![0; bytes];
+            comm.send_recv_slices(next, &own, previous, &mut buffer)?;
+            assert!(buffer == theirs);
+
+            buffer.fill(0);
+            let address = buffer.as_ptr();
+            let (receive, send) =
+                (comm.irecv_vec(previous, buffer), comm.isend_vec(next, own.clone()));
+            let buffer = block_on(async { send.await.and(receive.await) })?;
+            assert!(buffer == theirs && buffer.as_ptr() == address);
+        }
+        Ok(())
+    });
+}
+
+pub fn a_sent_slice_may_be_overwritten_at_once(factory: Factory) {
+    succeed(factory(2, Limits::default()), |comm| {
+        for (peer, bytes) in [0, 1].into_iter().flat_map(|peer| [(peer, 10), (peer, MIB)]) {
+            // The first receive is posted before its send, and the second after.
+            let early = comm.post(Batch::new().recv(peer ^ comm.rank(), 0));
+            comm.barrier()?;
+            let mut values = pattern(1, bytes);
+            comm.send_slice(peer ^ comm.rank(), &values)?;
+            values.copy_from_slice(&pattern(2, bytes));
+            comm.send_slice(peer ^ comm.rank(), &values)?;
+            values.fill(0);
+            comm.barrier()?;
+            assert!(early.wait()?.remove(0).into_vec::<u8>()? == pattern(1, bytes));
+            comm.recv_slice(peer ^ comm.rank(), &mut values)?;
+            assert!(values == pattern(2, bytes));
+        }
+        Ok(())
+    });
+}
+
+/// Some executors run a task within the call that wakes it.
+pub fn a_waker_may_post(factory: Factory) {
+    struct Reply(Mutex<Option<Group>>);
+    impl Wake for Reply {
+        fn wake(self: Arc<Self>) {
+            let comm = self.0.lock().ok().and_then(|mut comm| comm.take());
+            comm.into_iter().for_each(|comm| drop(comm.isend_vec(0, vec![2u8])));
+        }
+    }
+    succeed(factory(2, Limits::default()), |comm| {
+        let mut request = pin!(comm.irecv_vec(1 - comm.rank(), vec![0u8]));
+        if comm.rank() == 1 {
+            let waker = Waker::from(Arc::new(Reply(Mutex::new(Some(comm.clone())))));
+            assert!(request.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        }
+        comm.barrier()?;
+        if comm.rank() == 0 {
+            comm.send_slice(1, &[1u8])?;
+            assert_eq!(block_on(request)?, [2]);
+        }
+        comm.barrier()
     });
 }
 

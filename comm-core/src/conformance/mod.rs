@@ -4,6 +4,7 @@
 
 pub mod collectives;
 pub mod faults;
+pub mod groups;
 pub mod messages;
 mod unbuffered;
 
@@ -71,10 +72,19 @@ macro_rules! conformance_suite {
     (collectives: $factory:expr) => {
         $crate::conformance_suite!(@cases $factory, collectives:
             a_barrier_holds_every_rank_until_the_last,
-            broadcasts_and_gathers_keep_rank_order_and_uneven_lengths,
+            parts_of_any_lengths_reach_their_places,
             all_reduce_gives_every_rank_the_same_bits,
+            reductions_reach_a_root_or_are_scattered_unevenly,
+            every_number_type_has_every_reduction,
             reductions_wrap_integers_and_keep_nan,
+            a_mean_neither_wraps_nor_overflows,
+            bad_roots_and_counts_are_refused_on_every_rank_and_end_nothing,
             different_collectives_fail_on_every_rank);
+        $crate::conformance_suite!(@cases $factory, groups:
+            subgroups_are_chosen_by_colour_and_ordered_by_key,
+            every_group_has_an_id_of_its_own,
+            an_error_in_a_subgroup_names_ranks_as_the_job_does,
+            small_calls_take_few_steps_and_large_ones_send_few_bytes);
     };
     (@cases $factory:expr, $module:ident: $($case:ident),*) => {$(
         #[test]
@@ -93,10 +103,14 @@ macro_rules! conformance_suite {
             all_may_send_before_any_receives,
             senders_wait_past_the_buffering_limit,
             transfers_progress_while_nobody_waits,
+            slices_land_in_the_callers_buffer,
+            a_sent_slice_may_be_overwritten_at_once,
+            a_waker_may_post,
             a_request_is_a_future);
         $crate::conformance_suite!(@cases $factory, faults:
             bad_arguments_are_refused_and_end_nothing,
             a_wrong_tag_type_or_shape_fails_every_rank,
+            a_slice_of_the_wrong_length_or_type_fails_every_rank,
             a_panic_reaches_ranks_that_wait_on_others,
             the_first_error_repeats,
             a_message_outlives_its_sender,

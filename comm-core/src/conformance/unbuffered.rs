@@ -84,9 +84,9 @@ fn copy<M: Memory>(send: Outgoing, mut receive: Incoming) -> CommResult<()> {
     receive.check(message.descriptor())?;
     if let Some(source) = (message.memory() as &dyn Any).downcast_ref::<DeviceMemory<M>>() {
         let fill = |mut landing: Landing| {
-            let spans = landing.spans.clone();
-            let target = (landing.target().0 as &mut dyn Any).downcast_mut::<DeviceMemory<M>>()?;
-            message.spans.copy(source.0.host()?, &spans, target.0.host_mut()?);
+            let (target, spans) = landing.target();
+            let target = (target as &mut dyn Any).downcast_mut::<DeviceMemory<M>>()?;
+            message.spans.copy(source.0.host()?, spans, target.0.host_mut()?);
             Some(landing.filled())
         };
         message = receive.take_landing().and_then(fill).ok_or_else(|| {

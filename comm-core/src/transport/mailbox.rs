@@ -1,30 +1,26 @@
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{Incoming, Stream};
-use crate::{CommError, Limits};
+use crate::{CommError, CommResult, Limits};
 
 /// Even an empty message counts as this many bytes, so that their number is bounded too.
 const LEAST_COST: usize = 64;
+/// Idle streams keep their queues, which spares an allocation a message, until there are this many.
+const KEPT_STREAMS: usize = 16;
 
-/// Pairs the messages that reach one rank with its receives, first in, first out, and decides
-/// which unreceived ones there is room for. `A` is the backend's record of a message.
+/// Pairs the messages from one sender with their receives, first in, first out, and decides which
+/// unreceived ones there is room for. `A` is the transport's record of a message.
 #[derive(Debug)]
-pub struct Mailbox<A> {
-    rank: usize,
-    buffering: usize,
-    senders: HashMap<usize, Sender<A>>,
-}
-
-#[derive(Debug)]
-struct Sender<A> {
+pub(crate) struct Mailbox<A> {
+    room: usize,
     /// Unreceived messages, by order of arrival.
-    arrivals: HashMap<u64, Arrival<A>>,
+    arrivals: BTreeMap<u64, Arrival<A>>,
     next: u64,
-    streams: HashMap<Stream, Queue>,
+    streams: BTreeMap<Stream, Queue>,
+    receives: usize,
     /// Arrivals that want to be buffered and wait for room.
     waiting: BTreeSet<u64>,
-    buffered: usize,
-    left: bool,
+    closed: bool,
 }
 
 #[derive(Debug)]
@@ -34,7 +30,7 @@ struct Arrival<A> {
     admitted: bool,
 }
 
-/// At most one of the two holds anything, unless the sender has left.
+/// At most one of the two holds anything.
 #[derive(Debug, Default)]
 struct Queue {
     arrivals: VecDeque<u64>,
@@ -42,95 +38,92 @@ struct Queue {
 }
 
 impl<A> Mailbox<A> {
-    /// An empty mailbox for `rank`.
-    pub fn new(rank: usize, limits: &Limits) -> Self {
-        Self { rank, buffering: limits.buffering, senders: HashMap::new() }
-    }
-
-    fn sender(&mut self, peer: usize) -> &mut Sender<A> {
-        self.senders.entry(peer).or_insert_with(|| Sender {
-            arrivals: HashMap::new(),
+    pub(crate) fn new(limits: &Limits) -> Self {
+        Self {
+            room: limits.buffering,
+            arrivals: BTreeMap::new(),
             next: 0,
-            streams: HashMap::new(),
+            streams: BTreeMap::new(),
+            receives: 0,
             waiting: BTreeSet::new(),
-            buffered: 0,
-            left: false,
-        })
+            closed: false,
+        }
     }
 
-    /// Notes a message from `peer`, or returns it with its receive if that is posted. `to_buffer`
-    /// is its size, or `None` if it should stay with its sender until then.
-    pub fn arrive(
-        &mut self,
-        peer: usize,
-        stream: Stream,
-        to_buffer: Option<usize>,
-        record: A,
-    ) -> Option<(A, Incoming)> {
-        let sender = self.sender(peer);
-        let queue = sender.streams.entry(stream).or_default();
-        if let Some(receive) = queue.receives.pop_front() {
-            return Some((record, receive));
+    fn queue(&mut self, stream: Stream) -> &mut Queue {
+        if self.streams.len() >= KEPT_STREAMS && !self.streams.contains_key(&stream) {
+            self.streams.retain(|_, queue| queue.arrivals.len() + queue.receives.len() > 0);
         }
-        let number = sender.next;
-        sender.next += 1;
-        queue.arrivals.push_back(number);
-        sender.waiting.extend(to_buffer.map(|_| number));
+        self.streams.entry(stream).or_default()
+    }
+
+    /// The receive for a message that has just come, if it is posted.
+    pub(crate) fn claim(&mut self, stream: Stream) -> Option<Incoming> {
+        let receive = self.streams.get_mut(&stream)?.receives.pop_front()?;
+        self.receives -= 1;
+        Some(receive)
+    }
+
+    /// Keeps a message that no receive claims. `to_buffer` is its size, or `None` if it should stay
+    /// with its sender until one does.
+    pub(crate) fn keep(&mut self, stream: Stream, to_buffer: Option<usize>, record: A) {
+        let number = self.next;
+        self.next += 1;
+        self.queue(stream).arrivals.push_back(number);
+        self.waiting.extend(to_buffer.map(|_| number));
         let cost = to_buffer.unwrap_or(0).max(LEAST_COST);
-        sender.arrivals.insert(number, Arrival { record, cost, admitted: false });
-        None
+        self.arrivals.insert(number, Arrival { record, cost, admitted: false });
     }
 
     /// Notes a receive, or returns it with its message if that has arrived.
-    pub fn receive(&mut self, receive: Incoming) -> Option<(A, Incoming)> {
-        let sender = self.sender(receive.peer());
-        let queue = sender.streams.entry(receive.stream()).or_default();
+    pub(crate) fn receive(&mut self, receive: Incoming) -> Option<(A, Incoming)> {
+        let queue = self.queue(receive.stream());
         let Some(number) = queue.arrivals.pop_front() else {
             queue.receives.push_back(receive);
+            self.receives += 1;
             return None;
         };
-        sender.waiting.remove(&number);
-        let arrival = sender.arrivals.remove(&number)?;
+        self.waiting.remove(&number);
+        let arrival = self.arrivals.remove(&number)?;
         if arrival.admitted {
-            sender.buffered -= arrival.cost;
+            self.room += arrival.cost;
         }
         Some((arrival.record, receive))
     }
 
-    /// The oldest message from `peer` that waits to be buffered, if there is now room for it. Call
-    /// it until it gives `None`, after each arrival and receive.
-    pub fn admit(&mut self, peer: usize) -> Option<&mut A> {
-        let limit = self.buffering;
-        let sender = self.sender(peer);
-        let arrival = sender.arrivals.get_mut(sender.waiting.first()?)?;
-        sender.buffered = sender.buffered.checked_add(arrival.cost).filter(|&sum| sum <= limit)?;
-        sender.waiting.pop_first();
+    /// The oldest message that waits to be buffered, if there is now room for it. Call it until it
+    /// gives `None`, after each arrival and receive.
+    pub(crate) fn admit(&mut self) -> Option<&mut A> {
+        let arrival = self.arrivals.get_mut(self.waiting.first()?)?;
+        self.room = self.room.checked_sub(arrival.cost)?;
+        self.waiting.pop_first();
         arrival.admitted = true;
         Some(&mut arrival.record)
     }
 
-    /// Notes that nothing more will come from `peer`. What has arrived can still be received.
-    pub fn close(&mut self, peer: usize) {
-        self.sender(peer).left = true;
+    pub(crate) fn has_receives(&self) -> bool {
+        self.receives > 0
     }
 
-    /// The error to fail with, if `peer` has left and a receive still waits for it.
-    pub fn stranded(&self, peer: usize) -> Option<CommError> {
-        let sender = self.senders.get(&peer).filter(|sender| sender.left)?;
-        sender.streams.values().any(|queue| !queue.receives.is_empty()).then(|| {
-            let detail = format!("left while rank {} waited for a message from it", self.rank);
-            CommError::Disconnected { peer, detail }
-        })
+    /// Notes that nothing more will come. What has arrived can still be received.
+    pub(crate) fn close(&mut self) {
+        self.closed = true;
     }
 
-    /// The unreceived messages, with their senders.
-    pub fn unreceived(&self) -> impl Iterator<Item = (usize, &A)> {
-        (self.senders.iter())
-            .flat_map(|(&peer, sender)| sender.arrivals.values().map(move |a| (peer, &a.record)))
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed
     }
 
-    /// Drops every message and receive.
-    pub fn clear(&mut self) {
-        self.senders.clear();
+    /// Fails if the sender has left and a receive still waits for it.
+    pub(crate) fn check(&self) -> CommResult<()> {
+        if !self.closed {
+            return Ok(());
+        }
+        let stranded = self.streams.values().find_map(|queue| queue.receives.front());
+        stranded.map_or(Ok(()), |r| Err(CommError::left_before_sending(r.peer, r.rank)))
+    }
+
+    pub(crate) fn unreceived(&self) -> impl Iterator<Item = &A> {
+        self.arrivals.values().map(|arrival| &arrival.record)
     }
 }

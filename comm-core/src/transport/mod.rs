@@ -1,15 +1,20 @@
 //! What a backend implements, and the parts that backends share.
 //!
-//! A backend is a [`Transport`] wrapped in a [`Group`](crate::Group). A [`Mailbox`] pairs its
-//! messages with receives; if its ranks share an address space, an [`Inbox`] does all the rest.
+//! A backend is a [`Transport`] wrapped in a [`Group`](crate::Group). If its ranks share an address
+//! space, an [`Inbox`] does nearly all its work. If it carries streams of bytes, a
+//! [`Session`](crate::wire::Session) speaks to each peer, and a [`Pump`] drives them.
 
 mod inbox;
 mod mailbox;
+mod pump;
+mod router;
 mod solo;
 mod transfer;
 
 pub use inbox::Inbox;
-pub use mailbox::Mailbox;
+pub(crate) use mailbox::Mailbox;
+pub use pump::{Alarm, Engine, Pump};
+pub(crate) use router::Router;
 pub(crate) use solo::Solo;
 pub use transfer::{Incoming, Outgoing, Stream, Transfer};
 
@@ -39,6 +44,39 @@ pub trait Transport: Send + Sync + 'static {
 
     /// The first error that this rank met or was told of.
     fn failure(&self) -> Option<CommError>;
+
+    /// Called over and over by a thread that waits, so that it can move the data itself. It must
+    /// not block. Returns whether anything moved.
+    fn progress(&self) -> bool {
+        false
+    }
+
+    /// Says that transfers are under way, and that no thread is about to call
+    /// [`progress`](Self::progress). They must complete whether or not this is called.
+    fn rest(&self) {}
+
+    /// Whether blocking calls may lend it the caller's slices instead of copies. Such a call cannot
+    /// return until its messages and landings are dropped. So the transport must drop each when its
+    /// transfer completes, and at once on a failure; [`Inbox`] and `Session` do.
+    fn may_borrow(&self) -> bool {
+        false
+    }
+
+    /// A random number that all the job's ranks share, from which the ids of its groups derive.
+    fn job(&self) -> u64 {
+        0
+    }
+
+    /// Whether it can exchange with `peer`. Only one that is given to
+    /// [`reroute`](crate::Group::reroute) may say no.
+    fn reaches(&self, _peer: usize) -> bool {
+        true
+    }
+
+    /// The name of the backend that carries the messages for `peer`.
+    fn route(&self, _peer: usize) -> &'static str {
+        self.name()
+    }
 
     /// Whether it can move `memory`. By default, host memory only.
     fn carries(&self, memory: &dyn Memory) -> bool {

@@ -34,10 +34,7 @@ impl Transport for Solo {
 
     fn post(&self, batch: Vec<Transfer>) {
         for transfer in batch {
-            let outcome = match transfer {
-                Transfer::Send(send) => self.inbox().send(0, send),
-                Transfer::Recv(receive) => self.inbox().receive(receive),
-            };
+            let outcome = self.inbox().post(0, transfer);
             if let Some(error) = outcome.err().or_else(|| self.failure()) {
                 self.abort(error);
             }
@@ -47,6 +44,10 @@ impl Transport for Solo {
     fn abort(&self, error: CommError) {
         self.failure.get_or_init(|| error);
         self.inbox().clear();
+    }
+
+    fn may_borrow(&self) -> bool {
+        true
     }
 
     fn failure(&self) -> Option<CommError> {

@@ -2,7 +2,7 @@ use super::Completion;
 use crate::{CommError, CommResult, Descriptor, Landing, Message};
 
 /// Names one first-in, first-out sequence of messages between each pair of ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Stream(pub u64);
 
 impl Stream {
@@ -22,6 +22,24 @@ impl Stream {
 pub enum Transfer {
     Send(Outgoing),
     Recv(Incoming),
+}
+
+impl Transfer {
+    /// The rank at the other end.
+    pub fn peer(&self) -> usize {
+        match self {
+            Self::Send(send) => send.peer,
+            Self::Recv(receive) => receive.peer,
+        }
+    }
+
+    /// The error for this transfer of `rank`, when its peer has left.
+    pub fn stranded(&self, rank: usize) -> CommError {
+        match self {
+            Self::Send(send) => CommError::left_before_receiving(send.peer, rank),
+            Self::Recv(receive) => CommError::left_before_sending(receive.peer, rank),
+        }
+    }
 }
 
 /// A posted send.
@@ -48,6 +66,8 @@ pub struct Incoming {
     pub(crate) stream: Stream,
     pub(crate) tag: u64,
     pub(crate) landing: Option<Landing>,
+    /// Whether the transport has taken the landing, to fill it.
+    pub(crate) in_place: bool,
     pub(crate) done: Completion,
 }
 
@@ -76,26 +96,41 @@ impl Incoming {
     /// Takes the receiver's memory, if it gave any, to fill it in place. [`check`](Self::check)
     /// first, and [`deliver`](Self::deliver) the filled landing after.
     pub fn take_landing(&mut self) -> Option<Landing> {
+        self.in_place |= self.landing.is_some();
         self.landing.take()
+    }
+
+    /// Completes the receive with its own landing, once that is checked and filled.
+    pub(crate) fn landed(self, landing: Landing) {
+        self.done.received(landing.filled());
     }
 
     /// Completes the receive: checks `message`, and copies it to the landing if that is still here.
     /// On an error, the transport must abort.
-    pub fn deliver(mut self, message: Message) -> CommResult<()> {
-        let checked = self.check(message.descriptor());
-        let landed = checked.and_then(|()| match self.landing.take() {
+    pub fn deliver(self, mut message: Message) -> CommResult<()> {
+        let mut receive = self.checked(message.descriptor())?;
+        let landed = match receive.landing.take() {
             Some(landing) => landing.fill_from(&message),
-            None => Ok(message),
-        });
+            None if receive.in_place => Ok(message),
+            None => message.own().map(|()| message),
+        };
         match landed {
-            Ok(message) => {
-                self.done.received(message);
-                Ok(())
-            }
-            Err(error) => {
-                self.done.fail(error.clone());
-                Err(error)
-            }
+            Ok(message) => receive.done.received(message),
+            Err(error) => return Err(receive.fail(error)),
         }
+        Ok(())
+    }
+
+    /// [`check`](Self::check), which also tells the request if it fails.
+    pub(crate) fn checked(self, offered: &Descriptor) -> CommResult<Self> {
+        match self.check(offered) {
+            Ok(()) => Ok(self),
+            Err(error) => Err(self.fail(error)),
+        }
+    }
+
+    pub(crate) fn fail(self, error: CommError) -> CommError {
+        self.done.fail(error.clone());
+        error
     }
 }

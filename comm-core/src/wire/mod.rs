@@ -17,8 +17,11 @@
 //! The first six bytes keep their meaning in every version.
 
 pub mod control;
+mod session;
 
-use crate::{CommError, CommResult, Descriptor, ElementType, transport::Stream};
+pub use session::{Fault, Session};
+
+use crate::{CommError, CommResult, Descriptor, ElementType, descriptor::Shape, transport::Stream};
 
 #[cfg(target_endian = "big")]
 compile_error!("payloads travel as they lie in memory, which must be little-endian");
@@ -31,6 +34,7 @@ const FIXED: usize = 40;
 
 /// What a frame is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 #[repr(u8)]
 pub enum Kind {
     /// A [control] message.
@@ -41,8 +45,20 @@ pub enum Kind {
     Offer = 2,
     /// A message without its payload, to be fetched when its receive is posted.
     UnbufferedOffer = 3,
-    /// The payload of an offer, in the order in which they were asked for.
-    Fetched = 4,
+    /// The next bytes of the oldest payload that was fetched and is not yet whole.
+    Chunk = 4,
+    /// Asks for the payload of the message whose number, counted from 0, is the tag.
+    Fetch = 5,
+    /// Gives as many bytes as the tag says back to the peer's window for eager messages.
+    Credit = 6,
+}
+
+impl Kind {
+    /// Every kind, in the order of the codes.
+    const ALL: [Self; 7] = {
+        use Kind::*;
+        [Control, Eager, Offer, UnbufferedOffer, Chunk, Fetch, Credit]
+    };
 }
 
 /// All of a frame that precedes its payload.
@@ -59,17 +75,23 @@ pub struct Header {
 impl Header {
     /// The header's bytes.
     pub fn encode(&self) -> Vec<u8> {
-        let (descriptor, shape) = (&self.descriptor, self.descriptor.shape());
-        let mut bytes = Vec::with_capacity(FIXED + 8 * shape.len());
-        bytes.extend(MAGIC);
-        bytes.extend(VERSION.to_le_bytes());
-        bytes.extend([self.kind as u8, descriptor.element() as u8]);
-        let fixed =
-            [self.stream.0, descriptor.tag(), descriptor.bytes() as u64, shape.len() as u64];
-        for word in fixed.into_iter().chain(shape.iter().map(|&axis| axis as u64)) {
-            bytes.extend(word.to_le_bytes());
-        }
+        let mut bytes = Vec::new();
+        Self::append(self.kind, self.stream, &self.descriptor, &mut bytes);
         bytes
+    }
+
+    fn append(kind: Kind, stream: Stream, descriptor: &Descriptor, bytes: &mut Vec<u8>) {
+        let ([m0, m1, m2, m3], [v0, v1], shape) =
+            (*MAGIC, VERSION.to_le_bytes(), descriptor.shape());
+        let fixed = [
+            [m0, m1, m2, m3, v0, v1, kind as u8, descriptor.element() as u8],
+            stream.0.to_le_bytes(),
+            descriptor.tag().to_le_bytes(),
+            (descriptor.bytes() as u64).to_le_bytes(),
+            (shape.len() as u64).to_le_bytes(),
+        ];
+        bytes.extend_from_slice(fixed.as_flattened());
+        shape.iter().for_each(|&axis| bytes.extend_from_slice(&(axis as u64).to_le_bytes()));
     }
 
     /// The header at the start of `bytes` and its length, or `None` if more bytes are needed.
@@ -77,7 +99,7 @@ impl Header {
     /// A message of more than `limit` bytes is refused, as is a control message past its own limit.
     pub fn decode(bytes: &[u8], limit: u64) -> CommResult<Option<(Self, usize)>> {
         let refuse = |text: String| CommError::Serialization(text);
-        if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
+        if MAGIC.iter().zip(bytes).any(|(expected, found)| expected != found) {
             return Err(refuse("the peer does not speak this protocol: no magic number".into()));
         }
         let Some(&[low, high]) = bytes.get(4..6) else { return Ok(None) };
@@ -94,8 +116,7 @@ impl Header {
         };
         let [stream, tag, size, axes] = [stream, tag, size, axes].map(|w| u64::from_le_bytes(*w));
 
-        let kinds = [Kind::Control, Kind::Eager, Kind::Offer, Kind::UnbufferedOffer, Kind::Fetched];
-        let kind = *(kinds.get(usize::from(*kind)))
+        let kind = *(Kind::ALL.get(usize::from(*kind)))
             .ok_or_else(|| refuse(format!("a header has the unknown kind {kind}")))?;
         let element = *(ElementType::ALL.get(usize::from(*element)))
             .ok_or_else(|| refuse(format!("a header has the unknown element type {element}")))?;
@@ -109,10 +130,10 @@ impl Header {
         }
         let Some(shape) = shape.get(..axes as usize) else { return Ok(None) };
         let axis = |word: &[u8; 8]| usize::try_from(u64::from_le_bytes(*word));
-        let shape: Vec<usize> = (shape.iter().map(axis).collect::<Result<_, _>>())
+        let shape: Shape = (shape.iter().map(axis).collect::<Result<_, _>>())
             .map_err(|_| refuse("a header's shape does not fit this machine".into()))?;
         let length = FIXED + 8 * shape.len();
-        let descriptor = Descriptor::new(element, shape)?.tagged(tag);
+        let descriptor = Descriptor::with_shape(element, shape)?.tagged(tag);
         if descriptor.bytes() as u64 != size {
             let real = descriptor.bytes();
             return Err(refuse(format!(

@@ -2,56 +2,44 @@
 
 use std::{
     io,
-    net::SocketAddr,
     time::{Duration, Instant},
 };
 
-use super::outbound::Outbound;
-use crate::{link::Link, protocol::Control, reactor::Reactor};
+use crate::{link::Link, protocol::Control};
 
-/// What a link is for. Each direction of data has its own, dialled by the sender, so the receiver's
-/// replies never queue behind a payload.
+/// What a link is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Role {
     /// Liveness, dialled by this rank.
     Watching,
     /// Liveness, dialled by the peer.
     Watched,
-    Sending,
-    Receiving,
+    /// Messages in both directions, so that acknowledgements ride along with them. Whoever sends
+    /// first dials; if both do, the lower rank's link stays.
+    Data,
 }
 
 impl Role {
     pub(super) fn is_liveness(self) -> bool {
-        matches!(self, Self::Watching | Self::Watched)
+        self != Self::Data
     }
 }
 
 pub(super) struct Channel {
-    /// Absent if the dial failed at once.
+    /// Absent if the dial failed at once, or gave way to the peer's.
     pub(super) link: Option<Link>,
     /// Whether both ends have accepted it.
     pub(super) open: bool,
-    /// When and how it broke. It keeps its sends until the engine has decided what that means.
+    /// When and how it broke. It keeps its transfers until the engine has decided what that means.
     pub(super) broken: Option<(Instant, io::Error)>,
-    pub(super) outbound: Outbound,
 }
 
 impl Channel {
-    pub(super) fn dial(address: SocketAddr, hello: &Control, reactor: &mut Reactor) -> Self {
-        let link = mio::net::TcpStream::connect(address).and_then(|s| Link::new(s, reactor));
-        let (link, broken) = match link {
-            Ok(link) => (Some(link), None),
-            Err(error) => (None, Some((Instant::now(), error))),
-        };
-        let mut channel = Self { link, open: false, broken, outbound: Outbound::default() };
-        channel.say(hello);
-        channel
-    }
-
-    pub(super) fn accept(mut link: Link) -> Self {
-        link.say(&Control::Welcome);
-        Self { link: Some(link), open: true, broken: None, outbound: Outbound::default() }
+    pub(super) fn new(link: io::Result<Link>) -> Self {
+        match link {
+            Ok(link) => Self { link: Some(link), open: false, broken: None },
+            Err(error) => Self { link: None, open: false, broken: Some((Instant::now(), error)) },
+        }
     }
 
     /// The link, unless it is broken.
@@ -63,16 +51,11 @@ impl Channel {
         self.live().into_iter().for_each(|link| link.say(control));
     }
 
-    pub(super) fn holds_a_send(&self) -> bool {
-        self.outbound.holds_a_send() || self.link.as_ref().is_some_and(Link::holds_a_send)
-    }
-
-    /// Queues the sends that are due, or a heartbeat after a silence of `pace`.
-    pub(super) fn speak(&mut self, pace: Duration) {
-        let Some(link) = self.link.as_mut().filter(|_| self.open) else { return };
-        self.outbound.announce(link);
-        if link.is_flushed() && link.last_spoke.elapsed() >= pace {
-            link.say(&Control::Heartbeat);
+    /// Queues a heartbeat after a silence of `pace`.
+    pub(super) fn beat(&mut self, pace: Duration) {
+        let quiet = |link: &Link| link.session.is_flushed() && link.last_spoke().elapsed() >= pace;
+        if self.open && self.link.as_ref().is_some_and(quiet) {
+            self.say(&Control::Heartbeat);
         }
     }
 }

@@ -11,7 +11,7 @@ use std::{
 use comm_core::{Cause, CommError, CommResult};
 
 use super::{
-    Engine, Key,
+    Key, Links,
     channel::{Channel, Role},
 };
 use crate::{address::cannot_reach, protocol::Control};
@@ -30,7 +30,7 @@ pub(super) enum Phase {
     Ended(Control),
 }
 
-impl Engine {
+impl Links {
     pub(super) fn heartbeat(&self) -> Duration {
         (self.roster.timeout / 4).clamp(Duration::from_millis(2), Duration::from_secs(1))
     }
@@ -42,15 +42,16 @@ impl Engine {
     }
 
     /// Time for which this process was itself stopped, as by Ctrl-Z, is not held against its peers.
-    pub(super) fn excuse_own_pause(&mut self, pause: Duration) {
-        if pause > self.seat.timeout / 2 {
+    pub(super) fn excuse_own_pause(&mut self) {
+        let now = Instant::now();
+        if now - std::mem::replace(&mut self.last_turn, now) > self.timeout / 2 {
             let links = self.channels.values_mut().filter_map(Channel::live);
-            links.for_each(|link| link.last_heard = Instant::now());
+            links.for_each(|link| *link.last_heard() = now);
         }
     }
 
     pub(super) fn watch_neighbours(&mut self) {
-        let (rank, ranks) = (self.seat.rank, self.seat.world_size);
+        let (rank, ranks) = (self.rank, self.roster.addresses.len());
         for distance in std::iter::successors(Some(1), |d| Some(d * 2)).take_while(|&d| d < ranks) {
             let mut onwards = (distance..ranks).map(|places| (rank + places) % ranks);
             let Some(peer) = onwards.find(|peer| !self.departed.contains(peer)) else { return };
@@ -73,9 +74,9 @@ impl Engine {
 
     /// Judges a link that is broken or silent.
     pub(super) fn examine(&mut self, key @ (peer, role): Key) -> CommResult<()> {
-        let allowed = self.seat.timeout.saturating_sub(self.tick());
+        let allowed = self.timeout.saturating_sub(self.tick());
         let Some(channel) = self.channels.get_mut(&key) else { return Ok(()) };
-        let silence = channel.live().map_or(Duration::ZERO, |link| link.last_heard.elapsed());
+        let silence = channel.live().map_or(Duration::ZERO, |link| link.last_heard().elapsed());
         if silence < allowed && channel.broken.is_none() {
             return Ok(());
         }
@@ -84,7 +85,7 @@ impl Engine {
             return Ok(());
         }
 
-        let (rank, address, open) = (self.seat.rank, self.roster.addresses[peer], channel.open);
+        let (rank, address, open) = (self.rank, self.roster.addresses[peer], channel.open);
         if channel.broken.is_none() {
             let seconds = silence.as_secs_f64();
             let detail =
@@ -98,6 +99,7 @@ impl Engine {
         let due = |(since, _): &mut (Instant, _)| certain || since.elapsed() >= GRACE;
         let Some((_, error)) = channel.broken.take_if(due) else { return Ok(()) };
 
+        let was_sending = channel.link.as_ref().is_some_and(|link| !link.session.is_flushed());
         use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
         let hung_up = matches!(
             error.kind(),
@@ -112,20 +114,17 @@ impl Engine {
                     format!("({address}) died: its link to rank {rank} closed unannounced");
                 CommError::Disconnected { peer, detail }
             }
-            Role::Sending => CommError::SendFailed { peer, source: Cause::new(error) },
+            _ if was_sending => CommError::SendFailed { peer, source: Cause::new(error) },
             _ => CommError::RecvFailed { peer, source: Cause::new(error) },
         })
     }
 
     /// Takes the news that `peer` has left, and passes it on.
     pub(super) fn depart(&mut self, peer: usize) -> CommResult<()> {
-        if peer >= self.seat.world_size || peer == self.seat.rank || !self.departed.insert(peer) {
+        if peer >= self.roster.addresses.len() || peer == self.rank || !self.departed.insert(peer) {
             return Ok(());
         }
-        let running = matches!(self.phase, Phase::Running);
-        if running && self.channels.get(&(peer, Role::Sending)).is_some_and(Channel::holds_a_send) {
-            self.fail(self.left_before_receiving(peer));
-        }
+        let parted = self.part(peer);
         self.channels.retain(|key, _| key.0 != peer);
         for (_, channel) in self.channels.iter_mut().filter(|(key, _)| key.1.is_liveness()) {
             channel.say(&Control::Left(vec![peer]));
@@ -133,38 +132,27 @@ impl Engine {
         if matches!(self.phase, Phase::Running) {
             self.watch_neighbours();
         }
-        self.inbound.close(peer)
+        parted
     }
 
-    pub(super) fn left_before_receiving(&self, peer: usize) -> CommError {
-        let detail = format!("left before it received a message from rank {}", self.seat.rank);
-        CommError::Disconnected { peer, detail }
-    }
-
-    pub(super) fn fail(&mut self, error: CommError) {
-        if !matches!(self.phase, Phase::Ended(_)) {
-            let error = self.failure.get_or_init(|| error).clone();
-            tracing::debug!(rank = self.seat.rank, %error, "the job failed");
-            self.end(Control::Abort(error));
-        }
-    }
-
-    pub(super) fn leave(&mut self) {
+    pub(crate) fn leave(&mut self) {
         self.leaving_since = Some(Instant::now());
         if matches!(self.phase, Phase::Running) {
             self.phase = Phase::Flushing;
-            let heartbeat = self.heartbeat();
-            for (_, channel) in self.channels.iter_mut().filter(|(key, _)| key.1 == Role::Sending) {
-                channel.speak(heartbeat);
-                channel.say(&Control::End);
-            }
+            self.pending.clear();
+            let data = self.channels.iter_mut().filter(|(key, c)| key.1 == Role::Data && c.open);
+            data.for_each(|(_, channel)| channel.say(&Control::End));
         }
     }
 
-    fn end(&mut self, farewell: Control) {
-        self.channels.retain(|key, _| key.1 != Role::Sending && key.0 != self.seat.rank);
+    pub(super) fn end(&mut self, farewell: Control) {
+        let data = self.channels.extract_if(.., |key, _| key.1 == Role::Data);
+        self.idle.extend(data.filter_map(|(_, channel)| Some(channel.link?.into_stream())));
         self.channels.values_mut().for_each(|channel| channel.say(&farewell));
-        self.inbound.clear();
+        self.pending.clear();
+        self.busy.clear();
+        self.parted.clear();
+        self.inbox.clear();
         self.linked = None;
         self.phase = Phase::Ended(farewell);
     }
@@ -174,17 +162,19 @@ impl Engine {
         if self.linked.is_some() && of(Role::Watching).all(|(_, channel)| channel.open) {
             self.linked.take().map(|linked| linked.send(()));
         }
-        if matches!(self.phase, Phase::Flushing) && of(Role::Sending).next().is_none() {
-            self.end(Control::Left(vec![self.seat.rank]));
+        if matches!(self.phase, Phase::Flushing)
+            && of(Role::Data).all(|(_, channel)| channel.link.is_none())
+        {
+            self.end(Control::Left(vec![self.rank]));
         }
     }
 
     /// Whether the thread may end: the peers have hung up, or have had long enough to.
     pub(super) fn has_left(&self) -> bool {
         let (ended, patience) = match self.phase {
-            Phase::Ended(Control::Abort(_)) => (true, LINGER.min(self.seat.timeout)),
-            Phase::Ended(_) => (true, self.seat.timeout),
-            Phase::Running | Phase::Flushing => (false, self.seat.timeout),
+            Phase::Ended(Control::Abort(_)) => (true, LINGER.min(self.timeout)),
+            Phase::Ended(_) => (true, self.timeout),
+            Phase::Running | Phase::Flushing => (false, self.timeout),
         };
         let hung_up = ended && self.channels.is_empty();
         self.leaving_since.is_some_and(|since| hung_up || since.elapsed() >= patience)

@@ -2,7 +2,9 @@
 //! anything on a shared machine.
 
 mod attention;
+
 mod choice;
+mod comm;
 
 use std::path::PathBuf;
 
@@ -25,6 +27,8 @@ pub(crate) struct Flags {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Table {
+    /// Two ranks beside Open MPI and Gloo
+    Comm,
     /// One thread beside PyTorch
     Attention,
     /// What auto chooses on two ranks, against every fixed layout and strategy
@@ -36,6 +40,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     let tables = if flags.tables.is_empty() { Table::value_variants() } else { &flags.tables };
     for table in tables {
         match table {
+            Table::Comm => comm::run(flags)?,
             Table::Attention => attention::run(flags)?,
             Table::Choice => choice::run(flags)?,
         }

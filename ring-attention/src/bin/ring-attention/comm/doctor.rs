@@ -1,15 +1,93 @@
 //! `ring-attention doctor`.
 
-use ring_attention::comm_core::Communicator;
+mod links;
+
+use std::env;
+
+use ring_attention::{
+    Backend, RingAttention,
+    comm_core::{Communicator, Group},
+};
 
 use crate::{
-    failure::Result,
+    failure::{Failure, Result},
     ranks::{self, RankFlags},
 };
 
 pub(super) fn doctor(flags: &RankFlags) -> Result<()> {
-    ranks::run(flags, |ring| {
-        ring.barrier()?;
-        if ring.rank() == 0 { crate::print(&format!("{ring:?}")) } else { Ok(()) }
-    })
+    let outcome = ranks::run(flags, |ring| {
+        let links = (ring.world_size() > 1).then(|| links::test(ring.group())).transpose()?;
+        if ring.rank() > 0 {
+            return Ok(());
+        }
+        crate::print(&[machine()?].into_iter().chain(links).collect::<Vec<_>>().join("\n"))
+    });
+    // What a rank sees is most needed when its job does not form.
+    if outcome.as_ref().is_err_and(|failure: &Failure| !failure.quiet) {
+        crate::note(&machine()?);
+    }
+    outcome
+}
+
+fn machine() -> Result<String> {
+    let alone = RingAttention::builder().communicator(&Group::solo()).build()?;
+    let backends = [("threads", Backend::Threads), ("shm", Backend::Shm), ("tcp", Backend::Tcp)];
+    let backend = |(name, backend): (&str, Backend)| {
+        let built = RingAttention::builder().backend(backend).threads(1).build_local(2);
+        (name.to_owned(), built.map_or_else(|error| format!("no: {error}"), |_| "works".into()))
+    };
+    let mut facts = vec![
+        ("version".to_owned(), env!("CARGO_PKG_VERSION").to_owned()),
+        ("kernel".into(), format!("{}, with {} cores to use", alone.kernel(), alone.threads())),
+    ];
+    facts.extend(backends.map(backend));
+    facts.push(("/dev/shm".into(), shm_size()));
+    facts.push(("cuda, nccl".into(), "no: this release runs on CPUs only".into()));
+    facts.extend(network().into_iter().map(|(name, fact)| (name.to_owned(), fact)));
+    Ok(facts.iter().map(|(name, fact)| format!("{name:11}{fact}")).collect::<Vec<_>>().join("\n"))
+}
+
+fn shm_size() -> String {
+    #[cfg(unix)]
+    if let Ok(space) = rustix::fs::statvfs("/dev/shm") {
+        let size = indicatif::HumanBytes(space.f_blocks.saturating_mul(space.f_frsize));
+        return format!(
+            "{size}; any size will do, as the shm backend's memory does not count there"
+        );
+    }
+    "none; no backend needs it".into()
+}
+
+#[cfg(feature = "tcp")]
+fn network() -> Vec<(&'static str, String)> {
+    let launcher = match comm_tcp::Launch::from_environment() {
+        Ok(Some(launch)) => launch.to_string(),
+        Ok(None) => "none: use --ranks N, or start under torchrun, mpirun or srun".into(),
+        Err(error) => format!("unusable: {error}"),
+    };
+    let secret = match (env::var_os("COMM_SECRET"), env::var_os("COMM_INSECURE")) {
+        (Some(secret), _) if secret.is_empty() => "empty: give COMM_SECRET a value, or unset it",
+        (Some(_), _) => "set: peers must prove that they know it. Traffic is not encrypted",
+        (None, Some(choice)) if choice == "1" => "none, by COMM_INSECURE: anyone can join the job",
+        (None, _) => "none, so loopback only: set COMM_SECRET on every rank to span hosts",
+    };
+    let interfaces = if_addrs::get_if_addrs().map_or_else(
+        |error| error.to_string(),
+        |all| all.iter().map(|i| format!("{} {}", i.name, i.ip())).collect::<Vec<_>>().join(", "),
+    );
+    let chosen = env::var("COMM_INTERFACE").map_or_else(
+        |_| "the address that reaches rank 0; set COMM_INTERFACE to choose another".into(),
+        |name| format!("{name}, by COMM_INTERFACE"),
+    );
+    vec![
+        ("launcher", launcher),
+        ("secret", secret.into()),
+        ("addresses", interfaces),
+        ("advertises", chosen),
+    ]
+}
+
+#[cfg(not(feature = "tcp"))]
+fn network() -> Vec<(&'static str, String)> {
+    vec![("launcher", "none can be used without the Cargo feature `tcp`".into())]
 }

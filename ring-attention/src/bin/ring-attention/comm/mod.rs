@@ -1,11 +1,15 @@
 //! The commands about communication alone.
 
+mod bench;
 mod doctor;
+mod operations;
 
 use crate::{failure::Result, ranks::RankFlags};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    /// Time a send and receive, or a collective
+    BenchComm(bench::Flags),
     /// Show what this build and machine can do, and test the links of a job
     Doctor(RankFlags),
 }
@@ -13,6 +17,7 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn run(self) -> Result<()> {
         match self {
+            Self::BenchComm(flags) => bench::bench(&flags),
             Self::Doctor(flags) => doctor::doctor(&flags),
         }
     }

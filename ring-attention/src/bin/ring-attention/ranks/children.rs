@@ -8,7 +8,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use comm_tcp::TcpComm;
 use ring_attention::{Builder, RingAttention};
 
 use crate::failure::{Failure, Kind, Result};
@@ -35,7 +34,7 @@ pub(super) fn run(
     let mut children = Children::start(ranks, port).map_err(cannot)?;
 
     // Until the job has formed, only its parent can tell that a rank has died.
-    let host = move || TcpComm::builder().timeout(timeout).host(listener, ranks);
+    let host = move || builder.host(listener, ranks).build();
     let forming = thread::Builder::new().spawn(host).map_err(cannot)?;
     let mut died: Option<(Instant, Failure)> = None;
     while !forming.is_finished() {
@@ -46,8 +45,7 @@ pub(super) fn run(
         }
         thread::sleep(POLL);
     }
-    let formed = forming.join().map_err(|_| Failure::other("rank 0 panicked"))?;
-    let ring = formed.map_err(Into::into).and_then(|comm| builder.communicator(&comm).build());
+    let ring = forming.join().map_err(|_| Failure::other("rank 0 panicked"))?;
     let outcome = ring.map_err(Failure::from).and_then(work);
     children.wait(if outcome.is_ok() { timeout } else { Duration::from_secs(1) });
     match (outcome, children.failure()) {
@@ -78,7 +76,8 @@ impl Children {
     fn start(ranks: usize, port: u16) -> io::Result<Self> {
         let mut command = Command::new(env::current_exe()?);
         command.args(env::args_os().skip(1)).stdin(Stdio::piped()).env(CHILD, "1");
-        command.env("WORLD_SIZE", ranks.to_string()).env_remove("TORCHELASTIC_USE_AGENT_STORE");
+        command.env("WORLD_SIZE", ranks.to_string());
+        command.env_remove("TORCHELASTIC_RUN_ID").env_remove("COMM_INTERFACE");
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
         let mut children = Self(Vec::new());
         for rank in 1..ranks {

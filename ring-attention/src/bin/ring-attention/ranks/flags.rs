@@ -7,8 +7,8 @@ use crate::flags::up_to;
 #[derive(Args)]
 #[command(next_help_heading = "Where the ranks come from")]
 pub(crate) struct RankFlags {
-    /// Start N ranks on this machine [default: 1, or join the job of RANK, WORLD_SIZE, MASTER_ADDR
-    /// and MASTER_PORT]
+    /// Start N ranks on this machine [default: 1, or join the job of torchrun, mpirun, srun, or
+    /// RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT]
     #[arg(long, value_name = "N", value_parser = up_to(1024), conflicts_with = "peers")]
     pub(crate) ranks: Option<usize>,
     /// How the ranks reach each other
@@ -37,11 +37,13 @@ pub(crate) enum BackendName {
     Auto,
     /// Ranks are threads of this process
     Threads,
+    /// One process per rank, over shared memory
+    Shm,
     /// One process per rank, over TCP
     Tcp,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (0.01..=31_536_000.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.01 to a year")
 }

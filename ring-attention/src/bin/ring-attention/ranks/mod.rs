@@ -8,7 +8,7 @@ mod peers;
 use std::thread;
 
 use flags::BackendName;
-pub(crate) use flags::RankFlags;
+pub(crate) use flags::{RankFlags, seconds};
 use ring_attention::{Backend, Builder, RingAttention, comm_core::Communicator};
 
 use crate::failure::{Failure, Result};
@@ -23,6 +23,7 @@ pub(crate) fn run(
     let backend = match flags.backend {
         BackendName::Auto => Backend::Auto,
         BackendName::Threads => Backend::Threads,
+        BackendName::Shm => Backend::Shm,
         BackendName::Tcp => Backend::Tcp,
     };
     backend.check()?;
@@ -34,7 +35,7 @@ pub(crate) fn run(
     }
     let Some(ranks) = flags.ranks else { return work(builder.build()?) };
     #[cfg(feature = "tcp")]
-    if backend == Backend::Tcp || Backend::Threads.check().is_err() {
+    if matches!(backend, Backend::Shm | Backend::Tcp) || Backend::Threads.check().is_err() {
         return children::run(ranks, flags.timeout, builder, work);
     }
     on_threads(builder.build_local(ranks)?, work)

@@ -1,0 +1,103 @@
+//! From a batch to the transport.
+
+use std::sync::Arc;
+
+use crate::{
+    Batch, CommError, CommResult, Communicator, Group, Message, Request,
+    batch::Entry,
+    progress::{Completion, Progress, Slot},
+    request::Posted,
+    transport::{Incoming, Outgoing, Transfer},
+};
+
+/// A message of this many bytes is worth waking the transport's thread
+/// for at once. Anything smaller is probably waited for next, which is quicker without it.
+const WORTH_A_THREAD: usize = 256 << 10;
+
+impl Group {
+    /// Posts `batch` for a caller who may compute before waiting.
+    pub(crate) fn start<T>(
+        &self,
+        batch: Batch,
+        finish: fn(Vec<Message>) -> CommResult<T>,
+    ) -> Request<T> {
+        let large = batch.entries.iter().any(|(_, entry)| {
+            entry.contents().is_some_and(|(descriptor, _)| descriptor.bytes() >= WORTH_A_THREAD)
+        });
+        let request = Request::new(self.submit(batch).map(|posted| (self.clone(), posted)), finish);
+        if large && !request.is_finished() {
+            self.transport().rest();
+        }
+        request
+    }
+
+    /// Posts `batch`, waits for it, and returns the received messages.
+    pub(crate) fn run(&self, batch: Batch) -> CommResult<Vec<Message>> {
+        let mut received = Vec::new();
+        self.complete(batch, |message| received.push(message))?;
+        Ok(received)
+    }
+
+    /// Posts `batch`, waits for it, and passes on the received messages.
+    pub(crate) fn complete(&self, batch: Batch, receive: impl FnMut(Message)) -> CommResult<()> {
+        let posted = self.submit(batch)?;
+        posted.wait(self);
+        posted.conclude(self, receive)
+    }
+
+    fn submit(&self, batch: Batch) -> CommResult<Posted> {
+        self.check()?;
+        let mut bytes_sent = 0;
+        for (peer, entry) in &batch.entries {
+            self.validate(*peer, entry)?;
+            if let Entry::Send { message, .. } = entry {
+                bytes_sent += message.descriptor().bytes();
+            }
+        }
+        let (rank, stream, members) = (self.members()[self.rank()], self.lane().0, self.members());
+        let slots = batch.entries.iter().map(|(peer, entry)| Slot::pending(members[*peer], entry));
+        let progress = Arc::new(Progress::new(slots));
+        let transfer = |(index, (peer, entry)): (usize, (usize, Entry))| {
+            let peer = members[peer];
+            let done = Completion::new(progress.clone(), index, peer);
+            match entry {
+                Entry::Send { message, buffered } => {
+                    Transfer::Send(Outgoing { peer, stream, message, buffered, done })
+                }
+                Entry::Recv { tag, landing } => Transfer::Recv(Incoming {
+                    rank,
+                    peer,
+                    stream,
+                    tag,
+                    landing,
+                    in_place: false,
+                    done,
+                }),
+            }
+        };
+        if !batch.entries.is_empty() {
+            self.meter().posted(bytes_sent);
+            self.transport().post(batch.entries.into_iter().enumerate().map(transfer).collect());
+        }
+        Ok(Posted { progress, subject: batch.subject })
+    }
+
+    fn validate(&self, peer: usize, entry: &Entry) -> CommResult<()> {
+        let refuse = |text| Err(CommError::InvalidConfig(text));
+        if peer >= self.world_size() {
+            return refuse(format!("there is no rank {peer} in a group of {}", self.world_size()));
+        }
+        let Some((descriptor, memory)) = entry.contents() else { return Ok(()) };
+        let (bytes, limit) = (descriptor.bytes() as u64, self.limits().message);
+        if bytes > limit {
+            return refuse(format!("{descriptor} has {bytes} bytes; the limit is {limit}"));
+        }
+        if !self.transport().carries(memory) {
+            let backend = self.backend();
+            return refuse(format!(
+                "the {backend} backend cannot reach the memory of {descriptor}"
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+use std::sync::{
+    Mutex, PoisonError,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+/// What one rank has moved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Batches of transfers. A collective waits for each before it posts the next.
+    pub steps: u64,
+    /// Bytes of payload sent, with those by which ranks compare their calls.
+    pub bytes_sent: u64,
+    /// Bytes of payload received, likewise.
+    pub bytes_received: u64,
+}
+
+/// How a barrier or a collective ran on one rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Call {
+    /// Its name, such as `all-reduce`.
+    pub operation: &'static str,
+    /// `dissemination`, `doubling`, `tree`, `ring` or `direct`.
+    pub algorithm: &'static str,
+    /// The group's [backend](crate::Group::backend).
+    pub transport: &'static str,
+    /// What it moved.
+    pub traffic: Traffic,
+}
+
+/// What one rank has done in one [group](crate::Group::statistics).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// Barriers and collectives that have succeeded.
+    pub calls: u64,
+    /// The latest of them.
+    pub last: Option<Call>,
+    /// All traffic, that of plain sends and receives included.
+    pub total: Traffic,
+}
+
+/// Counts the traffic of one stream.
+#[derive(Default)]
+pub(crate) struct Meter([AtomicU64; 3]);
+
+impl Meter {
+    pub(crate) fn posted(&self, bytes_sent: usize) {
+        self.0[0].fetch_add(1, Relaxed);
+        self.0[1].fetch_add(bytes_sent as u64, Relaxed);
+    }
+
+    pub(crate) fn received(&self, bytes: usize) {
+        self.0[2].fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(crate) fn read(&self) -> Traffic {
+        let [steps, bytes_sent, bytes_received] = self.0.each_ref().map(|n| n.load(Relaxed));
+        Traffic { steps, bytes_sent, bytes_received }
+    }
+}
+
+impl Traffic {
+    pub(crate) fn zip(self, other: Self, join: fn(u64, u64) -> u64) -> Self {
+        Self {
+            steps: join(self.steps, other.steps),
+            bytes_sent: join(self.bytes_sent, other.bytes_sent),
+            bytes_received: join(self.bytes_received, other.bytes_received),
+        }
+    }
+}
+
+/// The calls of one group.
+#[derive(Default)]
+pub(crate) struct Log(Mutex<(u64, Option<Call>)>);
+
+impl Log {
+    pub(crate) fn record(&self, call: Call) {
+        let mut log = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *log = (log.0 + 1, Some(call));
+    }
+
+    pub(crate) fn with_total(&self, total: Traffic) -> Statistics {
+        let (calls, last) = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        Statistics { calls, last, total }
+    }
+}

@@ -1,0 +1,78 @@
+use std::sync::Arc;
+
+use super::{Transfer, Transport};
+use crate::{CommError, Memory, group::Endpoint};
+
+/// Two transports as one. The far one reaches every rank, and keeps the job's failure.
+pub(crate) struct Router {
+    /// Declared first, so that it leaves while the far one still tells the peers that this rank lives.
+    pub(crate) near: Box<dyn Transport>,
+    pub(crate) far: Arc<Endpoint>,
+    pub(crate) mixed: &'static str,
+}
+
+impl Router {
+    fn far(&self) -> &dyn Transport {
+        &*self.far.transport
+    }
+}
+
+impl Transport for Router {
+    fn name(&self) -> &'static str {
+        self.mixed
+    }
+
+    fn rank(&self) -> usize {
+        self.far().rank()
+    }
+
+    fn world_size(&self) -> usize {
+        self.far().world_size()
+    }
+
+    fn post(&self, batch: Vec<Transfer>) {
+        let is_near = |transfer: &Transfer| self.near.reaches(transfer.peer());
+        if batch.iter().all(is_near) {
+            return self.near.post(batch);
+        }
+        let (near, far): (Vec<_>, _) = batch.into_iter().partition(is_near);
+        self.far().post(far);
+        if !near.is_empty() {
+            self.near.post(near);
+        }
+    }
+
+    fn abort(&self, error: CommError) {
+        self.far().abort(error.clone());
+        self.near.abort(error);
+    }
+
+    fn failure(&self) -> Option<CommError> {
+        self.far().failure()
+    }
+
+    fn progress(&self) -> bool {
+        self.near.progress() | self.far().progress()
+    }
+
+    fn rest(&self) {
+        self.near.rest();
+        self.far().rest();
+    }
+
+    fn may_borrow(&self) -> bool {
+        self.near.may_borrow() && self.far().may_borrow()
+    }
+
+    fn carries(&self, memory: &dyn Memory) -> bool {
+        self.near.carries(memory) && self.far().carries(memory)
+    }
+
+    fn route(&self, peer: usize) -> &'static str {
+        if self.near.reaches(peer) { self.near.route(peer) } else { self.far().route(peer) }
+    }
+
+    fn host(&self, peer: usize) -> usize {
+        self.far().host(self.near.host(peer))
+    }
+}

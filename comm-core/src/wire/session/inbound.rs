@@ -1,0 +1,264 @@
+//! Receiving: pairs messages with receives, and asks for payloads when there is a place for them.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    io::Read,
+};
+
+use Destination::{Buffer, Receive};
+
+use super::{
+    Fault, WINDOW,
+    reader::{Filling, Reader},
+    window_cost,
+    writer::Writer,
+};
+use crate::{
+    Cause, CommError, CommResult, Descriptor, Landing, Limits, Message,
+    transport::{Incoming, Mailbox},
+    wire::{Header, Kind},
+};
+
+pub(super) struct Inbound {
+    rank: usize,
+    peer: usize,
+    limit: u64,
+    /// Knows each unreceived message by its number.
+    mailbox: Mailbox<u64>,
+    parcels: BTreeMap<u64, Parcel>,
+    next_number: u64,
+    /// The eager payload that is being read.
+    eager: Option<Coming>,
+    /// Payloads that were asked for, in the order in which they come.
+    fetched: VecDeque<Coming>,
+    window_used: usize,
+    /// The part of the used window that can be given back.
+    credit: usize,
+}
+
+/// A message that came before its receive.
+struct Parcel {
+    descriptor: Descriptor,
+    payload: Payload,
+    window_cost: usize,
+}
+
+enum Payload {
+    Offered,
+    /// With its receive, if that has been posted meanwhile.
+    Coming(Option<Incoming>),
+    Here(Message),
+}
+
+/// A payload on its way.
+struct Coming {
+    filling: Filling,
+    destination: Destination,
+}
+
+enum Destination {
+    Receive(Incoming),
+    /// The parcel of this number.
+    Buffer(u64),
+}
+
+impl Inbound {
+    pub(super) fn new(rank: usize, peer: usize, limits: &Limits) -> Self {
+        Self {
+            rank,
+            peer,
+            limit: limits.message,
+            mailbox: Mailbox::new(limits),
+            parcels: BTreeMap::new(),
+            next_number: 0,
+            eager: None,
+            fetched: VecDeque::new(),
+            window_used: 0,
+            credit: 0,
+        }
+    }
+
+    pub(super) fn limit(&self) -> u64 {
+        self.limit
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        self.mailbox.has_receives() || self.eager.is_some() || !self.fetched.is_empty()
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.mailbox.is_closed()
+    }
+
+    /// Takes one of the caller's receives.
+    pub(super) fn receive(&mut self, receive: Incoming, writer: &mut Writer) -> CommResult<()> {
+        let Some((number, receive)) = self.mailbox.receive(receive) else {
+            return self.mailbox.check();
+        };
+        let Some(mut parcel) = self.parcels.remove(&number) else { return Ok(()) };
+        let receive = receive.checked(&parcel.descriptor)?;
+        self.give_back(std::mem::take(&mut parcel.window_cost), writer);
+        match parcel.payload {
+            Payload::Here(message) => receive.deliver(message)?,
+            _ if self.is_closed() => return Err(receive.fail(self.cut_short())),
+            Payload::Offered => self.fetch(number, parcel.descriptor, Receive(receive), writer)?,
+            Payload::Coming(_) => {
+                parcel.payload = Payload::Coming(Some(receive));
+                self.parcels.insert(number, parcel);
+            }
+        }
+        self.admit(writer)
+    }
+
+    /// Takes the header of a message.
+    pub(super) fn arrive(&mut self, header: Header, writer: &mut Writer) -> Result<(), Fault> {
+        let is_eager = header.kind == Kind::Eager;
+        let window_cost = if is_eager { window_cost(header.descriptor.bytes()) } else { 0 };
+        self.window_used = self.window_used.saturating_add(window_cost);
+        if self.window_used > WINDOW {
+            return Err(Fault::unexpected("more than its window"));
+        }
+        self.place(header, window_cost, writer).map_err(Fault::Job)
+    }
+
+    fn place(&mut self, header: Header, window_cost: usize, writer: &mut Writer) -> CommResult<()> {
+        let Header { kind, stream, descriptor } = header;
+        let number = self.next_number;
+        self.next_number += 1;
+        if let Some(receive) = self.mailbox.claim(stream) {
+            let receive = receive.checked(&descriptor)?;
+            if kind != Kind::Eager {
+                return self.fetch(number, descriptor, Receive(receive), writer);
+            }
+            self.give_back(window_cost, writer);
+            self.eager = Some(self.expect(descriptor, Receive(receive))?);
+            return Ok(());
+        }
+        let mut payload = Payload::Offered;
+        if kind == Kind::Eager {
+            self.eager = Some(self.expect(descriptor.clone(), Buffer(number))?);
+            payload = Payload::Coming(None);
+        }
+        let to_buffer = (kind != Kind::UnbufferedOffer).then(|| descriptor.bytes());
+        self.mailbox.keep(stream, to_buffer, number);
+        self.parcels.insert(number, Parcel { descriptor, payload, window_cost });
+        self.admit(writer)
+    }
+
+    /// Buffers the unreceived messages that there is room for.
+    fn admit(&mut self, writer: &mut Writer) -> CommResult<()> {
+        while !self.is_closed()
+            && let Some(&mut number) = self.mailbox.admit()
+            && let Some(parcel) = self.parcels.get_mut(&number)
+        {
+            let window_cost = std::mem::take(&mut parcel.window_cost);
+            if matches!(parcel.payload, Payload::Offered) {
+                parcel.payload = Payload::Coming(None);
+                let descriptor = parcel.descriptor.clone();
+                self.fetch(number, descriptor, Buffer(number), writer)?;
+            }
+            self.give_back(window_cost, writer);
+        }
+        Ok(())
+    }
+
+    fn fetch(
+        &mut self,
+        number: u64,
+        descriptor: Descriptor,
+        destination: Destination,
+        writer: &mut Writer,
+    ) -> CommResult<()> {
+        self.fetched.push_back(self.expect(descriptor, destination)?);
+        writer.signal(Kind::Fetch, number);
+        Ok(())
+    }
+
+    fn expect(&self, descriptor: Descriptor, mut destination: Destination) -> CommResult<Coming> {
+        let given = match &mut destination {
+            Receive(receive) => receive.take_landing(),
+            Buffer(_) => None,
+        };
+        match given.map_or_else(|| Landing::allocate(descriptor), Ok) {
+            Ok(landing) => Ok(Coming { filling: Filling::new(landing), destination }),
+            Err(error) => {
+                let error = CommError::RecvFailed { peer: self.peer, source: Cause::new(error) };
+                Err(if let Receive(receive) = destination { receive.fail(error) } else { error })
+            }
+        }
+    }
+
+    fn give_back(&mut self, window_cost: usize, writer: &mut Writer) {
+        self.credit += window_cost;
+        if self.credit >= WINDOW / 4 && !self.is_closed() {
+            self.window_used -= self.credit;
+            writer.signal(Kind::Credit, std::mem::take(&mut self.credit) as u64);
+        }
+    }
+
+    /// Reads the payload of an eager message. Returns false if the stream would block first.
+    pub(super) fn eager(
+        &mut self,
+        reader: &mut Reader,
+        stream: &mut impl Read,
+    ) -> Result<bool, Fault> {
+        if let Some(coming) = &mut self.eager
+            && !reader.fill_all(stream, &mut coming.filling)?
+        {
+            return Ok(false);
+        }
+        self.eager.take().map_or(Ok(true), |coming| self.finish(coming))
+    }
+
+    /// Reads the `left` bytes of a chunk. Returns false if the stream would block first.
+    pub(super) fn chunk(
+        &mut self,
+        reader: &mut Reader,
+        stream: &mut impl Read,
+        left: &mut usize,
+    ) -> Result<bool, Fault> {
+        let coming = self.fetched.front_mut().filter(|coming| coming.filling.left >= *left);
+        let coming = coming.ok_or_else(|| Fault::unexpected("a payload"))?;
+        if !reader.fill(stream, left, &mut coming.filling)? {
+            return Ok(false);
+        }
+        let whole = self.fetched.pop_front_if(|coming| coming.filling.left == 0);
+        whole.map_or(Ok(true), |coming| self.finish(coming))
+    }
+
+    fn finish(&mut self, Coming { filling, destination }: Coming) -> Result<bool, Fault> {
+        match destination {
+            Receive(receive) => receive.landed(filling.landing),
+            Buffer(number) => match self.parcels.remove(&number) {
+                Some(Parcel { payload: Payload::Coming(Some(receive)), .. }) => {
+                    receive.deliver(filling.landing.filled()).map_err(Fault::Job)?;
+                }
+                Some(parcel) => {
+                    let payload = Payload::Here(filling.landing.filled());
+                    self.parcels.insert(number, Parcel { payload, ..parcel });
+                }
+                None => {}
+            },
+        }
+        Ok(true)
+    }
+
+    /// Notes that nothing more will come.
+    pub(super) fn close(&mut self) -> CommResult<()> {
+        self.mailbox.close();
+        let awaited = |parcel: &Parcel| matches!(parcel.payload, Payload::Coming(Some(_)));
+        let mut coming = self.eager.iter().chain(&self.fetched);
+        if coming.any(|coming| matches!(coming.destination, Receive(_)))
+            || self.parcels.values().any(awaited)
+        {
+            return Err(self.cut_short());
+        }
+        (self.eager, self.fetched) = (None, VecDeque::new());
+        self.mailbox.check()
+    }
+
+    fn cut_short(&self) -> CommError {
+        let detail = format!("left before its send to rank {} was complete", self.rank);
+        CommError::Disconnected { peer: self.peer, detail }
+    }
+}

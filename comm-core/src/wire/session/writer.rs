@@ -1,0 +1,148 @@
+use std::{
+    collections::VecDeque,
+    io::{self, IoSlice, Write},
+};
+
+use smallvec::SmallVec;
+
+use super::{CHUNK, cursor::Cursor, unless_blocked};
+use crate::{
+    CommError, CommResult, Descriptor, Message,
+    transport::{Completion, Outgoing, Stream},
+    wire::{Header, Kind},
+};
+
+/// The most slices that one system call takes.
+const SLICES: usize = 1024;
+/// A payload up to this size is copied behind its header, which is quicker than keeping track of it.
+const INLINE: usize = 1 << 10;
+/// Written bytes are cleared away when there are this many, even if more are waiting.
+const STALE: usize = 64 << 10;
+
+/// Frames on their way out. A send completes when its last byte is in the stream.
+#[derive(Default)]
+pub(super) struct Writer {
+    /// Everything but long payloads, in order.
+    staged: Vec<u8>,
+    written: usize,
+    /// Inline sends, each with where it ends in `staged`.
+    inline: VecDeque<(usize, Completion)>,
+    /// Long payloads, each with where it is due in `staged` and the bytes left of its frame.
+    due: VecDeque<(usize, usize, Payload)>,
+    /// Fetched payloads, which go a chunk at a time when nothing else waits.
+    bulk: VecDeque<Payload>,
+}
+
+struct Payload {
+    message: Message,
+    cursor: Cursor,
+    left: usize,
+    done: Completion,
+}
+
+impl From<Outgoing> for Payload {
+    fn from(Outgoing { message, done, .. }: Outgoing) -> Self {
+        Self { left: message.descriptor().bytes(), message, cursor: Cursor::default(), done }
+    }
+}
+
+impl Writer {
+    pub(super) fn header(&mut self, kind: Kind, stream: Stream, descriptor: &Descriptor) {
+        Header::append(kind, stream, descriptor, &mut self.staged);
+    }
+
+    /// A frame that holds nothing but a number.
+    pub(super) fn signal(&mut self, kind: Kind, number: u64) {
+        self.header(kind, Stream(0), &Descriptor::of_bytes(0).tagged(number));
+    }
+
+    pub(super) fn control(&mut self, bytes: &[u8]) {
+        self.header(Kind::Control, Stream(0), &Descriptor::of(bytes));
+        self.staged.extend(bytes);
+    }
+
+    pub(super) fn eager(&mut self, send: Outgoing) -> CommResult<()> {
+        let (message, bytes) = (&send.message, send.message.descriptor().bytes());
+        self.header(Kind::Eager, send.stream, message.descriptor());
+        if bytes > INLINE {
+            self.due.push_back((self.staged.len(), bytes, send.into()));
+            return Ok(());
+        }
+        for span in message.spans() {
+            let bytes = message.memory().host().and_then(|memory| memory.get(span.clone()));
+            let bytes = bytes.ok_or_else(|| CommError::InvalidConfig(CHANGED.into()))?;
+            self.staged.extend_from_slice(bytes);
+        }
+        drop(send.message);
+        self.inline.push_back((self.staged.len(), send.done));
+        Ok(())
+    }
+
+    pub(super) fn fetched(&mut self, send: Outgoing) {
+        self.bulk.push_back(send.into());
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.written == self.staged.len() && !self.holds_a_send()
+    }
+
+    pub(super) fn holds_a_send(&self) -> bool {
+        !(self.inline.is_empty() && self.due.is_empty() && self.bulk.is_empty())
+    }
+
+    pub(super) fn flush(&mut self, stream: &mut impl Write) -> io::Result<()> {
+        while !self.is_empty() {
+            if self.due.is_empty()
+                && let Some(payload) = self.bulk.pop_front()
+            {
+                let bytes = payload.left.min(CHUNK);
+                self.header(Kind::Chunk, Stream(0), &Descriptor::of_bytes(bytes));
+                self.due.push_back((self.staged.len(), bytes, payload));
+            }
+            let Some(bytes) = unless_blocked(self.write(stream))? else { break };
+            self.advance(bytes);
+        }
+        Ok(())
+    }
+
+    /// Writes up to the end of the first long payload, from where that lies.
+    fn write(&self, stream: &mut impl Write) -> io::Result<usize> {
+        let Some((at, frame, Payload { message, cursor, .. })) = self.due.front() else {
+            return stream.write(&self.staged[self.written..]);
+        };
+        let memory = message.memory().host();
+        let spans = cursor.rest(message.spans(), *frame).map(|span| memory?.get(span));
+        let slices = [self.staged.get(self.written..*at)].into_iter().chain(spans).take(SLICES);
+        let slices: Option<SmallVec<[_; 4]>> = slices.map(|s| s.map(IoSlice::new)).collect();
+        stream.write_vectored(&slices.ok_or_else(|| io::Error::other(CHANGED))?)
+    }
+
+    fn advance(&mut self, bytes: usize) {
+        let staged = bytes.min(self.due.front().map_or(usize::MAX, |due| due.0 - self.written));
+        self.written += staged;
+        while let Some((_, done)) = self.inline.pop_front_if(|(end, _)| *end <= self.written) {
+            done.sent();
+        }
+        if let Some((_, frame, payload)) = self.due.front_mut() {
+            payload.cursor.advance(payload.message.spans(), bytes - staged);
+            payload.left -= bytes - staged;
+            *frame -= bytes - staged;
+        }
+        match self.due.pop_front_if(|(at, frame, _)| *frame == 0 && *at == self.written) {
+            Some((.., Payload { message, left: 0, done, .. })) => {
+                drop(message);
+                done.sent();
+            }
+            Some((.., unfinished)) => self.bulk.push_front(unfinished),
+            None => {}
+        }
+        if self.written == self.staged.len() || self.written >= STALE.max(self.staged.len() / 2) {
+            self.staged.drain(..self.written);
+            self.inline.iter_mut().for_each(|(end, _)| *end -= self.written);
+            self.due.iter_mut().for_each(|(at, ..)| *at -= self.written);
+            self.written = 0;
+        }
+    }
+}
+
+const CHANGED: &str = "a message's memory changed while it was being sent";

@@ -1,0 +1,147 @@
+//! A rank's links to the others on its host.
+
+use std::{sync::Arc, time::Duration};
+
+use comm_core::{
+    Cause, CommError, Group,
+    transport::{Engine, Inbox, Transfer},
+    wire::{Fault, Session},
+};
+
+use super::{
+    link::{Link, Reading},
+    queue::Bell,
+    segment::Segment,
+};
+
+/// How often an idle rank asks the side channel whether the job has failed.
+const TICK: Duration = Duration::from_millis(50);
+
+pub(super) struct Links {
+    side: Group,
+    segment: Arc<Segment>,
+    /// The number in the job of each rank in the segment, rising, and this rank's place among them.
+    ranks: Vec<usize>,
+    own: usize,
+    links: Vec<Option<Box<Link>>>,
+    /// The places of the links with unfinished transfers.
+    busy: Vec<usize>,
+    /// For messages to this rank itself.
+    inbox: Inbox,
+    failed: bool,
+    left: bool,
+}
+
+impl Links {
+    pub(super) fn new(side: Group, segment: Arc<Segment>, ranks: Vec<usize>, own: usize) -> Self {
+        let (links, inbox) =
+            (ranks.iter().map(|_| None).collect(), Inbox::new(ranks[own], side.limits()));
+        Self {
+            side,
+            segment,
+            ranks,
+            own,
+            links,
+            busy: Vec::new(),
+            inbox,
+            failed: false,
+            left: false,
+        }
+    }
+
+    pub(super) fn leave(&mut self) {
+        self.left = true;
+        // After a failure, the peers must wait for its explanation rather than blame this rank.
+        if self.side.check().is_ok() {
+            self.segment.leave(self.own);
+            (0..self.ranks.len()).for_each(|place| self.segment.bell(place).ring());
+        }
+    }
+
+    /// Works on the link to `place`, which is made on first use. Returns whether any byte moved.
+    fn with_link(
+        &mut self,
+        place: usize,
+        work: impl FnOnce(&mut Link, &Segment) -> Result<bool, Fault>,
+    ) -> bool {
+        if self.failed {
+            return false;
+        }
+        let peer = self.ranks[place];
+        let link = self.links[place].get_or_insert_with(|| {
+            let mut session = Session::default();
+            session.open(self.ranks[self.own], peer, self.side.limits());
+            Box::new(Link::new(self.own, place, session))
+        });
+        let outcome = work(link, &self.segment);
+        match (link.session.is_waiting(), self.busy.iter().position(|&busy| busy == place)) {
+            (true, None) => self.busy.push(place),
+            (false, Some(index)) => drop(self.busy.swap_remove(index)),
+            _ => {}
+        }
+        outcome.unwrap_or_else(|fault| {
+            self.fail(match fault {
+                Fault::Job(error) => error,
+                Fault::Io(error) => CommError::SendFailed { peer, source: Cause::new(error) },
+                Fault::Protocol(text) => CommError::RecvFailed { peer, source: Cause::new(text) },
+            });
+            false
+        })
+    }
+}
+
+impl Engine for Links {
+    fn post(&mut self, batch: Vec<Transfer>) {
+        for transfer in batch {
+            match self.ranks.binary_search(&transfer.peer()) {
+                Ok(place) if place != self.own => drop(self.with_link(place, |link, segment| {
+                    link.notice_departure(segment)?;
+                    link.session.post(transfer).map_err(Fault::Job)?;
+                    link.serve(segment, Reading::Nothing)
+                })),
+                Ok(own) if !self.failed => {
+                    let outcome = self.inbox.post(self.ranks[own], transfer);
+                    outcome.unwrap_or_else(|error| self.fail(error));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn is_waiting(&self) -> bool {
+        !self.busy.is_empty()
+    }
+
+    fn advance(&mut self) -> bool {
+        // Backwards, because a link that has finished gives its slot to the last.
+        (0..self.busy.len()).rev().fold(false, |moved, index| {
+            let Some(&place) = self.busy.get(index) else { return moved };
+            self.with_link(place, |link, segment| link.serve(segment, Reading::Needed)) | moved
+        })
+    }
+
+    fn turn(&mut self) -> Option<Duration> {
+        if self.left {
+            return None;
+        }
+        self.side.check().unwrap_or_else(|error| self.fail(error));
+        let mut moved = false;
+        for place in 0..self.ranks.len() {
+            if self.links[place].is_some() || self.segment.queue(place, self.own).is_some() {
+                moved |= self.with_link(place, |link, segment| {
+                    link.notice_departure(segment)?;
+                    link.serve(segment, Reading::All)
+                });
+            }
+        }
+        Some(if moved { Duration::ZERO } else { TICK })
+    }
+
+    fn fail(&mut self, error: CommError) {
+        self.side.fail(error);
+        self.failed = true;
+        self.links.fill_with(|| None);
+        self.busy.clear();
+        self.inbox.clear();
+    }
+}

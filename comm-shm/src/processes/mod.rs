@@ -1,0 +1,116 @@
+//! The transport between the processes of one host. The side channel tells it of lost ranks.
+
+mod engine;
+mod link;
+#[cfg(test)]
+mod model;
+mod queue;
+mod segment;
+mod setup;
+
+use std::{sync::Arc, time::Duration};
+
+use comm_core::{
+    CommError, CommResult, Communicator, Group,
+    transport::{Alarm, Engine, Pump, Transfer, Transport},
+};
+use engine::Links;
+use queue::Bell;
+use segment::Segment;
+
+/// A group of the ranks of `side`, in which those of one host talk through shared memory.
+pub(crate) fn connect(side: &Group) -> CommResult<Group> {
+    let (lowest, segment) = setup::share_memory(side)?;
+    let (members, segment) = (side.members(), Arc::new(segment));
+    let rank = members[side.rank()];
+    let mut hosts: Vec<_> = (0..=members.iter().copied().fold(rank, usize::max)).collect();
+    members.iter().zip(lowest).for_each(|(&member, lowest)| hosts[member] = members[lowest]);
+    let ranks: Vec<_> = (0..hosts.len()).filter(|&peer| hosts[peer] == hosts[rank]).collect();
+
+    let own = ranks.partition_point(|&peer| peer < rank);
+    let links = Links::new(side.clone(), segment.clone(), ranks, own);
+    let pump = Pump::start("shm", rank, links, Doorbell { segment, own }).map_err(|error| {
+        side.fail(CommError::Aborted { peer: rank, reason: format!("it has no thread: {error}") })
+    })?;
+    let mixed = if side.backend() == "tcp" { "shm+tcp" } else { "shm+other" };
+    Ok(side.reroute(Processes { pump, side: side.clone(), rank, hosts }, mixed))
+}
+
+struct Doorbell {
+    segment: Arc<Segment>,
+    own: usize,
+}
+
+impl Alarm for Doorbell {
+    fn set(&self) {
+        self.segment.bell(self.own).set();
+    }
+
+    fn sleep(&self, longest: Duration) {
+        self.segment.bell(self.own).sleep(longest);
+    }
+
+    fn ring(&self) {
+        self.segment.bell(self.own).ring();
+    }
+}
+
+struct Processes {
+    pump: Pump<Links>,
+    side: Group,
+    rank: usize,
+    /// By number in the job, a rank that stands for the host of each.
+    hosts: Vec<usize>,
+}
+
+impl Transport for Processes {
+    fn name(&self) -> &'static str {
+        "shm"
+    }
+
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.hosts.len()
+    }
+
+    fn post(&self, batch: Vec<Transfer>) {
+        self.pump.post(batch);
+    }
+
+    fn abort(&self, error: CommError) {
+        self.pump.with(|links| links.fail(error));
+    }
+
+    fn failure(&self) -> Option<CommError> {
+        self.side.check().err()
+    }
+
+    fn progress(&self) -> bool {
+        self.pump.progress()
+    }
+
+    fn rest(&self) {
+        self.pump.rest();
+    }
+
+    fn may_borrow(&self) -> bool {
+        true
+    }
+
+    fn reaches(&self, peer: usize) -> bool {
+        self.host(peer) == self.host(self.rank)
+    }
+
+    fn host(&self, peer: usize) -> usize {
+        self.hosts.get(peer).copied().unwrap_or(peer)
+    }
+}
+
+impl Drop for Processes {
+    fn drop(&mut self) {
+        self.pump.with(Links::leave);
+    }
+}

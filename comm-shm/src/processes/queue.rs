@@ -1,0 +1,130 @@
+//! A queue of bytes from one process to another, in a circle of shared memory, and the bell that
+//! wakes a reader or writer who sleeps.
+//!
+//! The circle holds records, each a length word and its bytes, padded to whole cache lines. The
+//! reader polls the word where the next record will be, so a small message costs one transfer of a
+//! line between cores. The writer zeroes that word before it publishes the record in front of it.
+
+use std::{
+    io::{self, IoSlice},
+    sync::atomic::Ordering::{self, Acquire, Relaxed, Release},
+    time::Duration,
+};
+
+const WORD: usize = 8;
+
+/// The memory of one queue, which starts as zeros: the circle, then a word for how far it is read.
+pub(super) trait Cells {
+    /// Records start at multiples of this.
+    const LINE: usize;
+
+    /// Bytes in the circle: a power of two, and four lines at least.
+    fn capacity(&self) -> usize;
+    fn load(&self, at: usize, order: Ordering) -> u64;
+    fn store(&self, at: usize, value: u64, order: Ordering);
+    fn read(&self, at: usize, bytes: &mut [u8]);
+    fn write(&self, at: usize, bytes: &[u8]);
+}
+
+#[derive(Default)]
+pub(super) struct Writer {
+    /// Bytes ever written, and ever read as far as this side knows.
+    tail: u64,
+    head: u64,
+}
+
+impl Writer {
+    /// Writes one record from the start of `slices`. Returns its length, or 0 if there is no room.
+    pub(super) fn write<C: Cells>(&mut self, cells: &C, slices: &[IoSlice]) -> usize {
+        let capacity = cells.capacity();
+        let at = self.tail as usize & (capacity - 1);
+        let offered: usize = slices.iter().map(|slice| slice.len()).sum();
+        // The reader can start on one record while the next is written.
+        let longest = (capacity / 8).max(2 * C::LINE).min(capacity - at);
+        let size = (WORD + offered).next_multiple_of(C::LINE).min(longest);
+        let fits = |head: u64| self.tail.wrapping_sub(head) <= (capacity - size - C::LINE) as u64;
+        if !fits(self.head) {
+            // Pairs with the release in `Reader::read`: what lay there has been read.
+            self.head = cells.load(capacity, Acquire);
+        }
+        if offered == 0 || !fits(self.head) {
+            return 0;
+        }
+        cells.store((at + size) & (capacity - 1), 0, Relaxed);
+        let mut length = 0;
+        for slice in slices {
+            let bytes = &slice[..slice.len().min(size - WORD - length)];
+            cells.write(at + WORD + length, bytes);
+            length += bytes.len();
+        }
+        cells.store(at, length as u64, Release);
+        self.tail += size as u64;
+        length
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Reader {
+    head: u64,
+    /// Bytes of the current record that have been read.
+    taken: usize,
+}
+
+impl Reader {
+    /// Reads from one record. Returns how many bytes, which is 0 if there are none.
+    pub(super) fn read<C: Cells>(&mut self, cells: &C, buffer: &mut [u8]) -> io::Result<usize> {
+        let capacity = cells.capacity();
+        let at = self.head as usize & (capacity - 1);
+        // Pairs with the release in `Writer::write`: the record and the zero behind it are there.
+        let length = cells.load(at, Acquire);
+        if length == 0 {
+            return Ok(0);
+        }
+        if length > (capacity - at - WORD) as u64 || length <= self.taken as u64 {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "its queue is corrupt"));
+        }
+        let (length, count) = (length as usize, buffer.len().min(length as usize - self.taken));
+        cells.read(at + WORD + self.taken, &mut buffer[..count]);
+        self.taken += count;
+        if self.taken == length {
+            self.taken = 0;
+            self.head += (WORD + length).next_multiple_of(C::LINE) as u64;
+            cells.store(capacity, self.head, Release);
+        }
+        Ok(count)
+    }
+}
+
+/// A word that one thread sleeps on.
+pub(super) trait Bell {
+    fn is_set(&self) -> bool;
+    /// Returns what it was before.
+    fn replace(&self, set: bool) -> bool;
+    /// Sequentially consistent.
+    fn fence(&self);
+    /// Sleeps if the word is still set.
+    fn wait(&self, longest: Duration);
+    fn wake(&self);
+
+    /// To call before the last look at the queues.
+    fn set(&self) {
+        self.replace(true);
+        // Pairs with the fence in `ring`: either that sees the bell set, or the look sees its news.
+        self.fence();
+    }
+
+    /// To call after changing a queue.
+    fn ring(&self) {
+        self.fence();
+        if self.is_set() && self.replace(false) {
+            self.wake();
+        }
+    }
+
+    fn sleep(&self, longest: Duration) {
+        if self.is_set() {
+            self.wait(longest);
+            self.replace(false);
+        }
+    }
+}

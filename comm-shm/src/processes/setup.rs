@@ -1,0 +1,126 @@
+//! Finding the ranks that can share memory, and handing them a segment.
+//!
+//! The lowest rank of each host makes the segment, and passes it over an abstract Unix socket, which
+//! vanishes with its process. Both ends check that the other is the same user. No call here blocks:
+//! the ranks wait for each other on the side channel, where a lost one is noticed.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+};
+
+use comm_core::{CommError, CommResult, Communicator, Group};
+use rustix::{
+    net::{
+        self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags,
+        SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
+        SocketType,
+    },
+    process::geteuid,
+};
+
+use super::segment::{MAX_RANKS, Segment};
+
+/// Bytes in a socket's name, in what a rank says of its place, and in a report of a failure.
+const NAME: usize = 16;
+const PLACE: usize = 80;
+const REPORT: usize = 128;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// Returns the lowest rank on each rank's host, and this host's segment.
+pub(super) fn share_memory(side: &Group) -> CommResult<(Vec<usize>, Segment)> {
+    let (listener, card) = together(side, "open a socket for shared memory", introduce())?;
+    let cards = side.agree_and_share("the search for ranks on this host", &card)?;
+    let cards: Vec<_> = cards.chunks(NAME + PLACE).map(|card| card.split_at(NAME)).collect();
+    let mut lowest = HashMap::new();
+    let hosts = (0..).zip(&cards).map(|(rank, (_, place))| *lowest.entry(place).or_insert(rank));
+    let hosts: Vec<usize> = hosts.collect();
+
+    let leader = hosts[side.rank()];
+    let ranks = hosts.iter().filter(|&&host| host == leader).count();
+    let socket = together(side, "reach the ranks on its host", dial(cards[leader].0, ranks))?;
+    let handed = if side.rank() == leader { hand_out(&listener, ranks) } else { Ok(()) };
+    together(side, "make shared memory", handed)?;
+    let segment = take(&socket).and_then(|file| Segment::map(file, ranks));
+    Ok((hosts, together(side, "map shared memory", segment)?))
+}
+
+/// Waits until all ranks have tried to do `what`. If one could not, all say so, and the job goes on.
+fn together<T>(side: &Group, what: &str, outcome: io::Result<T>) -> CommResult<T> {
+    let report = outcome.as_ref().err().map(|error| format!(": {error}")).unwrap_or_default();
+    let reports = side.agree_and_share(&format!("the call to {what}"), &padded(&report, REPORT))?;
+    let failed = side.members().iter().zip(reports.chunks(REPORT)).find(|(_, text)| text[0] != 0);
+    if let Some((rank, text)) = failed {
+        let text = String::from_utf8_lossy(text).replace('\0', "");
+        return Err(CommError::InvalidConfig(format!("rank {rank} cannot {what}{text}")));
+    }
+    outcome.map_err(|error| CommError::InvalidConfig(error.to_string()))
+}
+
+fn padded(text: &str, length: usize) -> Vec<u8> {
+    text.bytes().chain(std::iter::repeat(0)).take(length).collect()
+}
+
+/// A listening socket, and a card with its name and this rank's place. Ranks in the same place have
+/// the same kernel, network namespace and user, so they can reach and trust each other's sockets.
+fn introduce() -> io::Result<(OwnedFd, Vec<u8>)> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let namespace = fs::metadata("/proc/thread-self/ns/net")?.ino();
+    let place = format!("{namespace} {} {boot}", geteuid().as_raw());
+    let mut name = [0; NAME];
+    rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())?;
+
+    let listener = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+    net::bind(&listener, &SocketAddrUnix::new_abstract_name(&name)?)?;
+    net::listen(&listener, 2 * MAX_RANKS as i32)?;
+    Ok((listener, [&name[..], &padded(&place, PLACE)].concat()))
+}
+
+fn is_this_user(socket: &OwnedFd) -> io::Result<bool> {
+    Ok(net::sockopt::socket_peercred(socket)?.uid == geteuid())
+}
+
+fn dial(name: &[u8], ranks: usize) -> io::Result<OwnedFd> {
+    if ranks > MAX_RANKS {
+        return Err(io::Error::other(format!("they are {ranks}; the limit is {MAX_RANKS}")));
+    }
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+    net::connect(&socket, &SocketAddrUnix::new_abstract_name(name)?)?;
+    if !is_this_user(&socket)? {
+        return Err(io::Error::other("their socket is another user's"));
+    }
+    Ok(socket)
+}
+
+/// Sends a new segment to the ranks that have dialled, this one included.
+fn hand_out(listener: &OwnedFd, ranks: usize) -> io::Result<()> {
+    let (file, mut served) = (Segment::create(ranks)?, 0);
+    while served < ranks {
+        let socket = net::accept_with(listener, FLAGS)?;
+        if is_this_user(&socket)? {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let (files, mut control) = ([file.as_fd()], SendAncillaryBuffer::new(&mut space));
+            control.push(SendAncillaryMessage::ScmRights(&files));
+            net::sendmsg(&socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+            served += 1;
+        }
+    }
+    Ok(())
+}
+
+fn take(socket: &OwnedFd) -> io::Result<File> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    file.map(File::from).ok_or_else(|| io::Error::other("no file came with the message"))
+}
