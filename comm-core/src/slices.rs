@@ -1,9 +1,6 @@
 use std::sync::Arc;
 
-use crate::{
-    Batch, CommError, CommResult, Communicator, Descriptor, Element, Group, Landing, Message,
-    Request, loan::lend,
-};
+use crate::{Batch, CommError, CommResult, Communicator, Element, Landing, Message, Request};
 
 /// Sends and receives of plain numbers, with any peer, in the caller's own buffers.
 ///
@@ -26,12 +23,12 @@ use crate::{
 pub trait Slices: Communicator {
     /// Sends `values` to `peer`.
     fn send_slice<T: Element>(&self, peer: usize, values: &[T]) -> CommResult<()> {
-        self.group().exchange(Batch::new(), Batch::send, [(peer, values)], [])
+        self.group().pass(Batch::send, Some((peer, values)), None)
     }
 
     /// Fills `buffer` from `peer`.
     fn recv_slice<T: Element>(&self, peer: usize, buffer: &mut [T]) -> CommResult<()> {
-        self.group().exchange(Batch::new(), Batch::send, [], [(peer, buffer)])
+        self.group().pass(Batch::send, None, Some((peer, buffer)))
     }
 
     /// Sends `values` to `to` while it fills `buffer` from `from`. The send may wait for its
@@ -43,12 +40,7 @@ pub trait Slices: Communicator {
         from: usize,
         buffer: &mut [T],
     ) -> CommResult<()> {
-        self.group().exchange(
-            Batch::new(),
-            Batch::send_unbuffered,
-            [(to, values)],
-            [(from, buffer)],
-        )
+        self.group().pass(Batch::send_unbuffered, Some((to, values)), Some((from, buffer)))
     }
 
     /// Starts to send `values` to `peer`: a `Vec`, or an `Arc` of one that the caller keeps.
@@ -69,42 +61,4 @@ impl<C: Communicator + ?Sized> Slices for C {}
 /// The message of a batch with one receive.
 pub(crate) fn only(mut received: Vec<Message>) -> CommResult<Message> {
     received.pop().ok_or_else(|| CommError::Serialization("no message was delivered".into()))
-}
-
-impl Group {
-    /// Adds transfers of the caller's slices to `batch`, and waits for them.
-    pub(crate) fn exchange<'a, T: Element>(
-        &self,
-        mut batch: Batch,
-        send: impl Fn(Batch, usize, Message) -> Batch,
-        sends: impl IntoIterator<Item = (usize, &'a [T])>,
-        receives: impl IntoIterator<Item = (usize, &'a mut [T])>,
-    ) -> CommResult<()> {
-        if self.transport().may_borrow() {
-            return lend(|lender| {
-                for (peer, values) in sends {
-                    let loan = lender.readable(bytemuck::cast_slice(values));
-                    batch = send(batch, peer, Message::lent(Descriptor::of(values), loan));
-                }
-                for (peer, buffer) in receives {
-                    let descriptor = Descriptor::of(buffer);
-                    let loan = lender.writable(bytemuck::cast_slice_mut(buffer));
-                    batch = batch.recv_into(peer, Landing::lent(descriptor, loan));
-                }
-                self.complete(batch, drop)
-            });
-        }
-        for (peer, values) in sends {
-            batch = send(batch, peer, Message::from_vec(values.to_vec()));
-        }
-        let mut buffers = Vec::new();
-        for (peer, buffer) in receives {
-            batch = batch.recv_into(peer, Landing::allocate(Descriptor::of(buffer))?);
-            buffers.push(buffer);
-        }
-        for (buffer, message) in buffers.into_iter().zip(self.run(batch)?) {
-            buffer.copy_from_slice(&message.into_vec()?);
-        }
-        Ok(())
-    }
 }

@@ -46,9 +46,9 @@ pub struct Statistics {
 pub(crate) struct Meter([AtomicU64; 3]);
 
 impl Meter {
-    pub(crate) fn posted(&self, bytes_sent: usize) {
-        self.0[0].fetch_add(1, Relaxed);
-        self.0[1].fetch_add(bytes_sent as u64, Relaxed);
+    pub(crate) fn sent(&self, steps: u64, bytes: usize) {
+        self.0[0].fetch_add(steps, Relaxed);
+        self.0[1].fetch_add(bytes as u64, Relaxed);
     }
 
     pub(crate) fn received(&self, bytes: usize) {

@@ -1,5 +1,6 @@
 //! Who is in a group, and how one group gives rise to another.
 
+mod borrowing;
 mod posting;
 
 use std::{

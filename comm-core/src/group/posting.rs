@@ -76,7 +76,7 @@ impl Group {
             }
         };
         if !batch.entries.is_empty() {
-            self.meter().posted(bytes_sent);
+            self.meter().sent(1, bytes_sent);
             self.transport().post(batch.entries.into_iter().enumerate().map(transfer).collect());
         }
         Ok(Posted { progress, subject: batch.subject })

@@ -37,6 +37,12 @@ struct Queue {
     receives: VecDeque<Incoming>,
 }
 
+impl Queue {
+    fn is_empty(&self) -> bool {
+        self.arrivals.is_empty() && self.receives.is_empty()
+    }
+}
+
 impl<A> Mailbox<A> {
     pub(crate) fn new(limits: &Limits) -> Self {
         Self {
@@ -52,7 +58,7 @@ impl<A> Mailbox<A> {
 
     fn queue(&mut self, stream: Stream) -> &mut Queue {
         if self.streams.len() >= KEPT_STREAMS && !self.streams.contains_key(&stream) {
-            self.streams.retain(|_, queue| queue.arrivals.len() + queue.receives.len() > 0);
+            self.streams.retain(|_, queue| !queue.is_empty());
         }
         self.streams.entry(stream).or_default()
     }
@@ -99,6 +105,11 @@ impl<A> Mailbox<A> {
         self.waiting.pop_first();
         arrival.admitted = true;
         Some(&mut arrival.record)
+    }
+
+    pub(crate) fn is_idle(&self, stream: Stream) -> bool {
+        (self.receives == 0 && self.arrivals.is_empty())
+            || self.streams.get(&stream).is_none_or(Queue::is_empty)
     }
 
     pub(crate) fn has_receives(&self) -> bool {

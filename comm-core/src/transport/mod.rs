@@ -11,6 +11,8 @@ mod router;
 mod solo;
 mod transfer;
 
+use std::task::Poll;
+
 pub use inbox::Inbox;
 pub(crate) use mailbox::Mailbox;
 pub use pump::{Alarm, Engine, Pump};
@@ -19,7 +21,7 @@ pub(crate) use solo::Solo;
 pub use transfer::{Incoming, Outgoing, Stream, Transfer};
 
 pub use crate::progress::Completion;
-use crate::{CommError, Memory};
+use crate::{CommError, Memory, wire::Header};
 
 /// Moves messages between ranks. Dropping it leaves the job cleanly.
 ///
@@ -54,6 +56,18 @@ pub trait Transport: Send + Sync + 'static {
     /// Says that transfers are under way, and that no thread is about to call
     /// [`progress`](Self::progress). They must complete whether or not this is called.
     fn rest(&self) {}
+
+    /// A shortcut for blocking calls, where posting would cost more than the message: completes a
+    /// send at once, in order with those that are posted, or declines it.
+    fn send_now(&self, _peer: usize, _header: &Header, _payload: &[u8]) -> bool {
+        false
+    }
+
+    /// Likewise, completes a receive if the next message from `peer` has this very header and is
+    /// here, or declines it. Pending asks to be called again, which is done for a few microseconds.
+    fn recv_now(&self, _peer: usize, _header: &Header, _buffer: &mut [u8]) -> Poll<bool> {
+        Poll::Ready(false)
+    }
 
     /// Whether blocking calls may lend it the caller's slices instead of copies. Such a call cannot
     /// return until its messages and landings are dropped. So the transport must drop each when its

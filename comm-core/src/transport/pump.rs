@@ -109,20 +109,25 @@ impl<E: Engine> Pump<E> {
 
     /// For [`Transport::progress`](super::Transport::progress).
     pub fn progress(&self) -> bool {
+        self.shared.waiting.load(Relaxed) && self.help(E::advance).unwrap_or(false)
+    }
+
+    /// Does some of the thread's work, unless another is at it.
+    pub fn help<T>(&self, work: impl FnOnce(&mut E) -> T) -> Option<T> {
         let shared = &*self.shared;
-        if !shared.waiting.load(Relaxed) || shared.wanted.load(Relaxed) {
-            return false;
+        if shared.wanted.load(Relaxed) {
+            return None;
         }
         shared.helped.store(true, Relaxed);
         let engine = match shared.engine.try_lock() {
             Ok(engine) => engine,
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return false,
+            Err(TryLockError::WouldBlock) => return None,
         };
-        let moved = shared.hold(engine, E::advance);
+        let outcome = shared.hold(engine, work);
         // It may have read ahead, and left something that no peer will ring for again.
         shared.rouse();
-        moved
+        Some(outcome)
     }
 
     /// For [`Transport::rest`](super::Transport::rest).

@@ -1,7 +1,7 @@
-use std::sync::Arc;
+use std::{sync::Arc, task::Poll};
 
 use super::{Transfer, Transport};
-use crate::{CommError, Memory, group::Endpoint};
+use crate::{CommError, Memory, group::Endpoint, wire::Header};
 
 /// Two transports as one. The far one reaches every rank, and keeps the job's failure.
 pub(crate) struct Router {
@@ -14,6 +14,10 @@ pub(crate) struct Router {
 impl Router {
     fn far(&self) -> &dyn Transport {
         &*self.far.transport
+    }
+
+    fn to(&self, peer: usize) -> &dyn Transport {
+        if self.near.reaches(peer) { &*self.near } else { self.far() }
     }
 }
 
@@ -60,6 +64,14 @@ impl Transport for Router {
         self.far().rest();
     }
 
+    fn send_now(&self, peer: usize, header: &Header, payload: &[u8]) -> bool {
+        self.to(peer).send_now(peer, header, payload)
+    }
+
+    fn recv_now(&self, peer: usize, header: &Header, buffer: &mut [u8]) -> Poll<bool> {
+        self.to(peer).recv_now(peer, header, buffer)
+    }
+
     fn may_borrow(&self) -> bool {
         self.near.may_borrow() && self.far().may_borrow()
     }
@@ -69,7 +81,7 @@ impl Transport for Router {
     }
 
     fn route(&self, peer: usize) -> &'static str {
-        if self.near.reaches(peer) { self.near.route(peer) } else { self.far().route(peer) }
+        self.to(peer).route(peer)
     }
 
     fn host(&self, peer: usize) -> usize {

@@ -80,18 +80,30 @@ impl Header {
         bytes
     }
 
-    fn append(kind: Kind, stream: Stream, descriptor: &Descriptor, bytes: &mut Vec<u8>) {
-        let ([m0, m1, m2, m3], [v0, v1], shape) =
-            (*MAGIC, VERSION.to_le_bytes(), descriptor.shape());
-        let fixed = [
+    #[inline]
+    fn fixed(kind: Kind, stream: Stream, descriptor: &Descriptor) -> [[u8; 8]; FIXED / 8] {
+        let ([m0, m1, m2, m3], [v0, v1]) = (*MAGIC, VERSION.to_le_bytes());
+        [
             [m0, m1, m2, m3, v0, v1, kind as u8, descriptor.element() as u8],
             stream.0.to_le_bytes(),
             descriptor.tag().to_le_bytes(),
             (descriptor.bytes() as u64).to_le_bytes(),
-            (shape.len() as u64).to_le_bytes(),
-        ];
-        bytes.extend_from_slice(fixed.as_flattened());
-        shape.iter().for_each(|&axis| bytes.extend_from_slice(&(axis as u64).to_le_bytes()));
+            (descriptor.shape().len() as u64).to_le_bytes(),
+        ]
+    }
+
+    fn append(kind: Kind, stream: Stream, descriptor: &Descriptor, bytes: &mut Vec<u8>) {
+        bytes.extend_from_slice(Self::fixed(kind, stream, descriptor).as_flattened());
+        for &axis in descriptor.shape() {
+            bytes.extend_from_slice(&(axis as u64).to_le_bytes());
+        }
+    }
+
+    /// What follows this very header, if `bytes` start with it.
+    fn strip<'a>(&self, bytes: &'a [u8]) -> Option<&'a [u8]> {
+        let fixed = Self::fixed(self.kind, self.stream, &self.descriptor);
+        let axis = |rest: &'a [u8], &axis: &usize| rest.strip_prefix(&(axis as u64).to_le_bytes());
+        self.descriptor.shape().iter().try_fold(bytes.strip_prefix(fixed.as_flattened())?, axis)
     }
 
     /// The header at the start of `bytes` and its length, or `None` if more bytes are needed.

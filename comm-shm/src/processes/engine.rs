@@ -58,14 +58,24 @@ impl Links {
         }
     }
 
-    /// Works on the link to `place`, which is made on first use. Returns whether any byte moved.
-    fn with_link(
+    /// Works on the link to `peer`, unless that is this rank itself.
+    pub(super) fn with_peer<T>(
+        &mut self,
+        peer: usize,
+        work: impl FnOnce(&mut Link, &Segment) -> Result<T, Fault>,
+    ) -> Option<T> {
+        let place = self.ranks.binary_search(&peer).ok().filter(|&place| place != self.own)?;
+        self.with_link(place, work)
+    }
+
+    /// Works on the link to `place`, which is made on first use. Gives `None` if the job has failed.
+    fn with_link<T>(
         &mut self,
         place: usize,
-        work: impl FnOnce(&mut Link, &Segment) -> Result<bool, Fault>,
-    ) -> bool {
+        work: impl FnOnce(&mut Link, &Segment) -> Result<T, Fault>,
+    ) -> Option<T> {
         if self.failed {
-            return false;
+            return None;
         }
         let peer = self.ranks[place];
         let link = self.links[place].get_or_insert_with(|| {
@@ -79,31 +89,29 @@ impl Links {
             (false, Some(index)) => drop(self.busy.swap_remove(index)),
             _ => {}
         }
-        outcome.unwrap_or_else(|fault| {
-            self.fail(match fault {
-                Fault::Job(error) => error,
-                Fault::Io(error) => CommError::SendFailed { peer, source: Cause::new(error) },
-                Fault::Protocol(text) => CommError::RecvFailed { peer, source: Cause::new(text) },
-            });
-            false
-        })
+        let error = match outcome {
+            Ok(outcome) => return Some(outcome),
+            Err(Fault::Job(error)) => error,
+            Err(Fault::Io(error)) => CommError::SendFailed { peer, source: Cause::new(error) },
+            Err(Fault::Protocol(text)) => CommError::RecvFailed { peer, source: Cause::new(text) },
+        };
+        self.fail(error);
+        None
     }
 }
 
 impl Engine for Links {
     fn post(&mut self, batch: Vec<Transfer>) {
         for transfer in batch {
-            match self.ranks.binary_search(&transfer.peer()) {
-                Ok(place) if place != self.own => drop(self.with_link(place, |link, segment| {
+            let peer = transfer.peer();
+            if peer != self.ranks[self.own] {
+                self.with_peer(peer, |link, segment| {
                     link.notice_departure(segment)?;
                     link.session.post(transfer).map_err(Fault::Job)?;
                     link.serve(segment, Reading::Nothing)
-                })),
-                Ok(own) if !self.failed => {
-                    let outcome = self.inbox.post(self.ranks[own], transfer);
-                    outcome.unwrap_or_else(|error| self.fail(error));
-                }
-                _ => {}
+                });
+            } else if !self.failed {
+                self.inbox.post(peer, transfer).unwrap_or_else(|error| self.fail(error));
             }
         }
     }
@@ -116,7 +124,9 @@ impl Engine for Links {
         // Backwards, because a link that has finished gives its slot to the last.
         (0..self.busy.len()).rev().fold(false, |moved, index| {
             let Some(&place) = self.busy.get(index) else { return moved };
-            self.with_link(place, |link, segment| link.serve(segment, Reading::Needed)) | moved
+            self.with_link(place, |link, segment| link.serve(segment, Reading::Needed))
+                == Some(true)
+                || moved
         })
     }
 
@@ -128,10 +138,11 @@ impl Engine for Links {
         let mut moved = false;
         for place in 0..self.ranks.len() {
             if self.links[place].is_some() || self.segment.queue(place, self.own).is_some() {
-                moved |= self.with_link(place, |link, segment| {
-                    link.notice_departure(segment)?;
-                    link.serve(segment, Reading::All)
-                });
+                moved |= Some(true)
+                    == self.with_link(place, |link, segment| {
+                        link.notice_departure(segment)?;
+                        link.serve(segment, Reading::All)
+                    });
             }
         }
         Some(if moved { Duration::ZERO } else { TICK })

@@ -1,8 +1,11 @@
 //! The session with one peer, over a queue in each direction.
 
-use std::io::{self, IoSlice, Read, Write};
+use std::{
+    io::{self, IoSlice, Read, Write},
+    task::Poll,
+};
 
-use comm_core::wire::{Fault, Session};
+use comm_core::wire::{Fault, Header, Session};
 
 use super::{
     queue::{Bell, Reader, Writer},
@@ -42,33 +45,70 @@ impl Link {
 
     /// Takes a turn at reading and at writing. Returns whether any byte moved.
     pub(super) fn serve(&mut self, segment: &Segment, reading: Reading) -> Result<bool, Fault> {
-        let peer = self.queues.peer;
+        self.turn(segment, |session, turn| {
+            let control = match reading {
+                Reading::Nothing => None,
+                Reading::Needed => session.read_needed(turn)?,
+                Reading::All => session.read(turn)?,
+            };
+            if control.is_some() {
+                return Err(Fault::unexpected("a control message"));
+            }
+            turn.limit = turn.moved + TURN;
+            session.write(turn).map(|()| turn.moved > 0)
+        })
+    }
+
+    pub(super) fn send_now(
+        &mut self,
+        segment: &Segment,
+        header: &Header,
+        payload: &[u8],
+    ) -> Result<bool, Fault> {
+        let Queues { own, peer, writer, .. } = &mut self.queues;
+        // Twice the size, for padding and for a record that is cut at the end of the circle.
+        let roomy = segment
+            .queue(*own, *peer)
+            .is_some_and(|cells| writer.has_room(&cells, 2 * Session::SHORTCUT));
+        if !roomy || segment.has_left(*peer) {
+            return Ok(false);
+        }
+        self.turn(segment, |session, turn| session.send_now(turn, header, payload))
+    }
+
+    pub(super) fn recv_now(
+        &mut self,
+        segment: &Segment,
+        header: &Header,
+        buffer: &mut [u8],
+    ) -> Result<Poll<bool>, Fault> {
+        self.turn(segment, |session, turn| {
+            let taken = session.recv_now(turn, header, buffer)?;
+            session.write(turn).map(|()| taken)
+        })
+    }
+
+    /// Lets `work` use the queues, and wakes the peer if it did.
+    fn turn<T>(
+        &mut self,
+        segment: &Segment,
+        work: impl FnOnce(&mut Session, &mut Turn) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
         let mut turn = Turn { segment, queues: &mut self.queues, moved: 0, limit: TURN };
-        let control = match reading {
-            Reading::Nothing => None,
-            Reading::Needed => self.session.read_needed(&mut turn)?,
-            Reading::All => self.session.read(&mut turn)?,
-        };
-        if control.is_some() {
-            return Err(Fault::unexpected("a control message"));
-        }
-        turn.limit = turn.moved + TURN;
-        self.session.write(&mut turn)?;
+        let outcome = work(&mut self.session, &mut turn)?;
         if turn.moved > 0 {
-            segment.bell(peer).ring();
+            segment.bell(turn.queues.peer).ring();
         }
-        Ok(turn.moved > 0)
+        Ok(outcome)
     }
 
     /// If the peer has left, reads the rest of what it sent and closes the session.
     pub(super) fn notice_departure(&mut self, segment: &Segment) -> Result<(), Fault> {
         if !self.closed && segment.has_left(self.queues.peer) {
             self.closed = true;
-            self.session.read(&mut Turn {
-                segment,
-                queues: &mut self.queues,
-                moved: 0,
-                limit: !0,
+            self.turn(segment, |session, turn| {
+                turn.limit = usize::MAX;
+                session.read(turn)
             })?;
             self.session.close().map_err(Fault::Job)?;
         }

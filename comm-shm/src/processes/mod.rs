@@ -8,11 +8,12 @@ mod queue;
 mod segment;
 mod setup;
 
-use std::{sync::Arc, time::Duration};
+use std::{sync::Arc, task::Poll, time::Duration};
 
 use comm_core::{
     CommError, CommResult, Communicator, Group,
     transport::{Alarm, Engine, Pump, Transfer, Transport},
+    wire::Header,
 };
 use engine::Links;
 use queue::Bell;
@@ -94,6 +95,20 @@ impl Transport for Processes {
 
     fn rest(&self) {
         self.pump.rest();
+    }
+
+    fn send_now(&self, peer: usize, header: &Header, payload: &[u8]) -> bool {
+        let send = |links: &mut Links| {
+            links.with_peer(peer, |link, segment| link.send_now(segment, header, payload))
+        };
+        self.pump.help(send).flatten().unwrap_or(false)
+    }
+
+    fn recv_now(&self, peer: usize, header: &Header, buffer: &mut [u8]) -> Poll<bool> {
+        let receive = |links: &mut Links| {
+            links.with_peer(peer, |link, segment| link.recv_now(segment, header, buffer))
+        };
+        self.pump.help(receive).flatten().unwrap_or(Poll::Ready(false))
     }
 
     fn may_borrow(&self) -> bool {

@@ -34,6 +34,16 @@ pub(super) struct Writer {
 }
 
 impl Writer {
+    /// Whether so many more bytes of the circle are free.
+    pub(super) fn has_room<C: Cells>(&mut self, cells: &C, bytes: usize) -> bool {
+        let most_used = (cells.capacity() - bytes - C::LINE) as u64;
+        if self.tail.wrapping_sub(self.head) > most_used {
+            // Pairs with the release in `Reader::read`: what lay there has been read.
+            self.head = cells.load(cells.capacity(), Acquire);
+        }
+        self.tail.wrapping_sub(self.head) <= most_used
+    }
+
     /// Writes one record from the start of `slices`. Returns its length, or 0 if there is no room.
     pub(super) fn write<C: Cells>(&mut self, cells: &C, slices: &[IoSlice]) -> usize {
         let capacity = cells.capacity();
@@ -42,12 +52,7 @@ impl Writer {
         // The reader can start on one record while the next is written.
         let longest = (capacity / 8).max(2 * C::LINE).min(capacity - at);
         let size = (WORD + offered).next_multiple_of(C::LINE).min(longest);
-        let fits = |head: u64| self.tail.wrapping_sub(head) <= (capacity - size - C::LINE) as u64;
-        if !fits(self.head) {
-            // Pairs with the release in `Reader::read`: what lay there has been read.
-            self.head = cells.load(capacity, Acquire);
-        }
-        if offered == 0 || !fits(self.head) {
+        if offered == 0 || !self.has_room(cells, size) {
             return 0;
         }
         cells.store((at + size) & (capacity - 1), 0, Relaxed);

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Cause, CommError, CommResult, Descriptor, Landing, Limits, Message,
-    transport::{Incoming, Mailbox},
+    transport::{Incoming, Mailbox, Stream},
     wire::{Header, Kind},
 };
 
@@ -88,6 +88,18 @@ impl Inbound {
 
     pub(super) fn is_closed(&self) -> bool {
         self.mailbox.is_closed()
+    }
+
+    /// Whether the next message to come on `stream` would be for the next receive to be posted.
+    pub(super) fn is_idle(&self, stream: Stream) -> bool {
+        self.mailbox.is_idle(stream) && !self.is_closed()
+    }
+
+    /// Counts an eager message that went straight to its receiver.
+    pub(super) fn count_taken(&mut self, bytes: usize, writer: &mut Writer) {
+        self.next_number += 1;
+        self.window_used += window_cost(bytes);
+        self.give_back(window_cost(bytes), writer);
     }
 
     /// Takes one of the caller's receives.

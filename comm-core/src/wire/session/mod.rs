@@ -8,6 +8,7 @@ mod cursor;
 mod inbound;
 mod outbound;
 mod reader;
+mod shortcut;
 mod writer;
 
 use std::io::{self, Read, Write};
@@ -23,6 +24,8 @@ use crate::{CommError, CommResult, Landing, Limits, transport::Transfer};
 
 /// The largest payload that is sent without being asked for.
 const EAGER: usize = 256 << 10;
+/// A payload up to this size is copied behind its header, which is quicker than keeping track of it.
+const INLINE: usize = 1 << 10;
 /// Bytes that a sender may have sent unasked, before the receiver has found room for them.
 const WINDOW: usize = 2 << 20;
 /// The most bytes of a fetched payload in one frame.

@@ -18,16 +18,25 @@ impl Outbound {
         Self { rank, peer, offered: BTreeMap::new(), next_number: 0, window_used: 0 }
     }
 
-    pub(super) fn send(&mut self, send: Outgoing, writer: &mut Writer) -> CommResult<()> {
-        let (number, bytes) = (self.next_number, send.message.descriptor().bytes());
-        self.next_number += 1;
-        if bytes <= EAGER && self.window_used + window_cost(bytes) <= WINDOW {
+    /// Counts a message in, if it can go without being asked for.
+    #[inline]
+    pub(super) fn takes_eager(&mut self, bytes: usize) -> bool {
+        let fits = bytes <= EAGER && self.window_used + window_cost(bytes) <= WINDOW;
+        if fits {
             self.window_used += window_cost(bytes);
+            self.next_number += 1;
+        }
+        fits
+    }
+
+    pub(super) fn send(&mut self, send: Outgoing, writer: &mut Writer) -> CommResult<()> {
+        if self.takes_eager(send.message.descriptor().bytes()) {
             return writer.eager(send);
         }
         let kind = if send.buffered { Kind::Offer } else { Kind::UnbufferedOffer };
         writer.header(kind, send.stream, send.message.descriptor());
-        self.offered.insert(number, send);
+        self.offered.insert(self.next_number, send);
+        self.next_number += 1;
         Ok(())
     }
 

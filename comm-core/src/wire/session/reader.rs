@@ -1,6 +1,7 @@
 use std::{
     io::{self, Read},
     ops::Range,
+    task::Poll,
 };
 
 use super::{Fault, cursor::Cursor, unless_blocked};
@@ -54,6 +55,27 @@ impl Reader {
                 return Ok(None);
             }
         }
+    }
+
+    /// Takes the next frame if it has this `header` and is all here. Pending if nothing is.
+    pub(super) fn take_if_next(
+        &mut self,
+        stream: &mut impl Read,
+        header: &Header,
+        payload: &mut [u8],
+    ) -> io::Result<Poll<bool>> {
+        if self.unread.is_empty() && !self.refill(stream, WITH_HEADER)? {
+            return Ok(Poll::Pending);
+        }
+        let unread = &self.buffer[self.unread.clone()];
+        let Some((bytes, rest)) =
+            header.strip(unread).and_then(|after| after.split_at_checked(payload.len()))
+        else {
+            return Ok(Poll::Ready(false));
+        };
+        payload.copy_from_slice(bytes);
+        self.unread.start = self.unread.end - rest.len();
+        Ok(Poll::Ready(true))
     }
 
     /// Reads the rest of `filling`. Returns false if the stream would block first.

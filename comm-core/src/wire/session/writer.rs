@@ -5,7 +5,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::{CHUNK, cursor::Cursor, unless_blocked};
+use super::{CHUNK, INLINE, cursor::Cursor, unless_blocked};
 use crate::{
     CommError, CommResult, Descriptor, Message,
     transport::{Completion, Outgoing, Stream},
@@ -14,8 +14,6 @@ use crate::{
 
 /// The most slices that one system call takes.
 const SLICES: usize = 1024;
-/// A payload up to this size is copied behind its header, which is quicker than keeping track of it.
-const INLINE: usize = 1 << 10;
 /// Written bytes are cleared away when there are this many, even if more are waiting.
 const STALE: usize = 64 << 10;
 
@@ -56,9 +54,14 @@ impl Writer {
         self.header(kind, Stream(0), &Descriptor::of_bytes(0).tagged(number));
     }
 
+    pub(super) fn frame(&mut self, header: &Header, payload: &[u8]) {
+        self.header(header.kind, header.stream, &header.descriptor);
+        self.staged.extend_from_slice(payload);
+    }
+
     pub(super) fn control(&mut self, bytes: &[u8]) {
-        self.header(Kind::Control, Stream(0), &Descriptor::of(bytes));
-        self.staged.extend(bytes);
+        let descriptor = Descriptor::of(bytes);
+        self.frame(&Header { kind: Kind::Control, stream: Stream(0), descriptor }, bytes);
     }
 
     pub(super) fn eager(&mut self, send: Outgoing) -> CommResult<()> {
@@ -118,6 +121,10 @@ impl Writer {
     }
 
     fn advance(&mut self, bytes: usize) {
+        if self.written + bytes == self.staged.len() && !self.holds_a_send() {
+            self.written = 0;
+            return self.staged.clear();
+        }
         let staged = bytes.min(self.due.front().map_or(usize::MAX, |due| due.0 - self.written));
         self.written += staged;
         while let Some((_, done)) = self.inline.pop_front_if(|(end, _)| *end <= self.written) {
