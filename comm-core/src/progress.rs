@@ -100,8 +100,9 @@ fn wake(waker: Waker) {
     waker.wake();
 }
 
-/// Runs `work`, and only then wakes the requests that it has settled.
-pub(crate) fn defer_wakes<T>(work: impl FnOnce() -> T) -> T {
+/// Runs `work`, and only then wakes the requests that it has settled. A waker may post at once, so
+/// a transport that completes transfers under a lock takes and frees that lock within `work`.
+pub fn defer_wakes<T>(work: impl FnOnce() -> T) -> T {
     struct Scope;
     impl Drop for Scope {
         fn drop(&mut self) {

@@ -14,7 +14,7 @@ use std::{
 
 use comm_core::{
     CommError, Limits,
-    transport::{Inbox, Transfer, Transport},
+    transport::{Inbox, Transfer, Transport, defer_wakes},
 };
 use crossbeam_channel::{Receiver, Sender};
 
@@ -69,7 +69,7 @@ impl Job {
                 Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
                 Err(TryLockError::WouldBlock) => return,
             };
-            desk.events.try_iter().for_each(|event| self.handle(&mut inbox, event));
+            defer_wakes(move || desk.events.try_iter().for_each(|e| self.handle(&mut inbox, e)));
         }
     }
 

@@ -8,8 +8,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use comm_core::{CommError, CommResult, Communicator, TensorData, conformance::on_each_rank};
-use comm_tcp::{Launch, TcpComm};
+use comm_core::{
+    CommError, CommResult, Communicator, Descriptor, ElementType, TensorData,
+    conformance::on_each_rank,
+    transport::Stream,
+    wire::{Header, Kind},
+};
+use comm_tcp::{Launch, TcpBuilder, TcpComm};
 
 const LONG: Duration = Duration::from_secs(60);
 
@@ -140,4 +145,78 @@ fn a_root_with_another_version_is_refused() {
     let error = TcpComm::builder().join(&Launch::new(1, 2, root)).unwrap_err().to_string();
     assert!(error.contains("wire version 9 and this build uses 1"), "{error}");
     answer.join().unwrap();
+}
+
+#[test]
+fn a_peer_with_another_secret_is_refused_and_the_job_forms_without_it() {
+    let (listener, root) = listener();
+    let with =
+        |secret: Option<&str>| secret.into_iter().fold(TcpComm::builder(), TcpBuilder::secret);
+    let host = thread::spawn(move || with(Some("right")).host(listener, 2)?.barrier());
+    for (secret, reason) in
+        [(Some("wrong"), "differ in COMM_SECRET"), (None, "only one of the two")]
+    {
+        let error = with(secret).join(&Launch::new(1, 2, &root)).unwrap_err().to_string();
+        assert!(error.contains(reason) && error.contains(&root), "{error}");
+    }
+    with(Some("right")).join(&Launch::new(1, 2, &root)).unwrap().barrier().unwrap();
+    host.join().unwrap().unwrap();
+}
+
+#[test]
+fn beyond_loopback_needs_a_secret_or_the_choice_to_do_without() {
+    let everywhere = ["0.0.0.0:0".to_string()];
+    for refused in [
+        TcpComm::builder().connect(&everywhere, 0),
+        TcpComm::builder().join(&Launch::new(1, 2, "0.0.0.0:9")),
+        TcpComm::builder().host(TcpListener::bind("0.0.0.0:0").unwrap(), 1),
+        TcpComm::builder().secret("").connect(&everywhere, 0),
+    ] {
+        assert!(
+            matches!(&refused, Err(CommError::InvalidConfig(text)) if text.contains("COMM_SECRET")),
+            "{refused:?}"
+        );
+    }
+    TcpComm::builder().secret("known").connect(&everywhere, 0).unwrap();
+    TcpComm::builder().insecure().connect(&everywhere, 0).unwrap();
+    assert!(!format!("{:?}", TcpComm::builder().secret("known")).contains("107"));
+}
+
+#[test]
+fn a_stranger_cannot_make_a_rank_allocate() {
+    let (listener, root) = listener();
+    let claims =
+        [(Kind::Control, 1 << 20, "the limit is 4096"), (Kind::Eager, 1 << 30, "the limit is 0")];
+    let strangers = claims.map(|(kind, bytes, reason)| {
+        let descriptor = Descriptor::new(ElementType::U8, [bytes]).unwrap();
+        let mut stream = TcpStream::connect(&root).unwrap();
+        stream.set_read_timeout(Some(LONG)).unwrap();
+        stream.write_all(&Header { kind, stream: Stream(0), descriptor }.encode()).unwrap();
+        (stream, reason)
+    });
+    assert!(form((listener, root), (2, LONG), &[(1, 2, LONG)]).iter().all(Result::is_ok));
+    for (mut stream, reason) in strangers {
+        let mut reply = Vec::new();
+        stream.read_to_end(&mut reply).unwrap();
+        assert!(String::from_utf8_lossy(&reply).contains(reason));
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_rank_advertises_the_interface_that_it_is_given() {
+    let (listener, root) = listener();
+    let builder = TcpComm::builder().interface("no-such-card");
+    let host = thread::spawn(move || TcpComm::builder().host(listener, 3));
+    let error = builder.join(&Launch::new(1, 3, &root)).unwrap_err().to_string();
+    assert!(error.contains("\"no-such-card\"") && error.contains("\"lo\""), "{error}");
+
+    let guests = on_each_rank(vec![(1, "lo"), (2, "127.0.0.79")], move |(rank, interface)| {
+        TcpComm::builder().interface(interface).join(&Launch::new(rank, 3, &root)).unwrap()
+    });
+    // 127.0.0.79, as the kernel lists it, with the state of a listener.
+    let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
+    assert!(sockets.lines().any(|line| line.contains(": 4F00007F:") && line.contains(" 0A ")));
+    let ranks = guests.into_iter().chain(host.join().unwrap()).collect();
+    on_each_rank(ranks, |comm| comm.barrier().unwrap());
 }

@@ -14,7 +14,7 @@ use burn::{
 };
 use ring_attention::{
     Backend, Error, Layout, RingAttention, SelfAttention, SelfAttentionConfig, Sequence,
-    comm_core::{Communicator, conformance::on_each_rank},
+    comm_core::{Collectives, Communicator, conformance::on_each_rank},
 };
 
 const WORDS: usize = 11;
@@ -118,18 +118,26 @@ fn train_on_burn(mut model: Model, tokens: usize) -> Vec<f32> {
     [numbers, model.weights()].concat()
 }
 
-fn train_on_ring(ring: &RingAttention, model: &Model, tokens: usize) -> Vec<f32> {
-    let mut model = ring.replicate(model).unwrap();
+/// Each of so many `replicas` takes its own entries of the batch, and splits them among its ranks.
+fn train_on_ring(job: &RingAttention, replicas: usize, model: &Model, tokens: usize) -> Vec<f32> {
+    let part = |colour: usize| {
+        let group = job.split(colour as u64, 0).unwrap();
+        RingAttention::builder().communicator(&group).threads(job.threads()).build().unwrap()
+    };
+    let (ring, across) = (part(job.rank() % replicas), part(job.rank() / replicas));
+    let mut model = job.replicate(model).unwrap();
     let attention = ring.prepare(Sequence::new(tokens).causal().layout(Layout::Zigzag)).unwrap();
-    let batch = attention.next_tokens(text(tokens)).unwrap();
+    let entries = text(tokens).narrow(0, across.rank() * 2 / replicas, 2 / replicas);
+    let batch = attention.next_tokens(entries).unwrap();
     let (mut optimiser, mut numbers) = (SgdConfig::new().init(), Vec::new());
     for _ in 0..STEPS {
         let pair = [batch.inputs.clone(), batch.labels.clone()];
         let losses = model.losses(pair, |layer, x| layer.forward(x, &attention).unwrap());
-        let loss = ring.mean_loss(losses, batch.counted.clone()).unwrap();
+        let loss = job.mean_loss(losses, batch.counted.clone()).unwrap();
         numbers.push(loss.mean as f32);
         let mut gradients = loss.share.backward();
         ring.sum_gradients(&model, &mut gradients).unwrap();
+        across.sum_gradients(&model, &mut gradients).unwrap();
         let gradients = GradientsParams::from_grads(gradients, &model);
         model = optimiser.step(RATE, model, gradients);
     }
@@ -143,27 +151,29 @@ fn training_on_any_ranks_matches_burn_and_repeats_bit_for_bit() {
     let model = Model::new();
     // Burn draws weights on first use. Drawn now, they are the same in every clone.
     model.weights();
-    let train = |tokens, ranks, backend, threads| {
+    let train = |tokens, [replicas, ranks]: [usize; 2], backend, threads| {
+        let ranks = replicas * ranks;
         let rings =
             RingAttention::builder().backend(backend).threads(threads).build_local(ranks).unwrap();
         // Rank 0's model is the one that counts.
         let models = (0..ranks).map(|rank| if rank == 0 { model.clone() } else { Model::new() });
         let ranks = rings.into_iter().zip(models).collect();
-        let mut all =
-            on_each_rank(ranks, move |(ring, model)| train_on_ring(&ring, &model, tokens));
+        let mut all = on_each_rank(ranks, move |(ring, model)| {
+            train_on_ring(&ring, replicas, &model, tokens)
+        });
         assert!(all.iter().all(|numbers| *numbers == all[0]));
         all.remove(0)
     };
-    // In the second job, two ranks have no tokens.
-    for (tokens, rank_counts) in [(41, &[1, 2, 3][..]), (3, &[5])] {
+    // Grids of data parallelism by context parallelism. In the last, two ranks have no tokens.
+    for (tokens, grids) in [(41, &[[1, 1], [1, 2], [1, 3], [2, 2]][..]), (3, &[[1, 5]])] {
         let expected = train_on_burn(model.clone().fork(&device()), tokens);
         assert!(expected[STEPS - 1] < 0.9 * expected[0], "{:?}", &expected[..STEPS]);
-        for &ranks in rank_counts {
-            let got = train(tokens, ranks, Backend::Threads, 1);
+        for &grid in grids {
+            let got = train(tokens, grid, Backend::Threads, 1);
             let error =
                 got.iter().zip(&expected).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp);
-            assert!(got.len() == expected.len() && error < Some(2e-5), "{ranks} ranks: {error:?}");
-            assert!(train(tokens, ranks, Backend::Tcp, 3) == got);
+            assert!(got.len() == expected.len() && error < Some(2e-5), "{grid:?}: {error:?}");
+            assert!(train(tokens, grid, Backend::Tcp, 3) == got);
         }
     }
 }

@@ -1,23 +1,32 @@
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, env};
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{self, cargo};
+use crate::{
+    fuzz,
+    shell::{self, cargo},
+};
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
     /// Also install ruff and mypy, and check the Python files
     #[arg(long)]
     python: bool,
+    /// Also fuzz briefly, and test under torchrun (which it installs), Open MPI and MPICH, across
+    /// network namespaces (which needs root), and with messages over 4 GiB
+    #[arg(long)]
+    cluster: bool,
 }
 
 /// Each is linted. The whole workspace, with every feature, comes on top.
-const FEATURE_SETS: [&str; 9] = [
+const FEATURE_SETS: [&str; 11] = [
     "-p comm-core --no-default-features",
     "-p comm-core --no-default-features --features collectives",
     "-p comm-core --no-default-features --features burn",
     "-p comm-shm",
     "-p comm-tcp",
+    "-p core-only",
+    "-p outside-backend",
     "-p ring-attention --no-default-features",
     "-p ring-attention --no-default-features --features cli",
     "-p ring-attention --no-default-features --features cli,shm",
@@ -53,7 +62,20 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
         let set = format!("-p ring-attention --no-default-features {backend}");
         shell::run(&mut cargo(&format!("test --locked {set} --test backends")))?;
     }
-    Ok(())
+    if flags.cluster { test_as_a_cluster() } else { Ok(()) }
+}
+
+fn test_as_a_cluster() -> Result<()> {
+    let python = shell::python_with("peers-venv", "torch numpy")?;
+    let path = env::var_os("PATH").unwrap_or_default();
+    let path = python.parent().map(Into::into).into_iter().chain(env::split_paths(&path));
+    let mut ignored = cargo("test --locked --workspace --tests -- --ignored --test-threads 1");
+    shell::run(ignored.env("PATH", env::join_paths(path)?))?;
+    shell::run(&mut shell::command(
+        "mpicc",
+        "-fsyntax-only -Wall -Werror xtask/peers/mpi_bench.c",
+    ))?;
+    fuzz::run(&fuzz::Flags { seconds: 15 })
 }
 
 fn check_core_is_small() -> Result<()> {

@@ -3,6 +3,7 @@
 
 mod bench;
 mod ci;
+mod fuzz;
 mod shell;
 
 use clap::Parser;
@@ -14,11 +15,14 @@ enum Task {
     Ci(ci::Flags),
     /// Time attention and communication beside their peers, in turns
     Bench(bench::Flags),
+    /// Fuzz the wire and handshake parsers
+    Fuzz(fuzz::Flags),
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Ci(flags) => ci::run(&flags),
         Task::Bench(flags) => bench::run(&flags),
+        Task::Fuzz(flags) => fuzz::run(&flags),
     }
 }

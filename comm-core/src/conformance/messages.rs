@@ -251,3 +251,43 @@ pub fn a_request_is_a_future(factory: Factory) {
         })
     });
 }
+
+pub fn a_message_over_4_gib_arrives_whole(factory: Factory) {
+    const BYTES: usize = ((4u64 << 30) + 3) as usize;
+    const MARKS: [usize; 4] = [0, BYTES / 2, BYTES - 3, BYTES - 1];
+    succeed(factory(2, Limits::default()), |comm| {
+        let mut bytes = vec![0u8; BYTES];
+        if comm.rank() == 0 {
+            MARKS.iter().zip(1..).for_each(|(&at, mark)| bytes[at] = mark);
+            return comm.send_slice(1, &bytes);
+        }
+        comm.recv_slice(0, &mut bytes)?;
+        assert_eq!(MARKS.map(|at| bytes[at]), [1, 2, 3, 4]);
+        Ok(())
+    });
+}
+
+pub fn many_small_messages_keep_their_order_whichever_way_they_go(factory: Factory) {
+    succeed(factory(2, Limits::default()), |comm| {
+        // Runs of blocking calls, which may take shortcuts, broken by requests and longer messages.
+        let peer = 1 - comm.rank();
+        for number in 0..20_000u32 {
+            let sent = vec![number; [1, 1, 256, 3, 257][number as usize / 7 % 5]];
+            let mut buffer = vec![0; sent.len()];
+            match (number + comm.rank() as u32) % 11 {
+                0 => {
+                    let request = comm.irecv_vec(peer, buffer);
+                    comm.send_slice(peer, &sent)?;
+                    buffer = request.wait()?;
+                }
+                5 => comm
+                    .isend_vec(peer, sent.clone())
+                    .wait()
+                    .and(comm.recv_slice(peer, &mut buffer))?,
+                _ => comm.send_recv_slices(peer, &sent, peer, &mut buffer)?,
+            }
+            assert_eq!(buffer, sent);
+        }
+        Ok(())
+    });
+}

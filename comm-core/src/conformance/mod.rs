@@ -86,8 +86,9 @@ macro_rules! conformance_suite {
             an_error_in_a_subgroup_names_ranks_as_the_job_does,
             small_calls_take_few_steps_and_large_ones_send_few_bytes);
     };
-    (@cases $factory:expr, $module:ident: $($case:ident),*) => {$(
+    (@cases $factory:expr, $module:ident: $($(#[$note:meta])* $case:ident),*) => {$(
         #[test]
+        $(#[$note])*
         fn $case() {
             $crate::conformance::$module::$case($factory);
         }
@@ -105,6 +106,9 @@ macro_rules! conformance_suite {
             transfers_progress_while_nobody_waits,
             slices_land_in_the_callers_buffer,
             a_sent_slice_may_be_overwritten_at_once,
+            many_small_messages_keep_their_order_whichever_way_they_go,
+            #[ignore = "needs 5 GiB of memory"]
+            a_message_over_4_gib_arrives_whole,
             a_waker_may_post,
             a_request_is_a_future);
         $crate::conformance_suite!(@cases $factory, faults:

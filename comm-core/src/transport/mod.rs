@@ -20,7 +20,7 @@ pub(crate) use router::Router;
 pub(crate) use solo::Solo;
 pub use transfer::{Incoming, Outgoing, Stream, Transfer};
 
-pub use crate::progress::Completion;
+pub use crate::progress::{Completion, defer_wakes};
 use crate::{CommError, Memory, wire::Header};
 
 /// Moves messages between ranks. Dropping it leaves the job cleanly.

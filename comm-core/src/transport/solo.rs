@@ -1,6 +1,6 @@
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use super::{Inbox, Transfer, Transport};
+use super::{Inbox, Transfer, Transport, defer_wakes};
 use crate::{CommError, Limits};
 
 /// The transport of a job with one rank, which can only talk to itself.
@@ -34,7 +34,7 @@ impl Transport for Solo {
 
     fn post(&self, batch: Vec<Transfer>) {
         for transfer in batch {
-            let outcome = self.inbox().post(0, transfer);
+            let outcome = defer_wakes(|| self.inbox().post(0, transfer));
             if let Some(error) = outcome.err().or_else(|| self.failure()) {
                 self.abort(error);
             }
@@ -43,7 +43,7 @@ impl Transport for Solo {
 
     fn abort(&self, error: CommError) {
         self.failure.get_or_init(|| error);
-        self.inbox().clear();
+        defer_wakes(|| self.inbox().clear());
     }
 
     fn may_borrow(&self) -> bool {

@@ -1,12 +1,16 @@
 //! Ranks that are started apart, and ranks that die.
 #![cfg(target_os = "linux")]
 
-use std::{fs, net::TcpListener};
+mod comm;
+mod launchers;
+mod network;
+
+use std::{collections::BTreeSet, fs, net::TcpListener};
 
 use rustix::process::{Pid, Signal, kill_process};
 use safetensors::Dtype::F32;
 
-use crate::sandbox::{Running, Sandbox, eventually, qkv};
+use crate::sandbox::{Running, Sandbox, Tensor, eventually, qkv};
 
 /// A free port on a loopback address that only the calling test uses.
 fn free_port(host: &str) -> u16 {
@@ -29,7 +33,7 @@ fn ranks_join_by_address_or_by_variables_and_only_rank_0_reports() {
         fs::remove_file(sandbox.path("out")).unwrap();
         let ranks = [2, 1, 0].map(|rank| sandbox.start(&format!("run in -o out {way}{rank}")));
         let reports =
-            ranks.map(|rank| rank.finish().succeeded().stdout.contains("3 ranks over tcp"));
+            ranks.map(|rank| rank.finish().succeeded().stdout.contains("3 ranks over shm"));
         assert_eq!(reports, [false, false, true]);
         assert_eq!(sandbox.load("out"), expected);
     }
@@ -54,8 +58,8 @@ fn stat(pid: i32) -> Option<Vec<String>> {
 }
 
 /// A long job on three processes, once it is under way, with the ids of ranks 1 and 2.
-fn long_job(sandbox: &Sandbox) -> (Running, [i32; 2]) {
-    let job = sandbox.start("bench --ranks 3 --backend tcp --tokens 2000 --repeat 1000000");
+fn long_job(sandbox: &Sandbox, words: &str, backend: &str) -> (Running, [i32; 2]) {
+    let job = sandbox.start(&format!("{words} --ranks 3 --backend {backend}"));
     let parent = job.child.id().to_string();
     let busy_child = |pid: &i32| stat(*pid).is_some_and(|s| s[1] == parent && s[11].len() >= 2);
     let children = eventually("the children to compute", || {
@@ -66,21 +70,75 @@ fn long_job(sandbox: &Sandbox) -> (Running, [i32; 2]) {
     (job, children)
 }
 
+const BENCH: &str = "bench --tokens 2000 --repeat 1000000";
+
 #[test]
 fn a_killed_rank_ends_the_job_with_one_error() {
-    let sandbox = Sandbox::new();
-    let (job, children) = long_job(&sandbox);
-    kill_process(Pid::from_raw(children[0]).unwrap(), Signal::KILL).unwrap();
-    let done = job.finish();
-    assert_eq!(done.stderr.lines().count(), 1, "{done:?}");
-    done.failed(1, "died");
-    assert_eq!(children.map(stat), [None, None]);
+    for backend in ["tcp", "shm"] {
+        let sandbox = Sandbox::new();
+        let (job, children) = long_job(&sandbox, BENCH, backend);
+        kill_process(Pid::from_raw(children[0]).unwrap(), Signal::KILL).unwrap();
+        let done = job.finish();
+        assert_eq!(done.stderr.lines().count(), 1, "{done:?}");
+        done.failed(1, "died");
+        assert_eq!(children.map(stat), [None, None]);
+    }
 }
 
 #[test]
-fn no_rank_outlives_a_killed_parent() {
+fn an_interrupted_or_killed_parent_leaves_no_process_memory_or_file() {
     let sandbox = Sandbox::new();
-    let (job, children) = long_job(&sandbox);
-    drop(job);
-    eventually("the children to end", || (children.map(stat) == [None, None]).then_some(()));
+    let long = || Tensor::waves(F32, &[1, 1, 400_000, 2], 0);
+    sandbox.save(&[("q", long()), ("k", long()), ("v", long())]);
+    for (signal, backend) in [(Signal::INT, "shm"), (Signal::KILL, "shm"), (Signal::KILL, "tcp")] {
+        let (job, children) = long_job(&sandbox, "run in -o out", backend);
+        // Shared mappings are of deleted files only, which go with the last process.
+        let maps = fs::read_to_string(format!("/proc/{}/maps", children[0])).unwrap();
+        let shared: Vec<_> = maps.lines().filter(|line| line.contains(" rw-s ")).collect();
+        assert!(shared.iter().all(|line| line.ends_with("(deleted)")), "{shared:?}");
+        assert_eq!(shared.is_empty(), backend == "tcp");
+
+        kill_process(Pid::from_child(&job.child), signal).unwrap();
+        assert_eq!(job.finish().code, None);
+        eventually("the children to end", || (children.map(stat) == [None, None]).then_some(()));
+        assert_eq!(sandbox.names(), ["in"]);
+    }
+}
+
+#[test]
+fn ranks_started_together_listen_on_loopback_only() {
+    let sandbox = Sandbox::new();
+    let words = format!("COMM_SECRET=s COMM_INTERFACE=0.0.0.0 {BENCH}");
+    let (job, children) = long_job(&sandbox, &words, "tcp");
+    let sockets = ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("/proc/net/{table}")));
+    let sockets: String = sockets.into_iter().flatten().collect();
+    for pid in children.into_iter().chain([job.child.id() as i32]) {
+        let files = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+        let files: Vec<_> = files.filter_map(|file| fs::read_link(file.path()).ok()).collect();
+        let rows = sockets.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        let listens = |row: &Vec<&str>| {
+            row[3] == "0A" && files.contains(&format!("socket:[{}]", row[9]).into())
+        };
+        let hosts: BTreeSet<_> = rows.filter(listens).map(|row| row[1].split(':').next()).collect();
+        assert_eq!(hosts, [Some("0100007F")].into());
+    }
+}
+
+#[test]
+fn a_wrong_secret_is_logged_and_different_backends_are_named() {
+    let sandbox = Sandbox::new();
+    let port = free_port("127.0.0.83");
+    let start =
+        |own: &str| sandbox.start(&format!("doctor --peers 127.0.0.83:{port},127.0.0.1:0 {own}"));
+    let root = start("--rank 0 COMM_SECRET=right");
+    start("--rank 1 COMM_SECRET=wrong").finish().failed(1, "differ in COMM_SECRET");
+    let other = start("--rank 1 COMM_SECRET=right --backend tcp").finish();
+    other.failed(1, "the tcp backend");
+    let root = root.finish();
+    assert!(
+        root.stderr.contains("refused a connection")
+            && root.stderr.contains("differ in COMM_SECRET"),
+        "{root:?}"
+    );
+    root.failed(1, "the shm or auto backend");
 }
