@@ -3,7 +3,7 @@
 //! Every collective starts with it. Its pattern of messages is the same whatever the call, so ranks
 //! in different calls meet here, where ranks in different algorithms could wait for ever.
 
-use std::iter;
+use std::{fmt::Display, iter};
 
 use crate::{Batch, Call, CommError, CommResult, Communicator, Group, Message, slices::only};
 
@@ -23,6 +23,32 @@ impl Group {
     /// after another in rank order. All notes have the same length, of at most 64 KiB.
     pub fn agree_and_share(&self, intent: &str, note: &[u8]) -> CommResult<Vec<u8>> {
         self.call("barrier", |group| Ok((group.disseminate(intent, note)?, DISSEMINATION)))
+    }
+
+    /// For a backend that starts over this group: waits until all ranks have tried to do `what`. If
+    /// one could not, all get an [`InvalidConfig`](CommError::InvalidConfig) with its reason, and the
+    /// job goes on.
+    pub fn attempt_together<T>(
+        &self,
+        what: &str,
+        outcome: Result<T, impl Display>,
+    ) -> CommResult<T> {
+        const REPORT: usize = 512;
+        let intent = format!("the call to {what}");
+        let failed = self.agree_and_share(&intent, &[outcome.is_err().into()])?;
+        let Some(first) = failed.iter().position(|&failed| failed != 0) else {
+            return outcome.map_err(|error| CommError::InvalidConfig(error.to_string()));
+        };
+        let mut report =
+            outcome.err().map(|error| error.to_string()).unwrap_or_default().into_bytes();
+        report.resize(REPORT, 0);
+        let reports = self.agree_and_share(&intent, &report)?;
+        let reason =
+            String::from_utf8_lossy(&reports[first * REPORT..][..REPORT]).replace('\0', "");
+        Err(CommError::InvalidConfig(format!(
+            "rank {} cannot {what}: {reason}",
+            self.members()[first]
+        )))
     }
 
     /// Runs `work` on the stream for collectives, and records it with the algorithm that it names.

@@ -79,7 +79,7 @@ pub trait Communicator: Send + Sync {
     fn isend(&self, peer: usize, data: TensorData) -> Request<()> {
         match data.try_into() {
             Ok(message) => self.group().start(Batch::new().send(peer, message), |_| Ok(())),
-            Err(error) => Request::new(Err(error), |_| Ok(())),
+            Err(error) => Request::refused(error),
         }
     }
 

@@ -19,6 +19,10 @@ impl Descriptor {
     /// The most axes that a shape may have.
     pub const MAX_AXES: usize = 32;
 
+    /// The tag of a note by which a backend says, among host messages, that the next message is in
+    /// device memory. It is not for other use.
+    pub const DEVICE_NOTE: u64 = u64::MAX - 1;
+
     /// Describes an array, with tag 0.
     pub fn new(element: ElementType, shape: impl Into<Vec<usize>>) -> CommResult<Self> {
         Self::with_shape(element, shape.into().into())

@@ -185,7 +185,13 @@ impl Landing {
         &self.descriptor
     }
 
-    pub(crate) fn memory(&self) -> &dyn Memory {
+    /// Where the payload goes in the memory, in bytes.
+    pub fn spans(&self) -> &[Range<usize>] {
+        self.spans.ranges()
+    }
+
+    /// The memory that awaits it.
+    pub fn memory(&self) -> &dyn Memory {
         self.memory.get()
     }
 

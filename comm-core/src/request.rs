@@ -41,6 +41,11 @@ impl<T> Request<T> {
         Self { state, finish, timer: None }
     }
 
+    /// A request that was never posted, and yields `error`.
+    pub fn refused(error: CommError) -> Self {
+        Self::new(Err(error), |_| Err(CommError::InvalidConfig("it was never posted".into())))
+    }
+
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
         self.state.as_ref().map_or(true, |(_, posted)| posted.progress.is_settled())

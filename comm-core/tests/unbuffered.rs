@@ -20,3 +20,23 @@ fn an_exchange_in_two_batches_deadlocks_as_it_would_on_nccl() {
     });
     assert!(results.iter().all(|result| matches!(result, Err(CommError::Timeout { .. }))));
 }
+
+struct Hidden;
+
+impl comm_core::conformance::device::Devices for Hidden {
+    type Memory = comm_core::conformance::DeviceMemory<Vec<u8>>;
+
+    fn groups(ranks: usize, limits: comm_core::Limits) -> Vec<comm_core::Group> {
+        unbuffered_groups::<Vec<u8>>(ranks, limits)
+    }
+
+    fn upload(_: usize, bytes: Vec<u8>) -> Self::Memory {
+        comm_core::conformance::DeviceMemory(bytes)
+    }
+
+    fn download(memory: Self::Memory) -> Vec<u8> {
+        memory.0
+    }
+}
+
+comm_core::conformance_suite!(device: Hidden);

@@ -18,7 +18,8 @@ const MAX_THREADS: usize = 4096;
 #[non_exhaustive]
 pub enum Backend {
     /// The fastest that is compiled in and can serve the job. One rank alone needs none. Processes
-    /// use shared memory within a host, where they can, and TCP between hosts.
+    /// use shared memory within a host, where they can, and TCP between hosts, with NCCL on top if
+    /// each has a GPU.
     #[default]
     Auto,
     /// Threads of one process. Needs the Cargo feature `shm`.
@@ -27,6 +28,8 @@ pub enum Backend {
     Shm,
     /// TCP, between processes on one host or many. Needs the Cargo feature `tcp`.
     Tcp,
+    /// NCCL for GPU memory, over what `Auto` chooses for host memory. Needs the Cargo feature `nccl`.
+    Nccl,
 }
 
 impl Backend {
@@ -36,6 +39,7 @@ impl Backend {
             Self::Threads if !cfg!(feature = "shm") => ("threads", "shm"),
             Self::Shm if !cfg!(feature = "shm") => ("shm", "shm"),
             Self::Shm if !cfg!(feature = "tcp") => ("shm", "tcp"),
+            Self::Nccl if !cfg!(feature = "nccl") => ("nccl", "nccl"),
             Self::Tcp if !cfg!(feature = "tcp") => ("tcp", "tcp"),
             _ => return Ok(()),
         };

@@ -45,6 +45,13 @@ fn a_backend_works_or_names_its_feature() {
 }
 
 #[test]
+#[cfg(not(feature = "nccl"))]
+fn nccl_names_its_feature() {
+    let error = RingAttention::builder().backend(Backend::Nccl).build().unwrap_err();
+    assert!(error.to_string().contains("feature `nccl`"), "{error}");
+}
+
+#[test]
 fn a_communicator_from_elsewhere_is_accepted() {
     let groups = comm_core::conformance::unbuffered_groups::<Vec<u8>>(4, Default::default());
     let ring = |group: &Group| RingAttention::builder().communicator(group).build().unwrap();

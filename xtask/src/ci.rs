@@ -19,10 +19,11 @@ pub(crate) struct Flags {
 }
 
 /// Each is linted. The whole workspace, with every feature, comes on top.
-const FEATURE_SETS: [&str; 11] = [
+const FEATURE_SETS: [&str; 13] = [
     "-p comm-core --no-default-features",
     "-p comm-core --no-default-features --features collectives",
     "-p comm-core --no-default-features --features burn",
+    "-p comm-nccl",
     "-p comm-shm",
     "-p comm-tcp",
     "-p core-only",
@@ -31,6 +32,7 @@ const FEATURE_SETS: [&str; 11] = [
     "-p ring-attention --no-default-features --features cli",
     "-p ring-attention --no-default-features --features cli,shm",
     "-p ring-attention --no-default-features --features cli,tcp",
+    "-p ring-attention --no-default-features --features cli,nccl",
 ];
 
 /// The most crates that `comm-core` may bring with it, without its default features.
@@ -46,7 +48,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     }
     let mut doc = cargo("doc --locked --workspace --all-features --no-deps");
     shell::run(doc.env("RUSTDOCFLAGS", "-D warnings"))?;
-    check_core_is_small()?;
+    check_dependencies()?;
 
     if flags.python {
         let python = shell::python_with("lint-venv", "ruff mypy")?;
@@ -58,6 +60,9 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
 
     shell::run(&mut cargo("test --locked --workspace"))?;
     shell::run(&mut cargo("test --locked -p comm-core --no-default-features --lib --test wire"))?;
+    shell::run(&mut cargo(
+        "test --locked --workspace --features ring-attention/nccl --test program nccl",
+    ))?;
     for backend in ["", "--features shm", "--features tcp"] {
         let set = format!("-p ring-attention --no-default-features {backend}");
         shell::run(&mut cargo(&format!("test --locked {set} --test backends")))?;
@@ -69,8 +74,11 @@ fn test_as_a_cluster() -> Result<()> {
     let python = shell::python_with("peers-venv", "torch numpy")?;
     let path = env::var_os("PATH").unwrap_or_default();
     let path = python.parent().map(Into::into).into_iter().chain(env::split_paths(&path));
+    // PyTorch brings NVIDIA's build of NCCL with it.
+    let find = "import nvidia.nccl as n; print(list(n.__path__)[0] + '/lib/libnccl.so.2', end='')";
+    let nccl = shell::output(shell::command(&python, "-c").arg(find))?;
     let mut ignored = cargo("test --locked --workspace --tests -- --ignored --test-threads 1");
-    shell::run(ignored.env("PATH", env::join_paths(path)?))?;
+    shell::run(ignored.env("PATH", env::join_paths(path)?).env("REAL_NCCL", nccl))?;
     shell::run(&mut shell::command(
         "mpicc",
         "-fsyntax-only -Wall -Werror xtask/peers/mpi_bench.c",
@@ -78,14 +86,18 @@ fn test_as_a_cluster() -> Result<()> {
     fuzz::run(&fuzz::Flags { seconds: 15 })
 }
 
-fn check_core_is_small() -> Result<()> {
-    let tree = "tree --locked -p comm-core --no-default-features --edges normal --prefix none";
-    let tree = shell::output(&mut cargo(tree))?;
-    let crates: BTreeSet<_> = tree.lines().filter_map(|line| line.split(' ').next()).collect();
-    ensure!(
-        crates.len() <= CORE_CRATES,
-        "comm-core alone needs {} crates: {crates:?}",
-        crates.len()
-    );
+fn check_dependencies() -> Result<()> {
+    let crates = |set: &str| -> Result<BTreeSet<String>> {
+        let tree = shell::output(&mut cargo(&format!(
+            "tree --locked {set} --edges normal --prefix none"
+        )))?;
+        Ok(tree.lines().filter_map(|line| line.split(' ').next()).map(Into::into).collect())
+    };
+    let core = crates("-p comm-core --no-default-features")?;
+    ensure!(core.len() <= CORE_CRATES, "comm-core alone needs {} crates: {core:?}", core.len());
+    let default = crates("-p ring-attention")?;
+    for gpu in ["comm-nccl", "cudarc", "wgpu"] {
+        ensure!(!default.contains(gpu), "the default build of ring-attention compiles {gpu}");
+    }
     Ok(())
 }

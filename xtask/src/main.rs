@@ -4,6 +4,7 @@
 mod bench;
 mod ci;
 mod fuzz;
+mod gpu_check;
 mod shell;
 
 use clap::Parser;
@@ -17,6 +18,8 @@ enum Task {
     Bench(bench::Flags),
     /// Fuzz the wire and handshake parsers
     Fuzz(fuzz::Flags),
+    /// Build a bundle that checks the NCCL backend on a machine with a GPU and no Rust
+    GpuCheck,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -24,5 +27,6 @@ fn main() -> anyhow::Result<()> {
         Task::Ci(flags) => ci::run(&flags),
         Task::Bench(flags) => bench::run(&flags),
         Task::Fuzz(flags) => fuzz::run(&flags),
+        Task::GpuCheck => gpu_check::run(),
     }
 }

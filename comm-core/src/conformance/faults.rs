@@ -184,7 +184,7 @@ pub fn the_rest_go_on_when_ranks_leave(factory: Factory) {
 }
 
 pub fn the_deadline_says_who_waits_for_what(factory: Factory) {
-    let limits = Limits { deadline: Duration::from_millis(200), ..Limits::default() };
+    let limits = Limits { deadline: Duration::from_millis(1500), ..Limits::default() };
     for awaited in [false, true] {
         let all = errors(factory(2, limits), move |comm| {
             let request = comm.irecv(1 - comm.rank());
@@ -192,7 +192,7 @@ pub fn the_deadline_says_who_waits_for_what(factory: Factory) {
         });
         for error in all {
             let CommError::Timeout { peer, detail } = error else { panic!("{error}") };
-            let wait = format!("rank {} waited 0.2 s for rank {peer} to send", 1 - peer);
+            let wait = format!("rank {} waited 1.5 s for rank {peer} to send", 1 - peer);
             assert!(detail.starts_with(&wait), "{detail}");
         }
     }
@@ -202,6 +202,6 @@ pub fn the_deadline_says_who_waits_for_what(factory: Factory) {
         done.wait();
         error.map(|error| error.to_string())
     });
-    let wait = "rank 0 waited 0.2 s for rank 1 to send its part of a barrier";
+    let wait = "rank 0 waited 1.5 s for rank 1 to send its part of a barrier";
     assert!(errors[0].as_ref().is_some_and(|text| text.starts_with(wait)), "{errors:?}");
 }

@@ -18,7 +18,7 @@ use crate::{
 const MIB: usize = 1 << 20;
 
 /// Bytes with no short period, so that a misplaced piece shows.
-fn pattern(seed: usize, bytes: usize) -> Vec<u8> {
+pub(super) fn pattern(seed: usize, bytes: usize) -> Vec<u8> {
     let period: Vec<u8> = (0..4099).map(|index| (index * index / 7 + index + seed) as u8).collect();
     let mut pattern = period.repeat(bytes.div_ceil(period.len()));
     pattern.truncate(bytes);

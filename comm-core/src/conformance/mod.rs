@@ -3,6 +3,7 @@
 //! A backend's test file is one call of [`conformance_suite!`](crate::conformance_suite).
 
 pub mod collectives;
+pub mod device;
 pub mod faults;
 pub mod groups;
 pub mod messages;
@@ -66,9 +67,25 @@ fn succeed(ranks: Vec<Group>, body: impl Fn(Group) -> CommResult<()> + Clone + S
 
 /// Defines a `#[test]` for every case of the suite, over a [`Factory`].
 ///
-/// With `collectives:` before the factory, only for the cases that need no buffering.
+/// With `collectives:` before the factory, only for the cases that need no buffering. With `device:` and
+/// a [`Devices`](crate::conformance::device::Devices) type in its place, for device memory.
 #[macro_export]
 macro_rules! conformance_suite {
+    (device: $devices:ty) => {
+        $crate::conformance_suite!(@device $devices:
+            device_messages_of_every_type_go_round_the_ring,
+            device_spans_are_gathered_and_scattered,
+            device_and_host_messages_keep_one_order_and_move_while_nobody_waits,
+            a_device_message_of_the_wrong_tag_type_or_shape_fails_every_rank,
+            a_device_message_is_not_received_into_host_memory,
+            device_sends_that_wait_on_each_other_end_at_the_deadline);
+    };
+    (@device $devices:ty: $($case:ident),*) => {$(
+        #[test]
+        fn $case() {
+            $crate::conformance::device::$case::<$devices>();
+        }
+    )*};
     (collectives: $factory:expr) => {
         $crate::conformance_suite!(@cases $factory, collectives:
             a_barrier_holds_every_rank_until_the_last,

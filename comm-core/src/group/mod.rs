@@ -105,7 +105,11 @@ impl Group {
     #[must_use]
     pub fn reroute(&self, near: impl Transport, mixed: &'static str) -> Self {
         let router = Router { near: Box::new(near), far: self.shared.endpoint.clone(), mixed };
-        let endpoint = Endpoint { transport: Box::new(router), limits: *self.limits() };
+        self.covered_by(router)
+    }
+
+    pub(crate) fn covered_by(&self, transport: impl Transport) -> Self {
+        let endpoint = Endpoint { transport: Box::new(transport), limits: *self.limits() };
         Self::of(Arc::new(endpoint), self.shared.members.clone(), self.next_stream())
     }
 

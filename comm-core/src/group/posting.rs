@@ -7,7 +7,7 @@ use crate::{
     batch::Entry,
     progress::{Completion, Progress, Slot},
     request::Posted,
-    transport::{Incoming, Outgoing, Transfer},
+    transport::{Incoming, Outgoing, Stream, Transfer},
 };
 
 /// A message of this many bytes is worth waking the transport's thread
@@ -15,16 +15,24 @@ use crate::{
 const WORTH_A_THREAD: usize = 256 << 10;
 
 impl Group {
-    /// Posts `batch` for a caller who may compute before waiting.
-    pub(crate) fn start<T>(
+    /// Like [`post`](Communicator::post), with a request that yields what `finish` makes of the
+    /// received messages.
+    pub fn start<T>(&self, batch: Batch, finish: fn(Vec<Message>) -> CommResult<T>) -> Request<T> {
+        self.start_on(None, batch, finish)
+    }
+
+    /// On another `stream` than the group's, the batch numbers ranks as the job does.
+    pub(crate) fn start_on<T>(
         &self,
+        stream: Option<Stream>,
         batch: Batch,
         finish: fn(Vec<Message>) -> CommResult<T>,
     ) -> Request<T> {
         let large = batch.entries.iter().any(|(_, entry)| {
             entry.contents().is_some_and(|(descriptor, _)| descriptor.bytes() >= WORTH_A_THREAD)
         });
-        let request = Request::new(self.submit(batch).map(|posted| (self.clone(), posted)), finish);
+        let request =
+            Request::new(self.submit(stream, batch).map(|posted| (self.clone(), posted)), finish);
         if large && !request.is_finished() {
             self.transport().rest();
         }
@@ -40,25 +48,27 @@ impl Group {
 
     /// Posts `batch`, waits for it, and passes on the received messages.
     pub(crate) fn complete(&self, batch: Batch, receive: impl FnMut(Message)) -> CommResult<()> {
-        let posted = self.submit(batch)?;
+        let posted = self.submit(None, batch)?;
         posted.wait(self);
         posted.conclude(self, receive)
     }
 
-    fn submit(&self, batch: Batch) -> CommResult<Posted> {
+    fn submit(&self, stream: Option<Stream>, batch: Batch) -> CommResult<Posted> {
         self.check()?;
+        let ranks = stream.map_or(self.world_size(), |_| self.transport().world_size());
+        let in_job = |peer: usize| if stream.is_some() { peer } else { self.members()[peer] };
         let mut bytes_sent = 0;
         for (peer, entry) in &batch.entries {
-            self.validate(*peer, entry)?;
+            self.validate(*peer, ranks, entry)?;
             if let Entry::Send { message, .. } = entry {
                 bytes_sent += message.descriptor().bytes();
             }
         }
-        let (rank, stream, members) = (self.members()[self.rank()], self.lane().0, self.members());
-        let slots = batch.entries.iter().map(|(peer, entry)| Slot::pending(members[*peer], entry));
+        let (rank, stream) = (self.members()[self.rank()], stream.unwrap_or(self.lane().0));
+        let slots = batch.entries.iter().map(|(peer, entry)| Slot::pending(in_job(*peer), entry));
         let progress = Arc::new(Progress::new(slots));
         let transfer = |(index, (peer, entry)): (usize, (usize, Entry))| {
-            let peer = members[peer];
+            let peer = in_job(peer);
             let done = Completion::new(progress.clone(), index, peer);
             match entry {
                 Entry::Send { message, buffered } => {
@@ -82,10 +92,10 @@ impl Group {
         Ok(Posted { progress, subject: batch.subject })
     }
 
-    fn validate(&self, peer: usize, entry: &Entry) -> CommResult<()> {
+    fn validate(&self, peer: usize, ranks: usize, entry: &Entry) -> CommResult<()> {
         let refuse = |text| Err(CommError::InvalidConfig(text));
-        if peer >= self.world_size() {
-            return refuse(format!("there is no rank {peer} in a group of {}", self.world_size()));
+        if peer >= ranks {
+            return refuse(format!("there is no rank {peer} in a group of {ranks}"));
         }
         let Some((descriptor, memory)) = entry.contents() else { return Ok(()) };
         let (bytes, limit) = (descriptor.bytes() as u64, self.limits().message);

@@ -8,6 +8,7 @@ mod inbox;
 mod mailbox;
 mod pump;
 mod router;
+mod side;
 mod solo;
 mod transfer;
 
@@ -17,6 +18,7 @@ pub use inbox::Inbox;
 pub(crate) use mailbox::Mailbox;
 pub use pump::{Alarm, Engine, Pump};
 pub(crate) use router::Router;
+pub use side::Side;
 pub(crate) use solo::Solo;
 pub use transfer::{Incoming, Outgoing, Stream, Transfer};
 

@@ -82,6 +82,11 @@ impl Incoming {
         self.stream
     }
 
+    /// The receiver's memory, if it gave any and that has not been taken.
+    pub fn landing(&self) -> Option<&Landing> {
+        self.landing.as_ref()
+    }
+
     /// Checks that the message on offer is the one that the receiver expects.
     pub fn check(&self, offered: &Descriptor) -> CommResult<()> {
         let expected = match &self.landing {
@@ -90,7 +95,13 @@ impl Incoming {
             _ => return Ok(()),
         };
         let (rank, peer) = (self.rank, self.peer);
-        Err(CommError::Mismatch { rank, expected, peer, found: offered.to_string() })
+        let side = |tag, text| match tag {
+            Descriptor::DEVICE_NOTE => "a message in device memory".into(),
+            _ => text,
+        };
+        let (expected, found) =
+            (side(self.tag, expected), side(offered.tag(), offered.to_string()));
+        Err(CommError::Mismatch { rank, expected, peer, found })
     }
 
     /// Takes the receiver's memory, if it gave any, to fill it in place. [`check`](Self::check)

@@ -15,7 +15,7 @@ use std::{
     },
 };
 
-use comm_core::{CommError, CommResult, Communicator, Group};
+use comm_core::{CommResult, Communicator, Group};
 use rustix::{
     net::{
         self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags,
@@ -27,15 +27,14 @@ use rustix::{
 
 use super::segment::{MAX_RANKS, Segment};
 
-/// Bytes in a socket's name, in what a rank says of its place, and in a report of a failure.
+/// Bytes in a socket's name, and in what a rank says of its place.
 const NAME: usize = 16;
 const PLACE: usize = 80;
-const REPORT: usize = 128;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// Returns the lowest rank on each rank's host, and this host's segment.
 pub(super) fn share_memory(side: &Group) -> CommResult<(Vec<usize>, Segment)> {
-    let (listener, card) = together(side, "open a socket for shared memory", introduce())?;
+    let (listener, card) = side.attempt_together("open a socket for shared memory", introduce())?;
     let cards = side.agree_and_share("the search for ranks on this host", &card)?;
     let cards: Vec<_> = cards.chunks(NAME + PLACE).map(|card| card.split_at(NAME)).collect();
     let mut lowest = HashMap::new();
@@ -44,23 +43,12 @@ pub(super) fn share_memory(side: &Group) -> CommResult<(Vec<usize>, Segment)> {
 
     let leader = hosts[side.rank()];
     let ranks = hosts.iter().filter(|&&host| host == leader).count();
-    let socket = together(side, "reach the ranks on its host", dial(cards[leader].0, ranks))?;
+    let socket =
+        side.attempt_together("reach the ranks on its host", dial(cards[leader].0, ranks))?;
     let handed = if side.rank() == leader { hand_out(&listener, ranks) } else { Ok(()) };
-    together(side, "make shared memory", handed)?;
+    side.attempt_together("make shared memory", handed)?;
     let segment = take(&socket).and_then(|file| Segment::map(file, ranks));
-    Ok((hosts, together(side, "map shared memory", segment)?))
-}
-
-/// Waits until all ranks have tried to do `what`. If one could not, all say so, and the job goes on.
-fn together<T>(side: &Group, what: &str, outcome: io::Result<T>) -> CommResult<T> {
-    let report = outcome.as_ref().err().map(|error| format!(": {error}")).unwrap_or_default();
-    let reports = side.agree_and_share(&format!("the call to {what}"), &padded(&report, REPORT))?;
-    let failed = side.members().iter().zip(reports.chunks(REPORT)).find(|(_, text)| text[0] != 0);
-    if let Some((rank, text)) = failed {
-        let text = String::from_utf8_lossy(text).replace('\0', "");
-        return Err(CommError::InvalidConfig(format!("rank {rank} cannot {what}{text}")));
-    }
-    outcome.map_err(|error| CommError::InvalidConfig(error.to_string()))
+    Ok((hosts, side.attempt_together("map shared memory", segment)?))
 }
 
 fn padded(text: &str, length: usize) -> Vec<u8> {

@@ -1,8 +1,8 @@
-//! Jobs that form over TCP, and then share memory where they can.
+//! Jobs that form over TCP, and then take on the faster backends that they can.
 
 use std::thread;
 
-use comm_core::{Cause, CommError, Communicator, Group};
+use comm_core::{Cause, CommError, CommResult, Communicator, Group};
 use comm_tcp::{Launch, TcpBuilder, TcpComm};
 
 use super::{Backend, Builder, Source};
@@ -52,22 +52,48 @@ fn tcp(builder: &Builder) -> TcpBuilder {
 
 /// The group that a job which has formed over TCP goes on with.
 fn settle(backend: Backend, tcp: &TcpComm) -> Result<Group> {
-    let shares = backend != Backend::Tcp && cfg!(feature = "shm");
-    tcp.agree(if shares { "the shm or auto backend" } else { "the tcp backend" })?;
-    #[cfg(feature = "shm")]
-    if shares {
-        match comm_shm::SharedMemoryComm::over(tcp).map(|comm| comm.group().clone()) {
-            Ok(group) if backend == Backend::Shm && group.backend() != "shm" => {
-                let text = "the shm backend needs all ranks on one host, as one user: use auto";
-                return Err(tcp.group().fail(CommError::InvalidConfig(text.into())).into());
-            }
+    let layers = [
+        #[cfg(feature = "shm")]
+        Layer {
+            name: "shm",
+            backend: Backend::Shm,
+            lay: |below| Ok(comm_shm::SharedMemoryComm::over(below)?.group().clone()),
+        },
+        #[cfg(feature = "nccl")]
+        Layer {
+            name: "nccl",
+            backend: Backend::Nccl,
+            lay: |below| Ok(comm_nccl::NcclComm::over(below)?.group().clone()),
+        },
+    ];
+    // A backend that is named is the top layer.
+    let count = layers.iter().position(|layer: &Layer| layer.backend == backend).map(|top| top + 1);
+    let layers =
+        &layers[..count.unwrap_or(if backend == Backend::Auto { layers.len() } else { 0 })];
+    let names: String = layers.iter().map(|layer| format!(", then {}", layer.name)).collect();
+    tcp.agree(&format!("the backends tcp{names}"))?;
+
+    let mut group = tcp.group().clone();
+    for layer in layers {
+        match (layer.lay)(&group) {
             Err(CommError::InvalidConfig(reason))
-                if backend == Backend::Auto && tcp.group().check().is_ok() =>
+                if layer.backend != backend && group.check().is_ok() =>
             {
-                tracing::info!(reason, "the ranks of this host use TCP");
+                tracing::info!(reason, "going on without {}", layer.name);
             }
-            outcome => return Ok(outcome?),
+            laid => group = laid?,
         }
     }
-    Ok(tcp.group().clone())
+    if backend == Backend::Shm && group.backend() != "shm" {
+        let text = "the shm backend needs all ranks on one host, as one user: use auto";
+        return Err(group.fail(CommError::InvalidConfig(text.into())).into());
+    }
+    Ok(group)
+}
+
+/// A backend that starts over another.
+struct Layer {
+    name: &'static str,
+    backend: Backend,
+    lay: fn(&Group) -> CommResult<Group>,
 }

@@ -3,6 +3,7 @@
 
 mod comm;
 mod launchers;
+mod nccl;
 mod network;
 
 use std::{collections::BTreeSet, fs, net::TcpListener};
@@ -133,12 +134,12 @@ fn a_wrong_secret_is_logged_and_different_backends_are_named() {
     let root = start("--rank 0 COMM_SECRET=right");
     start("--rank 1 COMM_SECRET=wrong").finish().failed(1, "differ in COMM_SECRET");
     let other = start("--rank 1 COMM_SECRET=right --backend tcp").finish();
-    other.failed(1, "the tcp backend");
+    other.failed(1, "the backends tcp, then shm");
     let root = root.finish();
     assert!(
         root.stderr.contains("refused a connection")
             && root.stderr.contains("differ in COMM_SECRET"),
         "{root:?}"
     );
-    root.failed(1, "the shm or auto backend");
+    root.failed(1, "the backends tcp, then shm");
 }

@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use crate::sandbox::Sandbox;
 
-const OPS: &str = "send-recv,barrier,all-reduce,all-gather,reduce-scatter,broadcast,all-to-all";
+pub(super) const OPS: &str =
+    "send-recv,barrier,all-reduce,all-gather,reduce-scatter,broadcast,all-to-all";
 
 #[test]
 fn bench_comm_times_and_checks_every_call_on_every_backend() {

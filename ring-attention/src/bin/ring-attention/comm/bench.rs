@@ -7,10 +7,10 @@ use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget};
 use ring_attention::comm_core::{Collectives, Communicator, Group, Limits, Reduction};
 use serde_json::json;
 
-use super::operations::{Operation, Work};
+use super::operations::{Operation, Place, Work};
 use crate::{
     failure::Result,
-    ranks::{self, RankFlags, seconds},
+    ranks::{self, BackendName, RankFlags, seconds},
 };
 
 /// The time for a size is cut into about so many batches.
@@ -58,6 +58,7 @@ pub(super) fn bench(flags: &Flags) -> Result<()> {
     let cases: Vec<_> = flags.op.iter().flat_map(sizes).collect();
     ranks::run(&flags.ranks, |ring| {
         let comm = ring.group();
+        let mut place = place(comm, flags.ranks.backend)?;
         let bar = ProgressBar::new(cases.len() as u64 * u64::from(BATCHES));
         if comm.rank() > 0 || flags.seconds.mul_f64(cases.len() as f64) <= Duration::from_secs(1) {
             bar.set_draw_target(ProgressDrawTarget::hidden());
@@ -68,11 +69,10 @@ pub(super) fn bench(flags: &Flags) -> Result<()> {
             let name =
                 op.to_possible_value().map(|name| name.get_name().to_owned()).unwrap_or_default();
             comm.agree(&format!("bench-comm of {name} on {bytes} bytes"))?;
-            let mut work = Work::new(comm, op, bytes)?;
+            let mut work = Work::new(comm, &mut *place, op, bytes)?;
             let seconds = time(comm, &mut work, flags.seconds, &bar)?;
             work.check()?;
-            let last = comm.statistics().last.filter(|_| op != Operation::SendRecv);
-            let algorithm = last.map_or("direct", |call| call.algorithm);
+            let algorithm = place.algorithm(op);
             rows.push(json!({
                 "op": name, "bytes": bytes, "seconds": seconds, "algorithm": algorithm, "backend": backend, "ranks": ranks,
             }));
@@ -91,6 +91,15 @@ pub(super) fn bench(flags: &Flags) -> Result<()> {
             _ => Ok(()),
         }
     })
+}
+
+/// Buffers are in GPU memory only if NCCL is asked for by name.
+fn place(comm: &Group, backend: BackendName) -> Result<Box<dyn Place>> {
+    match backend {
+        #[cfg(feature = "nccl")]
+        BackendName::Nccl => Ok(Box::new(super::device::Gpu::new(comm)?)),
+        _ => Ok(Box::new(comm.clone())),
+    }
 }
 
 /// The time per call in the median batch. A batch lasts until its slowest rank is done.

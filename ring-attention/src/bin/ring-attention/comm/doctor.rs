@@ -42,9 +42,20 @@ fn machine() -> Result<String> {
     ];
     facts.extend(backends.map(backend));
     facts.push(("/dev/shm".into(), shm_size()));
-    facts.push(("cuda, nccl".into(), "no: this release runs on CPUs only".into()));
+    facts.push((
+        "nccl".into(),
+        nccl().unwrap_or_else(|error| format!("no, so auto does without: {error}")),
+    ));
     facts.extend(network().into_iter().map(|(name, fact)| (name.to_owned(), fact)));
     Ok(facts.iter().map(|(name, fact)| format!("{name:11}{fact}")).collect::<Vec<_>>().join("\n"))
+}
+
+fn nccl() -> Result<String> {
+    Backend::Nccl.check()?;
+    let found = String::from("the libraries load");
+    #[cfg(feature = "nccl")]
+    let found = format!("{found}: {}", comm_nccl::NcclComm::builder().probe()?);
+    Ok(found)
 }
 
 fn shm_size() -> String {

@@ -1,6 +1,8 @@
 //! The commands about communication alone.
 
 mod bench;
+#[cfg(feature = "nccl")]
+mod device;
 mod doctor;
 mod operations;
 

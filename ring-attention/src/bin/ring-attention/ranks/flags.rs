@@ -31,7 +31,7 @@ pub(crate) struct RankFlags {
     pub(crate) peers: Option<String>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum BackendName {
     /// The fastest that is compiled in and usable
     Auto,
@@ -41,6 +41,8 @@ pub(crate) enum BackendName {
     Shm,
     /// One process per rank, over TCP
     Tcp,
+    /// One process per rank, each with a GPU, over NCCL
+    Nccl,
 }
 
 pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {

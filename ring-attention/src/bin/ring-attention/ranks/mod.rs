@@ -7,8 +7,7 @@ mod peers;
 
 use std::thread;
 
-use flags::BackendName;
-pub(crate) use flags::{RankFlags, seconds};
+pub(crate) use flags::{BackendName, RankFlags, seconds};
 use ring_attention::{Backend, Builder, RingAttention, comm_core::Communicator};
 
 use crate::failure::{Failure, Result};
@@ -25,6 +24,7 @@ pub(crate) fn run(
         BackendName::Threads => Backend::Threads,
         BackendName::Shm => Backend::Shm,
         BackendName::Tcp => Backend::Tcp,
+        BackendName::Nccl => Backend::Nccl,
     };
     backend.check()?;
     let builder = RingAttention::builder().backend(backend).timeout(flags.timeout);
@@ -35,7 +35,9 @@ pub(crate) fn run(
     }
     let Some(ranks) = flags.ranks else { return work(builder.build()?) };
     #[cfg(feature = "tcp")]
-    if matches!(backend, Backend::Shm | Backend::Tcp) || Backend::Threads.check().is_err() {
+    if matches!(backend, Backend::Shm | Backend::Tcp | Backend::Nccl)
+        || Backend::Threads.check().is_err()
+    {
         return children::run(ranks, flags.timeout, builder, work);
     }
     on_threads(builder.build_local(ranks)?, work)

@@ -1,0 +1,93 @@
+//! Device memory, as messages hold it.
+
+use std::{any::Any, fmt, sync::Arc};
+
+use comm_core::{CommResult, Descriptor, Element, Landing, Memory, Message};
+use cudarc::driver::{
+    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, sys::CUdeviceptr,
+};
+
+/// A number that can lie in a device buffer. NCCL cannot reduce `i16` and `u16`.
+pub trait DeviceElement: Element + DeviceRepr {}
+
+impl<T: Element + DeviceRepr> DeviceElement for T {}
+
+/// A `CudaSlice` as the [`Memory`] of a [`Message`] or a [`Landing`], for transfers of spans.
+///
+/// A transfer starts after the work that is on the slice's own stream when it is posted, and after
+/// whatever cudarc has seen other streams do with it.
+pub struct DeviceBuffer(Arc<dyn Slice>);
+
+pub(crate) trait Slice: Any + Send + Sync {
+    fn bytes(&self) -> usize;
+    fn home(&self) -> &Arc<CudaStream>;
+    fn address(&self, reader: &CudaStream) -> CUdeviceptr;
+    fn address_mut(&mut self, writer: &CudaStream) -> CUdeviceptr;
+}
+
+// cudarc's guards are dropped at once: the host waits for a transfer before it lets the slice go.
+impl<T: DeviceElement> Slice for CudaSlice<T> {
+    fn bytes(&self) -> usize {
+        self.num_bytes()
+    }
+
+    fn home(&self) -> &Arc<CudaStream> {
+        self.stream()
+    }
+
+    fn address(&self, reader: &CudaStream) -> CUdeviceptr {
+        self.device_ptr(reader).0
+    }
+
+    fn address_mut(&mut self, writer: &CudaStream) -> CUdeviceptr {
+        self.device_ptr_mut(writer).0
+    }
+}
+
+impl DeviceBuffer {
+    /// Takes the slice.
+    pub fn new<T: DeviceElement>(slice: CudaSlice<T>) -> Self {
+        Self(Arc::new(slice))
+    }
+
+    /// Gives the slice back, if its elements are of type `T`.
+    pub fn into_slice<T: DeviceElement>(self) -> Option<CudaSlice<T>> {
+        Arc::into_inner((self.0 as Arc<dyn Any + Send + Sync>).downcast().ok()?)
+    }
+
+    pub(crate) fn of(memory: &dyn Memory) -> Option<&dyn Slice> {
+        (memory as &dyn Any).downcast_ref::<Self>().map(|buffer| &*buffer.0)
+    }
+
+    /// The address, for a `writer` that has the slice to itself.
+    pub(crate) fn address_mut(&mut self, writer: &CudaStream) -> Option<CUdeviceptr> {
+        Some(Arc::get_mut(&mut self.0)?.address_mut(writer))
+    }
+
+    pub(crate) fn message<T: DeviceElement>(slice: Arc<CudaSlice<T>>) -> CommResult<Message> {
+        let (descriptor, all) = (Descriptor::new(T::TYPE, [slice.len()])?, 0..slice.bytes());
+        Message::new(descriptor, Arc::new(Self(slice)), [all])
+    }
+
+    pub(crate) fn landing<T: DeviceElement>(slice: CudaSlice<T>) -> CommResult<Landing> {
+        let (descriptor, all) = (Descriptor::new(T::TYPE, [slice.len()])?, 0..slice.bytes());
+        Landing::new(descriptor, Self::new(slice), [all])
+    }
+}
+
+impl Memory for DeviceBuffer {
+    fn size(&self) -> usize {
+        self.0.bytes()
+    }
+}
+
+impl fmt::Debug for DeviceBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "DeviceBuffer({} bytes on GPU {})",
+            self.size(),
+            self.0.home().context().ordinal()
+        )
+    }
+}

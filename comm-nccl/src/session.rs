@@ -1,0 +1,288 @@
+//! A rank's NCCL communicators, and their stream.
+//!
+//! They do not block: a call may return while it is still in progress, and the communicator then
+//! takes no other until its state says so. NCCL notices no dead peer on the same host, so every wait
+//! also watches the side channel and the deadline.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::HashMap,
+    ffi::c_int,
+    fmt::Display,
+    ptr,
+    sync::{
+        Arc,
+        atomic::{AtomicPtr, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use comm_core::{CommError, CommResult, Communicator, Group};
+use cudarc::{
+    driver::{
+        CudaContext, CudaEvent, CudaStream, DriverError, result,
+        sys::{CUdeviceptr, CUresult},
+    },
+    nccl::sys::{ncclComm, ncclComm_t, ncclDataType_t, ncclUniqueId},
+};
+
+use crate::{
+    api::{Api, Config, SUCCESS},
+    native::Operation,
+};
+
+/// A wait polls without a pause for this long, and then sleeps for the second time between polls.
+const SPIN: Duration = Duration::from_micros(500);
+const PAUSE: Duration = Duration::from_micros(50);
+/// How long NCCL gets to finish cleanly, and the device to stop after an abort.
+const CLOSING: Duration = Duration::from_secs(4);
+
+/// One send or receive of bytes. Its memory must stay valid until [`Session::finish`] has succeeded or
+/// [`Session::close`] has returned true; so must that of a collective.
+pub(crate) struct Piece {
+    pub(crate) sends: bool,
+    /// By its number in the job.
+    pub(crate) peer: usize,
+    pub(crate) address: CUdeviceptr,
+    pub(crate) bytes: usize,
+}
+
+/// Where NCCL writes a new communicator, which it may do late and from a thread of its own.
+type Slot = &'static AtomicPtr<ncclComm>;
+
+pub(crate) struct Session {
+    api: Api,
+    stream: Arc<CudaStream>,
+    event: CudaEvent,
+    /// Until it is closed.
+    side: Option<Group>,
+    rank: usize,
+    /// NCCL's number for each rank of the job that it knows.
+    numbers: HashMap<usize, c_int>,
+    /// In order of their making, each with its name.
+    cliques: Vec<(Option<u64>, Slot)>,
+}
+
+impl Session {
+    /// To call on the thread that will use it.
+    pub(crate) fn new(
+        api: Api,
+        context: &Arc<CudaContext>,
+        side: &Group,
+    ) -> Result<Self, DriverError> {
+        Ok(Self {
+            api,
+            stream: context.new_stream()?,
+            event: context.new_event(None)?,
+            side: Some(side.clone()),
+            rank: side.members()[side.rank()],
+            numbers: side.members().iter().copied().zip(0..).collect(),
+            cliques: Vec::new(),
+        })
+    }
+
+    pub(crate) fn stream(&self) -> &CudaStream {
+        &self.stream
+    }
+
+    /// Makes the first communicator, with all the other ranks, within `timeout`.
+    pub(crate) fn connect(&mut self, id: ncclUniqueId, timeout: Duration) -> CommResult<()> {
+        let (ranks, own, slot) =
+            (self.numbers.len() as c_int, self.numbers[&self.rank], self.slot(None));
+        // SAFETY: the slot is never freed, and NCCL copies the configuration.
+        let result = unsafe {
+            (self.api.init)(slot.as_ptr(), ranks, id, own, &mut Config::without_blocking())
+        };
+        self.check(result)?;
+        self.wait("start", Some(timeout), || self.is_settled(None))
+    }
+
+    pub(crate) fn split(
+        &mut self,
+        parent: Option<u64>,
+        colour: usize,
+        key: usize,
+        name: u64,
+    ) -> CommResult<()> {
+        let (comm, slot) = (self.comm(parent), self.slot(Some(name)));
+        // SAFETY: as in `connect`. Without a configuration the child inherits that of its parent.
+        self.check(unsafe {
+            (self.api.split)(comm, colour as c_int, key as c_int, slot.as_ptr(), ptr::null_mut())
+        })?;
+        self.wait("make a subgroup", None, || {
+            Ok(self.is_settled(parent)? && self.is_settled(Some(name))?)
+        })
+    }
+
+    /// Makes what is issued from now on wait for `events`.
+    pub(crate) fn after(&self, events: &[CudaEvent]) -> CommResult<()> {
+        events
+            .iter()
+            .try_for_each(|event| self.stream.wait(event))
+            .map_err(|error| self.gave_up(error))
+    }
+
+    /// Issues the pieces as one group, so that none waits for another.
+    pub(crate) fn exchange(&self, pieces: &[Piece]) -> CommResult<()> {
+        if pieces.is_empty() {
+            return Ok(());
+        }
+        let (api, comm, stream) = (self.api, self.comm(None), self.stream.cu_stream());
+        // SAFETY: it takes no arguments.
+        self.check(unsafe { (api.group_start)() })?;
+        let issued = pieces.iter().try_for_each(|&Piece { sends, peer, address, bytes }| {
+            let call = if sends { api.send } else { api.recv };
+            let peer = self
+                .numbers
+                .get(&peer)
+                .ok_or_else(|| self.gave_up(format!("NCCL has no rank {peer}")))?;
+            // SAFETY: the communicator is settled, and the worker holds the memory for long enough.
+            self.check(unsafe {
+                call(address, bytes, ncclDataType_t::ncclUint8, *peer, comm, stream)
+            })
+        });
+        // SAFETY: this thread has opened the group, and must close it also after an error.
+        issued.and(self.check(unsafe { (api.group_end)() }))?;
+        self.wait("launch a group", None, || self.is_settled(None))
+    }
+
+    /// Issues a collective in place, on a buffer at `all` whose block of this rank is at `own`.
+    pub(crate) fn collective(
+        &self,
+        clique: Option<u64>,
+        operation: Operation,
+        [all, own]: [CUdeviceptr; 2],
+        count: usize,
+        element: ncclDataType_t,
+    ) -> CommResult<()> {
+        let (api, comm, stream) = (self.api, self.comm(clique), self.stream.cu_stream());
+        // SAFETY: as in `exchange`. These are the addresses that NCCL documents as being in place.
+        self.check(unsafe {
+            match operation {
+                Operation::Broadcast(root) => {
+                    (api.broadcast)(all, all, count, element, root as c_int, comm, stream)
+                }
+                Operation::AllGather => (api.all_gather)(own, all, count, element, comm, stream),
+                Operation::Reduce(op, root) => {
+                    (api.reduce)(all, all, count, element, op, root as c_int, comm, stream)
+                }
+                Operation::AllReduce(op) => {
+                    (api.all_reduce)(all, all, count, element, op, comm, stream)
+                }
+                Operation::ReduceScatter(op) => {
+                    (api.reduce_scatter)(all, own, count, element, op, comm, stream)
+                }
+            }
+        })?;
+        self.wait("launch a collective", None, || self.is_settled(clique))
+    }
+
+    /// Waits until the device has done all that was issued.
+    pub(crate) fn finish(&self) -> CommResult<()> {
+        self.wait_for_the_device(None)
+    }
+
+    /// Ends every communicator: cleanly if the job `is_sound` and that can be done soon, else by
+    /// force. Returns whether the device has stopped.
+    pub(crate) fn close(mut self, is_sound: bool) -> bool {
+        self.side = None;
+        let mut clean = is_sound;
+        while let Some(&(name, _)) = self.cliques.last() {
+            let comm = self.comm(name);
+            // SAFETY: nothing is in progress on it, as the job is sound.
+            clean = clean && self.check(unsafe { (self.api.finalize)(comm) }).is_ok();
+            clean = clean && self.wait("finish", Some(CLOSING), || self.is_settled(name)).is_ok();
+            self.cliques.pop();
+            if !comm.is_null() {
+                // SAFETY: it is not used again.
+                let result = unsafe {
+                    if clean { (self.api.destroy)(comm) } else { (self.api.abort)(comm) }
+                };
+                self.api
+                    .check(result)
+                    .unwrap_or_else(|error| tracing::warn!(error, "while closing"));
+            }
+        }
+        self.wait_for_the_device(Some(CLOSING)).is_ok()
+    }
+
+    fn wait_for_the_device(&self, longest: Option<Duration>) -> CommResult<()> {
+        self.event.record(&self.stream).map_err(|error| self.gave_up(error))?;
+        self.wait("finish a transfer", longest, || {
+            // SAFETY: the event is alive.
+            match unsafe { result::event::query(self.event.cu_event()) } {
+                Ok(()) => Ok(true),
+                Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => self
+                    .cliques
+                    .iter()
+                    .try_for_each(|(name, _)| self.is_settled(*name).map(drop))
+                    .map(|()| false),
+                Err(error) => Err(self.gave_up(error)),
+            }
+        })
+    }
+
+    fn slot(&mut self, name: Option<u64>) -> Slot {
+        let slot = Box::leak(Box::default());
+        self.cliques.push((name, slot));
+        slot
+    }
+
+    /// Null while it has not been made.
+    fn comm(&self, clique: Option<u64>) -> ncclComm_t {
+        let slot = self.cliques.iter().find(|(name, _)| *name == clique);
+        slot.map_or(ptr::null_mut(), |(_, slot)| slot.load(Ordering::Acquire))
+    }
+
+    /// Whether the communicator exists and has no call in progress. Reports its asynchronous errors.
+    fn is_settled(&self, clique: Option<u64>) -> CommResult<bool> {
+        let (comm, mut state) = (self.comm(clique), SUCCESS);
+        if comm.is_null() {
+            return Ok(false);
+        }
+        // SAFETY: the communicator is alive, and this may be asked at any time.
+        self.check(unsafe { (self.api.get_async_error)(comm, &mut state) })?;
+        self.check(state).map(|()| state == SUCCESS)
+    }
+
+    /// Polls until NCCL has done `what`, for the `longest` time or else the group's deadline.
+    fn wait(
+        &self,
+        what: &str,
+        longest: Option<Duration>,
+        done: impl Fn() -> CommResult<bool>,
+    ) -> CommResult<()> {
+        let deadline = self.side.as_ref().map(|side| side.limits().deadline);
+        let (longest, start) = (longest.or(deadline).unwrap_or(CLOSING), Instant::now());
+        while !done()? {
+            self.side.iter().try_for_each(Group::check)?;
+            match start.elapsed() {
+                spent if spent >= longest => {
+                    let (peer, seconds) = (self.rank, longest.as_secs_f64());
+                    let detail = format!("rank {peer} waited {seconds} s for NCCL to {what}");
+                    return Err(CommError::Timeout { peer, detail });
+                }
+                spent if spent < SPIN => thread::yield_now(),
+                _ => thread::sleep(PAUSE),
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self, result: c_int) -> CommResult<()> {
+        self.api.check(result).map_err(|reason| self.gave_up(reason))
+    }
+
+    /// NCCL may notice a dead peer before the side channel does, which can name it. So that gets a
+    /// moment to speak first.
+    fn gave_up(&self, reason: impl Display) -> CommError {
+        let start = Instant::now();
+        while self.side.as_ref().is_some_and(|side| side.check().is_ok())
+            && start.elapsed() < Duration::from_millis(300)
+        {
+            thread::sleep(PAUSE);
+        }
+        CommError::Aborted { peer: self.rank, reason: reason.to_string() }
+    }
+}

@@ -1,0 +1,176 @@
+//! The driver: eight devices, their memory, streams and events.
+
+use std::{
+    cell::Cell,
+    collections::BTreeMap,
+    ffi::c_char,
+    ops::Range,
+    slice,
+    sync::{
+        Arc, Condvar, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+        mpsc::{self, Sender},
+    },
+    thread,
+};
+
+const DEVICES: i32 = 8;
+const NOT_READY: i32 = 600;
+
+type Task = Box<dyn FnOnce() + Send>;
+/// Whether a stream has come to some point.
+type Mark = Arc<(Mutex<bool>, Condvar)>;
+
+/// By address, each allocation's device and bytes.
+static MEMORY: Mutex<BTreeMap<u64, (i32, Vec<u8>)>> = Mutex::new(BTreeMap::new());
+/// By handle, each stream's device and queue. A device's default stream is its context's handle.
+static STREAMS: Mutex<BTreeMap<usize, (i32, Sender<Task>)>> = Mutex::new(BTreeMap::new());
+static EVENTS: Mutex<BTreeMap<usize, Option<Mark>>> = Mutex::new(BTreeMap::new());
+static HANDLES: AtomicUsize = AtomicUsize::new(100);
+
+thread_local! {
+    /// The device's number and one.
+    static CONTEXT: Cell<usize> = const { Cell::new(0) };
+}
+
+pub(crate) fn current_device() -> i32 {
+    rule!(CONTEXT.get() > 0, "no context is current");
+    CONTEXT.get() as i32 - 1
+}
+
+/// Works on so many bytes, which must lie in one allocation on `device`.
+pub(crate) fn with_memory<T>(
+    device: i32,
+    address: u64,
+    bytes: usize,
+    work: impl FnOnce(&mut [u8]) -> T,
+) -> T {
+    let mut memory = MEMORY.lock().unwrap();
+    let within =
+        |(start, (owner, all)): (&u64, &'_ mut (i32, Vec<u8>))| -> Option<(u64, Range<usize>)> {
+            let offset = (address - start) as usize;
+            (*owner == device && offset + bytes <= all.len())
+                .then_some((*start, offset..offset + bytes))
+        };
+    let Some((start, range)) = memory.range_mut(..=address).next_back().and_then(within) else {
+        crate::breach(&format!(
+            "{bytes} bytes at {address:#x} are not allocated on device {device}"
+        ))
+    };
+    work(&mut memory.get_mut(&start).unwrap().1[range])
+}
+
+fn new_stream() -> (i32, Sender<Task>) {
+    let (queue, tasks) = mpsc::channel::<Task>();
+    thread::spawn(move || tasks.into_iter().for_each(|task| task()));
+    (current_device(), queue)
+}
+
+/// A stream's device and queue.
+pub(crate) fn stream(handle: usize) -> (i32, Sender<Task>) {
+    let mut streams = STREAMS.lock().unwrap();
+    if handle == 0 {
+        return streams.entry(CONTEXT.get()).or_insert_with(new_stream).clone();
+    }
+    streams.get(&handle).cloned().unwrap_or_else(|| crate::breach("a stream is used after its end"))
+}
+
+fn enqueue(handle: usize, task: impl FnOnce(i32) + Send + 'static) {
+    let (device, queue) = stream(handle);
+    queue.send(Box::new(move || task(device))).unwrap();
+}
+
+fn mark(handle: usize) -> Mark {
+    let mark = Mark::default();
+    let own = mark.clone();
+    enqueue(handle, move |_| {
+        *own.0.lock().unwrap() = true;
+        own.1.notify_all();
+    });
+    mark
+}
+
+fn reach(mark: &Mark) {
+    drop(mark.1.wait_while(mark.0.lock().unwrap(), |reached| !*reached));
+}
+
+fn recorded(event: usize) -> Option<Mark> {
+    EVENTS
+        .lock()
+        .unwrap()
+        .get(&event)
+        .cloned()
+        .unwrap_or_else(|| crate::breach("an event is used after its end"))
+}
+
+export! {
+    fn cuInit(_flags: u32) {}
+    fn cuGetErrorString(_error: i32, text: *mut *const c_char) { *text = c"a stand-in's error".as_ptr() }
+    fn cuDeviceGetCount(count: *mut i32) { *count = DEVICES }
+    fn cuDeviceGet(device: *mut i32, ordinal: i32) {
+        rule!((0..DEVICES).contains(&ordinal), "there is no device {ordinal}");
+        *device = ordinal;
+    }
+    // cudarc asks only whether there are memory pools.
+    fn cuDeviceGetAttribute(value: *mut i32, _attribute: i32, _device: i32) { *value = 1 }
+    fn cuDeviceGetUuid(uuid: *mut [u8; 16], device: i32) { *uuid = [device as u8; 16] }
+    fn cuDeviceGetUuid_v2(uuid: *mut [u8; 16], device: i32) { cuDeviceGetUuid(uuid, device); }
+    fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32) { *context = device as usize + 1 }
+    fn cuDevicePrimaryCtxRelease_v2(_device: i32) {}
+    fn cuCtxGetCurrent(context: *mut usize) { *context = CONTEXT.get() }
+    fn cuCtxSetCurrent(context: usize) { CONTEXT.set(context) }
+    // Tests share devices, so this leaves out the streams of other tests' communicators.
+    fn cuCtxSynchronize() { reach(&mark(0)) }
+
+    fn cuStreamCreate(handle: *mut usize, _flags: u32) {
+        *handle = HANDLES.fetch_add(1, Relaxed);
+        STREAMS.lock().unwrap().insert(*handle, new_stream());
+    }
+    fn cuStreamDestroy_v2(handle: usize) { STREAMS.lock().unwrap().remove(&handle); }
+    fn cuStreamSynchronize(handle: usize) { reach(&mark(handle)) }
+    fn cuStreamWaitEvent(handle: usize, event: usize, _flags: u32) {
+        recorded(event).into_iter().for_each(|mark| enqueue(handle, move |_| reach(&mark)));
+    }
+    // A kernel that takes a while, for tests to put in front of their writes.
+    fn standInDelay(handle: usize, milliseconds: u64) {
+        enqueue(handle, move |_| thread::sleep(std::time::Duration::from_millis(milliseconds)));
+    }
+
+    fn cuEventCreate(event: *mut usize, _flags: u32) {
+        *event = HANDLES.fetch_add(1, Relaxed);
+        EVENTS.lock().unwrap().insert(*event, None);
+    }
+    fn cuEventDestroy_v2(event: usize) { EVENTS.lock().unwrap().remove(&event); }
+    fn cuEventRecord(event: usize, handle: usize) {
+        recorded(event);
+        let mark = mark(handle);
+        EVENTS.lock().unwrap().insert(event, Some(mark));
+    }
+    fn cuEventQuery(event: usize) {
+        if recorded(event).is_some_and(|mark| !*mark.0.lock().unwrap()) {
+            return NOT_READY;
+        }
+    }
+
+    fn cuMemAllocAsync(address: *mut u64, bytes: usize, handle: usize) {
+        // Beyond any address that a process can map, and never used twice.
+        *address = 1 << 62 | (HANDLES.fetch_add(1, Relaxed) as u64) << 36;
+        let device = stream(handle).0;
+        MEMORY.lock().unwrap().insert(*address, (device, vec![0xAB; bytes]));
+    }
+    fn cuMemFreeAsync(address: u64, handle: usize) {
+        enqueue(handle, move |_| rule!(MEMORY.lock().unwrap().remove(&address).is_some(), "a double free"));
+    }
+    fn cuMemsetD8Async(address: u64, value: u8, bytes: usize, handle: usize) {
+        enqueue(handle, move |device| with_memory(device, address, bytes, |all| all.fill(value)));
+    }
+    fn cuMemcpyHtoDAsync_v2(address: u64, source: *const u8, bytes: usize, handle: usize) {
+        let staged = slice::from_raw_parts(source, bytes).to_vec();
+        enqueue(handle, move |device| with_memory(device, address, bytes, |all| all.copy_from_slice(&staged)));
+    }
+    // Into pageable memory, this returns only when it is done.
+    fn cuMemcpyDtoHAsync_v2(target: *mut u8, address: u64, bytes: usize, handle: usize) {
+        reach(&mark(handle));
+        with_memory(stream(handle).0, address, bytes, |all| slice::from_raw_parts_mut(target, bytes).copy_from_slice(all));
+    }
+}

@@ -1,0 +1,51 @@
+//! Stand-ins for the CUDA driver and for NCCL, in one shared library, for tests without a GPU.
+//!
+//! Device memory lies at addresses that the host cannot touch, streams are threads, and NCCL moves
+//! real bytes between processes with no buffering. Like the real one, it notices no dead peer. Any
+//! breach of a documented rule ends the process with a message, so that no caller can swallow it.
+//!
+//! With `STAND_IN=abort-hangs`, `ncclCommAbort` never returns; with `STAND_IN=network-fails`, a
+//! communicator's first transfer ends in an asynchronous error.
+#![cfg(target_os = "linux")]
+#![allow(
+    unsafe_code,
+    non_snake_case,
+    clippy::missing_safety_doc,
+    clippy::undocumented_unsafe_blocks
+)]
+#![allow(clippy::unwrap_used, clippy::print_stderr)]
+
+/// Ends the process unless the rule holds.
+macro_rules! rule {
+    ($holds:expr, $($text:tt)+) => {
+        if !$holds {
+            $crate::breach(&format!($($text)+));
+        }
+    };
+}
+
+/// Defines C functions that return 0 unless their bodies return something else.
+macro_rules! export {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        #[allow(unused_unsafe, unreachable_code)]
+        unsafe extern "C" fn $name($($argument: $kind),*) -> i32 {
+            unsafe { $body };
+            0
+        }
+    )*};
+}
+
+mod cuda;
+mod mesh;
+mod nccl;
+mod numbers;
+
+fn breach(text: &str) -> ! {
+    eprintln!("stand-in: {text}");
+    std::process::abort()
+}
+
+fn is_told(fault: &str) -> bool {
+    std::env::var("STAND_IN").is_ok_and(|told| told == fault)
+}

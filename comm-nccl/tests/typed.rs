@@ -1,0 +1,217 @@
+//! The typed calls, NCCL's collectives and subgroups, and what is refused.
+#![cfg(test)]
+#![cfg(target_os = "linux")]
+#![allow(unsafe_code)]
+
+mod fixture;
+
+use comm_core::{
+    CommError, CommResult, Communicator, Limits, Reduction, conformance::on_each_rank,
+};
+use comm_nccl::{DeviceBuffer, DeviceElement, NcclComm};
+use comm_shm::SharedMemoryGroup;
+use fixture::{comms, download, upload};
+use half::{bf16, f16};
+
+fn on_ranks<T: Send + 'static>(
+    ranks: usize,
+    work: fn(NcclComm) -> CommResult<T>,
+) -> Vec<Result<T, String>> {
+    on_each_rank(comms(ranks, Limits::default()), move |comm| work(comm).map_err(|e| e.to_string()))
+}
+
+fn every_call<T: DeviceElement>(comm: &NcclComm, number: fn(u8) -> T) -> CommResult<()> {
+    let (rank, peer) = (comm.rank(), 1 - comm.rank());
+    let on_device = |values: [u8; 4]| upload(comm.context(), &values.map(number));
+    let own = || on_device([[1, 2, 3, 4], [7, 6, 5, 2]][rank]);
+    let check =
+        |got, expected: [u8; 4]| assert!(download(&got) == expected.map(number), "{}", T::TYPE);
+
+    let received =
+        comm.calls().send(peer, own()).recv(peer, on_device([0; 4])).end().wait()?.remove(0);
+    check(received, [[7, 6, 5, 2], [1, 2, 3, 4]][rank]);
+    match rank {
+        0 => comm.isend_device(1, own()).wait()?,
+        _ => check(comm.irecv_device(0, own()).wait()?, [1, 2, 3, 4]),
+    }
+    check(comm.broadcast_device(own(), 1).wait()?, [7, 6, 5, 2]);
+    check(comm.all_gather_device(own()).wait()?, [1, 2, 5, 2]);
+    check(comm.all_reduce_device(own(), Reduction::Sum).wait()?, [8, 8, 8, 6]);
+    check(comm.all_reduce_device(own(), Reduction::Min).wait()?, [1, 2, 3, 2]);
+    check(comm.reduce_device(own(), Reduction::Max, 0).wait()?, [[7, 6, 5, 4], [7, 6, 5, 2]][rank]);
+    check(
+        comm.reduce_scatter_device(own(), Reduction::Product).wait()?,
+        [[7, 12, 3, 4], [7, 6, 15, 8]][rank],
+    );
+    if T::TYPE.to_string().contains('f') {
+        check(comm.all_reduce_device(own(), Reduction::Mean).wait()?, [4, 4, 4, 3]);
+    }
+    Ok(())
+}
+
+#[test]
+fn every_call_works_for_every_type() {
+    let outcomes = on_ranks(2, |comm| {
+        every_call(&comm, |n| n).and(every_call(&comm, |n| n as i8))?;
+        every_call(&comm, u32::from).and(every_call(&comm, i32::from))?;
+        every_call(&comm, u64::from).and(every_call(&comm, i64::from))?;
+        every_call(&comm, f16::from).and(every_call(&comm, bf16::from))?;
+        every_call(&comm, f32::from).and(every_call(&comm, f64::from))?;
+        let copied = comm.all_gather_device(upload(comm.context(), &[300 + comm.rank() as u16; 2]));
+        Ok(download(&copied.wait()?))
+    });
+    assert_eq!(outcomes, [Ok(vec![300, 301]), Ok(vec![300, 301])]);
+}
+
+#[test]
+fn subgroups_have_collectives_and_transfers_of_their_own() {
+    let outcomes = on_ranks(3, |job| {
+        let own = || upload(job.context(), &[1u32 << job.rank()]);
+        let part = job.subgroup(job.rank() as u64 % 2, -(job.rank() as i64))?;
+        let again = part.subgroup(0, 0)?;
+        let peer = part.world_size() - 1 - part.rank();
+        let results = [
+            part.broadcast_device(own(), 0).wait()?,
+            again.all_reduce_device(own(), Reduction::Sum).wait()?,
+            part.calls().send(peer, own()).recv(peer, own()).end().wait()?.remove(0),
+            job.all_reduce_device(own(), Reduction::Sum).wait()?,
+        ];
+        Ok(results.map(|result| download(&result)[0]))
+    });
+    assert_eq!(outcomes, [Ok([4, 5, 4, 7]), Ok([2, 2, 2, 7]), Ok([4, 5, 1, 7])]);
+}
+
+#[test]
+fn calls_that_differ_or_cannot_work_fail_on_every_rank() {
+    type Call = fn(NcclComm) -> CommResult<()>;
+    let calls: [(Call, &str); 7] = [
+        (
+            |c| {
+                c.all_reduce_device(upload(c.context(), &vec![0f32; 1 + c.rank()]), Reduction::Sum)
+                    .wait()
+                    .map(drop)
+            },
+            "of 2 f32 in device memory",
+        ),
+        (|c| c.broadcast_device(upload(c.context(), &[0u8]), 2).wait().map(drop), "no rank 2"),
+        (
+            |c| c.all_gather_device(upload(c.context(), &[0u8; 3])).wait().map(drop),
+            "3 values are not 2 equal blocks",
+        ),
+        (
+            |c| c.all_reduce_device(upload(c.context(), &[0u8]), Reduction::Mean).wait().map(drop),
+            "no Mean of u8",
+        ),
+        (
+            |c| c.isend_device(c.rank(), upload(c.context(), &[0u8])).wait(),
+            "in one batch with its receive",
+        ),
+        (
+            |c| {
+                if c.rank() == 0 {
+                    c.isend_device(1, upload(c.context(), &[0u8])).wait()
+                } else {
+                    Err(CommError::InvalidConfig("left".into()))
+                }
+            },
+            "left",
+        ),
+        // NCCL would hand each group the other's message.
+        (
+            |c| {
+                let mut groups = [c.subgroup(0, 0)?, c.subgroup(0, 0)?];
+                groups.rotate_left(c.rank());
+                let start = |g: &NcclComm| match (g.calls(), upload(g.context(), &[0u8])) {
+                    (calls, buffer) if c.rank() == 0 => calls.send(1, buffer).end(),
+                    (calls, buffer) => calls.recv(0, buffer).end(),
+                };
+                groups
+                    .each_ref()
+                    .map(start)
+                    .into_iter()
+                    .try_for_each(|request| request.wait().map(drop))
+            },
+            "of all their groups",
+        ),
+    ];
+    for (call, text) in calls {
+        for outcome in on_ranks(2, call) {
+            assert!(
+                outcome.as_ref().is_err_and(|error| error.contains(text)),
+                "{text}: {outcome:?}"
+            );
+        }
+    }
+}
+
+mod on_stand_ins {
+    use std::sync::Arc;
+
+    use comm_core::{Batch, Descriptor, ElementType, Message};
+
+    use super::*;
+
+    #[test]
+    fn a_transfer_waits_for_the_work_that_fills_its_buffer() {
+        let outcomes = on_ranks(2, |comm| {
+            // Another handle on the device, whose work cudarc does not track.
+            let context = fixture::context(comm.rank());
+            // SAFETY: only the transfer uses the buffer on another stream, which is what is tested.
+            unsafe { context.disable_event_tracking() };
+            let stream = context.new_stream().unwrap();
+            let mut own = stream.clone_htod(&[0u8]).unwrap();
+            // SAFETY: that is its type, and the stream is alive.
+            unsafe {
+                let delay =
+                    fixture::loaded().unwrap().get::<extern "C" fn(usize, u64)>("standInDelay");
+                delay.unwrap()(stream.cu_stream() as usize, 200);
+            }
+            stream.memcpy_htod(&[9], &mut own).unwrap();
+            Ok(download(&comm.all_reduce_device(own, Reduction::Sum).wait()?))
+        });
+        assert_eq!(outcomes, [Ok(vec![18]), Ok(vec![18])]);
+    }
+
+    #[test]
+    fn a_buffer_on_the_wrong_device_is_refused_and_ends_nothing() {
+        let outcomes = on_ranks(1, |comm| {
+            let foreign = || upload(&fixture::context(3), &[0u8]);
+            let error = comm.irecv_device(0, foreign()).wait().unwrap_err().to_string();
+            assert!(error.contains("GPU 3") && error.contains("GPU 0"), "{error}");
+            let (memory, all) = (Arc::new(DeviceBuffer::new(foreign())), 0..1);
+            let message = Message::new(Descriptor::new(ElementType::U8, [1])?, memory, [all])?;
+            assert!(comm.post(Batch::new().send(0, message)).wait().is_err());
+            comm.barrier()
+        });
+        assert_eq!(outcomes, [Ok(())]);
+    }
+
+    #[test]
+    fn a_rank_that_cannot_start_is_named_on_all_and_the_side_channel_lives_on() {
+        on_each_rank(SharedMemoryGroup::new(2).unwrap().into_comms(), |side| {
+            let (sound, text) = (
+                fixture::builder,
+                [
+                    "rank 1 cannot start NCCL: NCCL does not load",
+                    "no GPU 8",
+                    "the same GPU",
+                    "has no ncclGetVersion",
+                ],
+            );
+            let odd = [
+                sound().library("/no/libnccl.so.2"),
+                sound().device(8),
+                sound().device(0),
+                sound().library("libm.so.6"),
+            ];
+            for (odd, text) in odd.into_iter().zip(text) {
+                let error = if side.rank() == 1 { odd } else { sound() }.over(&side).unwrap_err();
+                assert!(
+                    matches!(&error, CommError::InvalidConfig(why) if why.contains(text)),
+                    "{error}"
+                );
+            }
+            side.barrier().unwrap();
+        });
+    }
+}
