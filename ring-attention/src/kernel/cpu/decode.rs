@@ -19,7 +19,7 @@ use super::{
     isa::{MAX_WIDTH, Vectorised, width},
     math, partial,
     softmax::{self, STATISTICS},
-    stream::{self, Stored},
+    stream::{self, Ahead, Stored},
     tile::Sight,
     workers::carve,
 };
@@ -148,8 +148,10 @@ impl Part<'_> {
             let (row, scores) = (unit.rows.start + seen.start(), &mut scores[..seen.len() * width]);
             let (keys, values) = (&keys[row * head_dim..], &values[row * value_dim..]);
             let spot = Spot::new(call, (number, unit), 0, seen);
+            let chunks = [(keys, CHUNK * head_dim), (values, CHUNK * value_dim)];
+            let ahead = &mut Ahead::new(chunks, count);
 
-            stream::scores(simd, (keys, head_dim), queries, scores, values);
+            stream::scores(simd, (keys, head_dim), queries, scores, ahead);
             spot.adjust(simd, scores, &mut []);
             sight.hide(simd, seen, scores, f32::NEG_INFINITY);
             let mut keep = [0.0; MAX_WIDTH];
@@ -157,7 +159,6 @@ impl Part<'_> {
             spot.drop_out(simd, scores);
 
             // Zero times NaN is NaN, so a query must not even touch the values that it does not see.
-            let ahead = &keys[seen.len() * head_dim..];
             let mut add = |lanes: Range<usize>, range: Interval<Packed>| {
                 let skip = range.start().saturating_sub(seen.start());
                 let weights = &scores[skip * width..][..range.len() * width];

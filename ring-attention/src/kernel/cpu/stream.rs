@@ -9,6 +9,8 @@ use super::{isa::width, math::apart};
 
 /// Bytes in a cache line.
 const LINE: usize = 64;
+/// The most queries that share one read of a key or a value.
+const QUERIES: usize = 4;
 
 /// An element of a key or a value, which widens to f32 on its way into a register.
 pub(super) trait Stored: Copy + Sync {
@@ -74,7 +76,7 @@ impl Stored for f16 {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch, _mm256_cvtph_ps};
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _mm256_cvtph_ps};
 
     use half::f16;
 
@@ -88,82 +90,107 @@ mod x86 {
     fearless_simd::kernel!(
         #[inline(always)]
         pub(super) fn prefetch(avx2: Avx2, address: *const i8) {
-            _mm_prefetch::<_MM_HINT_T1>(address);
+            _mm_prefetch::<_MM_HINT_T0>(address);
         }
     );
 }
 
-/// Asks for the cache line of `elements[index]`, which need not exist.
-#[inline(always)]
-fn prefetch<S: Simd, T>(_simd: S, _elements: &[T], _index: usize) {
-    #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = _simd.level().as_avx2() {
-        x86::prefetch(avx2, _elements.as_ptr().wrapping_add(_index).cast());
+/// Asks for the next chunk of keys and of values, little by little, while this one is worked on.
+///
+/// The halves of each are fetched in turn, because a core gets more from four streams than from one.
+/// The addresses are only hints, and may lie past the end.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead {
+    streams: [*const i8; 4],
+    /// log₂ of how many times the products read each byte.
+    slowdown: u32,
+}
+
+impl Ahead {
+    /// Each array starts at the current chunk, which has so many elements.
+    #[inline(always)]
+    pub(super) fn new<T>(arrays: [(&[T], usize); 2], queries: usize) -> Self {
+        let half = |(array, len): (&[T], usize), number: usize| {
+            array.as_ptr().wrapping_add(len + number * len / 2).cast()
+        };
+        let streams = std::array::from_fn(|stream| half(arrays[stream % 2], stream / 2));
+        Self { streams, slowdown: queries.div_ceil(QUERIES).ilog2() }
+    }
+
+    /// Keeps pace with a product that reads so many bytes.
+    #[inline(always)]
+    fn follow<S: Simd>(&mut self, _simd: S, bytes: usize) {
+        for _ in 0..bytes.div_ceil(LINE) {
+            let [next, b, c, d] = self.streams;
+            #[cfg(target_arch = "x86_64")]
+            if let Some(avx2) = _simd.level().as_avx2() {
+                x86::prefetch(avx2, next);
+            }
+            self.streams = [b, c, d, next.wrapping_add(bytes.min(LINE) >> self.slowdown)];
+        }
     }
 }
 
-/// Calls `$work::<S, T, QUERIES, OTHERS>(simd, first, ...)` on all of `$count` queries, a few at a
+/// Calls `$work::<S, T, QUERIES, OTHERS>(simd, first, ..., ahead)` on all of `$count` queries, a few at a
 /// time. `QUERIES × OTHERS` sums fit in the registers.
 macro_rules! by_queries {
-    ($simd:ident, $count:expr, $work:ident($($argument:expr),*)) => {
-        for first in (0..$count).step_by(4) {
-            match $count - first {
-                1 => apart($simd, #[inline(always)] || $work::<S, T, 1, 4>($simd, first, $($argument),*)),
-                2 => apart($simd, #[inline(always)] || $work::<S, T, 2, 4>($simd, first, $($argument),*)),
-                3 => apart($simd, #[inline(always)] || $work::<S, T, 3, 2>($simd, first, $($argument),*)),
-                _ => apart($simd, #[inline(always)] || $work::<S, T, 4, 2>($simd, first, $($argument),*)),
-            }
+    ($simd:ident, $ahead:ident, $count:expr, $work:ident($($argument:expr),*)) => {
+        for first in (0..$count).step_by(QUERIES) {
+            *$ahead = match $count - first {
+                1 => apart($simd, #[inline(always)] || $work::<S, T, 1, 4>($simd, first, $($argument),*, *$ahead)),
+                2 => apart($simd, #[inline(always)] || $work::<S, T, 2, 4>($simd, first, $($argument),*, *$ahead)),
+                3 => apart($simd, #[inline(always)] || $work::<S, T, 3, 2>($simd, first, $($argument),*, *$ahead)),
+                _ => apart($simd, #[inline(always)] || $work::<S, T, 4, 2>($simd, first, $($argument),*, *$ahead)),
+            };
         }
     };
 }
 
-/// `out[key][query] = keys[key] · queries[query]`, for each key that `out` has a row for. Meanwhile
-/// as much of `ahead` is fetched, so that memory never idles.
+/// `out[key][query] = keys[key] · queries[query]`, for each key that `out` has a row for.
 #[inline(always)]
 pub(super) fn scores<S: Simd, T: Stored>(
     simd: S,
     (keys, columns): (&[T], usize),
     queries: &[f32],
     out: &mut [f32],
-    ahead: &[T],
+    ahead: &mut Ahead,
 ) {
     #[inline(always)]
     fn all<S: Simd, T: Stored, const Q: usize, const K: usize>(
         simd: S,
         first: usize,
-        (keys, columns, ahead): (&[T], usize, &[T]),
-        queries: &[f32],
-        out: &mut [f32],
-    ) {
+        (keys, columns): (&[T], usize),
+        (queries, out): (&[f32], &mut [f32]),
+        mut ahead: Ahead,
+    ) -> Ahead {
         let (width, queries) = (width::<S>(), &queries[first * columns..][..Q * columns]);
         let count = out.len() / width;
         for key in (0..count - count % K).step_by(K) {
-            for index in (key * columns..(key + K) * columns).step_by(LINE / size_of::<T>()) {
-                prefetch(simd, ahead, index);
-            }
-            let out = &mut out[key * width + first..];
-            dots::<S, T, Q, K>(simd, (&keys[key * columns..], columns), queries, out);
+            let (keys, out) = (&keys[key * columns..], &mut out[key * width + first..]);
+            dots::<S, T, Q, K>(simd, (keys, columns), (queries, out), &mut ahead);
         }
         for key in count - count % K..count {
-            let out = &mut out[key * width + first..];
-            dots::<S, T, Q, 1>(simd, (&keys[key * columns..], columns), queries, out);
+            let (keys, out) = (&keys[key * columns..], &mut out[key * width + first..]);
+            dots::<S, T, Q, 1>(simd, (keys, columns), (queries, out), &mut ahead);
         }
+        ahead
     }
-    by_queries!(simd, queries.len() / columns, all((keys, columns, ahead), queries, out));
+    by_queries!(simd, ahead, queries.len() / columns, all((keys, columns), (queries, out)));
 }
 
 #[inline(always)]
 fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
     simd: S,
     (keys, columns): (&[T], usize),
-    queries: &[f32],
-    out: &mut [f32],
+    (queries, out): (&[f32], &mut [f32]),
+    ahead: &mut Ahead,
 ) {
     let (len, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
     let keys: [&[T]; K] = std::array::from_fn(|k| &keys[k * columns..][..columns]);
     let queries: [&[f32]; Q] = std::array::from_fn(|q| &queries[q * columns..][..columns]);
-    let (mut sums, mut column) = ([[zero; Q]; K], 0);
-    while column + len <= columns {
+    let mut sums = [[zero; Q]; K];
+    for column in (0..columns / len).map(|vector| vector * len) {
+        ahead.follow(simd, K * len * size_of::<T>());
         let mut vectors = [zero; K];
         for k in 0..K {
             vectors[k] = T::load(simd, &keys[k][column..column + len]);
@@ -174,14 +201,13 @@ fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
                 sums[k][q] = vectors[k].mul_add(query, sums[k][q]);
             }
         }
-        column += len;
     }
     for k in 0..K {
         let out = &mut out[k * width::<S>()..][..Q];
         for q in 0..Q {
             out[q] = sums[k][q].reduce_sum();
         }
-        for rest in column..columns {
+        for rest in columns - columns % len..columns {
             for q in 0..Q {
                 out[q] += keys[k][rest].wide() * queries[q][rest];
             }
@@ -190,65 +216,65 @@ fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
 }
 
 /// `sums[query] = sums[query] · keep[lane] + Σ_key weights[key][lane] · values[key]`, where the lanes of
-/// the queries start at `lane`. Meanwhile as much of `ahead` is fetched.
+/// the queries start at `lane`.
 #[inline(always)]
 pub(super) fn weighted<S: Simd, T: Stored>(
     simd: S,
     (values, columns): (&[T], usize),
     (weights, lane): (&[f32], usize),
     (sums, keep): (&mut [f32], &[f32]),
-    ahead: &[T],
+    ahead: &mut Ahead,
 ) {
     #[inline(always)]
     fn all<S: Simd, T: Stored, const Q: usize, const V: usize>(
         simd: S,
         first: usize,
-        (values, columns, ahead): (&[T], usize, &[T]),
+        (values, columns): (&[T], usize),
         (weights, lane): (&[f32], usize),
         (sums, keep): (&mut [f32], &[f32]),
-    ) {
-        let (len, lane) = (S::f32s::LEN, lane + first);
-        let (sums, keep) = (&mut sums[first * columns..][..Q * columns], &keep[lane..][..Q]);
+        mut ahead: Ahead,
+    ) -> Ahead {
+        let (len, weights) = (S::f32s::LEN, (weights, lane + first));
+        let (sums, keep) = (&mut sums[first * columns..][..Q * columns], &keep[weights.1..][..Q]);
         let mut column = 0;
         while column + V * len <= columns {
-            let values = (values, columns, column, ahead);
-            strip::<S, T, Q, V>(simd, values, (weights, lane), (sums, keep));
+            strip::<S, T, Q, V>(simd, (values, columns, column), weights, (sums, keep), &mut ahead);
             column += V * len;
         }
         while column + len <= columns {
-            let values = (values, columns, column, ahead);
-            strip::<S, T, Q, 1>(simd, values, (weights, lane), (sums, keep));
+            strip::<S, T, Q, 1>(simd, (values, columns, column), weights, (sums, keep), &mut ahead);
             column += len;
         }
         for rest in column..columns {
             for q in 0..Q {
-                let rows = weights.chunks_exact(width::<S>()).zip(values.chunks_exact(columns));
+                let rows = weights.0.chunks_exact(width::<S>()).zip(values.chunks_exact(columns));
                 let sum: f32 =
-                    rows.map(|(weights, row)| weights[lane + q] * row[rest].wide()).sum();
+                    rows.map(|(lanes, row)| lanes[weights.1 + q] * row[rest].wide()).sum();
                 sums[q * columns + rest] = sums[q * columns + rest] * keep[q] + sum;
             }
         }
+        ahead
     }
     let count = sums.len() / columns;
-    by_queries!(simd, count, all((values, columns, ahead), (weights, lane), (sums, keep)));
+    by_queries!(simd, ahead, count, all((values, columns), (weights, lane), (sums, keep)));
 }
 
 /// `V` vectors of columns, from `column` on, of the sums of `Q` queries.
 #[inline(always)]
 fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
     simd: S,
-    (values, columns, column, ahead): (&[T], usize, usize, &[T]),
+    (values, columns, column): (&[T], usize, usize),
     (weights, lane): (&[f32], usize),
     (out, keep): (&mut [f32], &[f32]),
+    ahead: &mut Ahead,
 ) {
     let (len, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
-    let weights = weights.chunks_exact(width::<S>());
-    let (mut sums, mut fetched) = ([[zero; V]; Q], column * weights.len());
-    for (weights, row) in weights.zip(values.chunks_exact(columns)) {
-        for line in 0..(V * len * size_of::<T>()).div_ceil(LINE) {
-            prefetch(simd, ahead, fetched + line * LINE / size_of::<T>());
-        }
-        fetched += V * len;
+    let mut sums = [[zero; V]; Q];
+    let mut rows = &values[..weights.len() / width::<S>() * columns];
+    for weights in weights.chunks_exact(width::<S>()) {
+        ahead.follow(simd, V * len * size_of::<T>());
+        let row;
+        (row, rows) = rows.split_at(columns);
         let (weights, row) = (&weights[lane..lane + Q], &row[column..column + V * len]);
         let mut vectors = [zero; V];
         for v in 0..V {
