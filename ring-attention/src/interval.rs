@@ -69,15 +69,16 @@ pub(crate) struct IntervalSet<N> {
 impl<N: Copy> FromIterator<Interval<N>> for IntervalSet<N> {
     fn from_iter<I: IntoIterator<Item = Interval<N>>>(intervals: I) -> Self {
         fn merged<N: Copy>(intervals: impl Iterator<Item = Interval<N>>) -> Vec<Interval<N>> {
-            let mut runs: Vec<Interval<N>> = Vec::new();
-            for next in intervals.filter(|interval| !interval.is_empty()) {
-                match runs.last_mut() {
-                    Some(last) if next.start <= last.end && last.start <= next.end => {
-                        *last = last.hull(next);
-                    }
-                    _ => runs.push(next),
+            let mut runs = Vec::new();
+            let filled = intervals.filter(|interval| !interval.is_empty());
+            let last = filled.reduce(|run, next| {
+                if next.start <= run.end && run.start <= next.end {
+                    return run.hull(next);
                 }
-            }
+                runs.push(run);
+                next
+            });
+            runs.extend(last);
             runs
         }
         // The ranges of neighbouring queries mostly overlap, so little is left to sort.

@@ -3,6 +3,7 @@
 use std::{
     fmt,
     hash::{Hash, Hasher},
+    ops::Range,
 };
 
 use twox_hash::XxHash64;
@@ -111,77 +112,106 @@ impl<'a> Mask<'a> {
         self.sequence.keys
     }
 
-    /// The key position of `query`, and the keys of its document.
-    pub(crate) fn place(&self, variant: usize, query: usize) -> (i128, Interval<Global>) {
-        self.place_near(variant, query, &mut 0)
-    }
-
-    /// `next` is a guess at the first boundary after the query, and is corrected.
-    #[inline]
-    fn place_near(
-        &self,
-        variant: usize,
-        query: usize,
-        next: &mut usize,
-    ) -> (i128, Interval<Global>) {
-        let Sequence { queries, keys, ref query_offset, .. } = *self.sequence;
-        let (offset, own) = match (self.documents, query_offset) {
-            (Some((q_ends, k_ends)), _) => match boundary_after(q_ends, query, next) {
-                next if next == 0 || next == q_ends.len() => (0, Interval::default()),
-                next => (
-                    k_ends[next] as i128 - q_ends[next] as i128,
-                    Interval::new(k_ends[next - 1], k_ends[next]),
-                ),
-            },
-            (None, Some(offsets)) => (offsets[variant].into(), Interval::new(0, keys)),
-            (None, None) => (keys as i128 - queries as i128, Interval::new(0, keys)),
-        };
-        (query as i128 + offset, own)
+    /// The key position of `query`.
+    pub(crate) fn place(&self, variant: usize, query: usize) -> i128 {
+        query as i128 + self.stretch(variant, query, 0).offset
     }
 
     /// The keys that `query` sees under one of the [variants](BatchSize::variants).
     pub(crate) fn range(&self, variant: usize, query: usize) -> Interval<Global> {
-        self.range_near(variant, query, &mut 0)
+        self.stretch(variant, query, 0).range(query)
     }
 
-    /// The same for many queries, with no search while they stay within a document.
+    /// The same for many queries, in rising order, with little search for their documents.
     pub(crate) fn ranges(
         &self,
         variant: usize,
         queries: impl Iterator<Item = usize>,
     ) -> impl Iterator<Item = Interval<Global>> {
-        let mut next = 0;
-        queries.map(move |query| self.range_near(variant, query, &mut next))
+        let mut stretch = Stretch::default();
+        queries.map(move |query| {
+            if !stretch.queries.contains(&query) {
+                stretch = self.stretch(variant, query, stretch.begun);
+            }
+            stretch.range(query)
+        })
     }
 
-    #[inline]
-    fn range_near(&self, variant: usize, query: usize, next: &mut usize) -> Interval<Global> {
+    /// At least so many documents have `begun` at the query.
+    fn stretch(&self, variant: usize, query: usize, begun: usize) -> Stretch<'a> {
         let sequence = self.sequence;
-        let (position, mut seen) = self.place_near(variant, query, next);
-        let key = |position: i128| position.clamp(0, sequence.keys as i128) as usize;
+        let Sequence { queries, keys, ref query_offset, .. } = *sequence;
+        let begun = self.documents.map_or(0, |(q_ends, _)| count_up_to(q_ends, query, begun));
+        let (queries, offset, own) = match (self.documents, query_offset) {
+            (Some((q_ends, k_ends)), _) => match begun {
+                0 => (0..q_ends[0], 0, 0..0),
+                next if next == q_ends.len() => (q_ends[next - 1]..queries, 0, 0..0),
+                next => (
+                    q_ends[next - 1]..q_ends[next],
+                    k_ends[next] as i128 - q_ends[next] as i128,
+                    k_ends[next - 1]..k_ends[next],
+                ),
+            },
+            (None, Some(offsets)) => (0..queries, offsets[variant].into(), 0..keys),
+            (None, None) => (0..queries, keys as i128 - queries as i128, 0..keys),
+        };
+        // No query is further than this from a key.
+        let far = Sequence::MAX_TOKENS as i128;
         let right = if sequence.causal { Some(0) } else { sequence.window_right };
-        seen = seen.intersect(Interval::new(
-            sequence.window_left.map_or(0, |left| key(position - left as i128)),
-            right.map_or(sequence.keys, |right| key(position + right as i128 + 1)),
-        ));
-        if let Some(lengths) = &sequence.key_lengths {
-            seen = seen.intersect(Interval::new(0, lengths[variant]));
+        let reach = [
+            sequence.window_left.map_or(-far, |left| offset - left as i128),
+            right.map_or(far, |right| offset + right as i128 + 1),
+        ];
+        let real = sequence.key_lengths.as_ref().map_or(keys, |lengths| lengths[variant]);
+        Stretch {
+            queries,
+            begun,
+            offset,
+            reach: reach.map(|distance| distance.clamp(-far, far) as isize),
+            keys: own.start..own.end.min(real),
+            ranges: sequence
+                .key_ranges
+                .as_ref()
+                .map(|lists| &lists[variant.min(lists.len() - 1)][..]),
         }
-        if let Some(lists) = &sequence.key_ranges {
-            let range = &lists[variant.min(lists.len() - 1)][query];
-            seen = seen.intersect(Interval::new(range.start, range.end));
-        }
-        seen
     }
 }
 
-#[inline]
-fn boundary_after(ends: &[usize], query: usize, guess: &mut usize) -> usize {
-    if !(*guess > 0 && ends[*guess - 1] <= query && ends.get(*guess).is_none_or(|&end| query < end))
-    {
-        *guess = ends.partition_point(|&end| end <= query);
+/// Neighbouring queries that see by one rule: a document, or all of them.
+#[derive(Default)]
+struct Stretch<'a> {
+    queries: Range<usize>,
+    /// The boundaries up to the first of them.
+    begun: usize,
+    /// From a query to its key position.
+    offset: i128,
+    /// From a query to the first key of its window, and to just past the last.
+    reach: [isize; 2],
+    keys: Range<usize>,
+    /// For every query of the sequence.
+    ranges: Option<&'a [Range<usize>]>,
+}
+
+impl Stretch<'_> {
+    #[inline]
+    fn range(&self, query: usize) -> Interval<Global> {
+        let [start, end] = self.reach.map(|distance| query.saturating_add_signed(distance));
+        let given = self.ranges.map_or(&self.keys, |ranges| &ranges[query]);
+        Interval::new(
+            start.max(self.keys.start).max(given.start),
+            end.min(self.keys.end).min(given.end),
+        )
     }
-    *guess
+}
+
+/// How many of the rising `ends` are at most `query`, given that at least `known` are. It looks near
+/// there first, as a search of the whole would miss the cache at every step.
+fn count_up_to(ends: &[usize], query: usize, mut known: usize) -> usize {
+    let mut reach = 1;
+    while ends.get(known + reach - 1).is_some_and(|&end| end <= query) {
+        (known, reach) = (known + reach, 4 * reach);
+    }
+    known + ends[known..ends.len().min(known + reach - 1)].partition_point(|&end| end <= query)
 }
 
 fn documents(sequence: &Sequence) -> Result<Option<(&[usize], &[usize])>> {

@@ -49,7 +49,7 @@ pub(crate) struct Ring {
     pub(crate) piece_bytes: usize,
     pub(crate) seeds: Seeds,
     pub(crate) tape: Tape,
-    workspace: Mutex<Workspace>,
+    pub(crate) workspace: Mutex<Workspace>,
 }
 
 pub(crate) struct Workspace {

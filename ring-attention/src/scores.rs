@@ -207,7 +207,7 @@ fn alibi(
     }
     let mask = Mask::new(sequence)?;
     let places =
-        |variant| queries.positions().map(|query| mask.place(variant, query).0 as i32).collect();
+        |variant| queries.positions().map(|query| mask.place(variant, query) as i32).collect();
     Ok(Alibi {
         slopes: slopes[computed.clone()].to_vec(),
         places: (0..mask.batch().variants()).map(places).collect(),

@@ -26,9 +26,9 @@ use crate::{
 
 /// A choice that is preferred is kept unless another is faster by this factor.
 const MARGIN: f64 = 1.02;
-/// `Auto` passes over a strategy that needs more working memory than so many times the rank's own
-/// tensors, plus so many bytes. The ring is always allowed.
-const MEMORY: (f64, f64) = (1.25, (48 << 20) as f64);
+/// `Auto` passes over a strategy that needs more memory than the ring, by so many times the rank's own
+/// tensors plus so many bytes.
+const MEMORY: (f64, f64) = (1.25, (32 << 20) as f64);
 
 pub(crate) struct Model<'a> {
     pub(crate) mask: &'a Mask<'a>,
@@ -68,12 +68,16 @@ impl Model<'_> {
         let [queries, keys] = deals[0].each_ref().map(|deal| deal.tokens.div_ceil(deal.ranks));
         let own = self.demand.tensor_bytes(&Dimensions { queries, keys, ..self.demand.dims });
 
-        let mut choices = Vec::new();
+        let (mut choices, mut of_ring) = (Vec::new(), 0.0f64);
         for &method in &methods {
-            let any_size = self.strategy != Strategy::Auto || method.strategy == Strategy::Ring;
             for (index, survey) in surveys.iter().enumerate() {
                 let timeline = Timeline::new(self, survey, method);
-                if any_size || timeline.working_bytes() <= MEMORY.0 * own + MEMORY.1 {
+                let memory = timeline.working_bytes();
+                if method.strategy == Strategy::Ring {
+                    of_ring = of_ring.max(memory);
+                }
+                if self.strategy != Strategy::Auto || memory <= of_ring + MEMORY.0 * own + MEMORY.1
+                {
                     choices.push((timeline.seconds(), (index, method)));
                 }
             }

@@ -21,8 +21,8 @@ const CHUNKS_PER_RANK: (usize, usize) = (32, 256);
 struct Chunk {
     start: usize,
     len: usize,
-    /// Visible pairs per query.
-    density: f64,
+    /// Visible pairs.
+    work: f64,
     /// The keys that both sides would need, after a cut before the chunk and at most after one within it.
     before: u64,
     within: u64,
@@ -65,12 +65,12 @@ fn chunks(mask: &Mask, ranks: usize) -> Vec<Chunk> {
             Some(chunk) if !filled(chunk.len, if shared == 0 { 4 } else { 1 }) => {
                 sum += work;
                 (chunk.len, chunk.within) = (chunk.len + 1, chunk.within.max(shared));
-                chunk.density = sum as f64 / chunk.len as f64;
+                chunk.work = sum as f64;
             }
             _ => {
                 sum = work;
                 let (before, within) = (shared, shared);
-                chunks.push(Chunk { start: query, len: 1, density: work as f64, before, within });
+                chunks.push(Chunk { start: query, len: 1, work: work as f64, before, within });
             }
         }
     }
@@ -89,6 +89,7 @@ fn take(circle: &mut Vec<Chunk>, tokens: usize) -> IntervalSet<Global> {
         // What follows the arc is cut off already, so a later arc may start there for nothing.
         chunk.before = 0;
         let taken = missing.min(chunk.len);
+        chunk.work *= 1.0 - taken as f64 / chunk.len as f64;
         arc.push(Interval::new(chunk.start, chunk.start + taken));
         (chunk.start, chunk.len, missing) =
             (chunk.start + taken, chunk.len - taken, missing - taken);
@@ -103,9 +104,8 @@ fn take(circle: &mut Vec<Chunk>, tokens: usize) -> IntervalSet<Global> {
 
 /// The chunk at which the best arc starts.
 fn best_start(circle: &[Chunk], tokens: usize) -> usize {
-    let work = |chunk: &Chunk| chunk.density * chunk.len as f64;
     let left: usize = circle.iter().map(|chunk| chunk.len).sum();
-    let fair = circle.iter().map(work).sum::<f64>() * tokens as f64 / left as f64;
+    let fair = circle.iter().map(|chunk| chunk.work).sum::<f64>() * tokens as f64 / left as f64;
     let at =
         |index: usize| &circle[if index < circle.len() { index } else { index - circle.len() }];
 
@@ -114,17 +114,17 @@ fn best_start(circle: &[Chunk], tokens: usize) -> usize {
     let mut best = ((f64::INFINITY, 0, 0.0), 0);
     for (first, chunk) in circle.iter().enumerate() {
         while held + at(last).len <= tokens && last + 1 < first + circle.len() {
-            (held, sum, last) = (held + at(last).len, sum + work(at(last)), last + 1);
+            (held, sum, last) = (held + at(last).len, sum + at(last).work, last + 1);
         }
         let (end, rest) = (at(last), tokens.saturating_sub(held));
-        let error = (sum + end.density * rest as f64 - fair).abs();
+        let error = (sum + end.work * rest as f64 / end.len as f64 - fair).abs();
         let cuts = chunk.before + if rest == 0 { end.before } else { end.within };
         let merit = (error.max(SLACK * fair), cuts, error);
         if merit < best.0 {
             best = (merit, first);
         }
         if last > first {
-            (held, sum) = (held - chunk.len, sum - work(chunk));
+            (held, sum) = (held - chunk.len, sum - chunk.work);
         } else {
             last += 1;
         }

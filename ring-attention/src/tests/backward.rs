@@ -10,7 +10,9 @@ use super::{
     case::{Case, Machine},
     reference,
 };
-use crate::{Attention, Error, Layout, RingAttention, Sequence, Strategy, kernel::cpu::Isa};
+use crate::{
+    Attention, Error, Layout, RingAttention, Sequence, Strategy, Workload, kernel::cpu::Isa,
+};
 
 #[test]
 fn many_cells_give_the_right_gradients_and_the_same_bits_on_any_threads() {
@@ -57,7 +59,7 @@ fn a_new_plan_takes_under_a_hundredth_of_its_attention() {
     const TOKENS: usize = 128 << 10;
     let ends: Vec<_> =
         (0..64).map(|document| document * 2048 + document % 3 * 500).chain([TOKENS]).collect();
-    let sequence = Sequence::new(TOKENS).causal().documents(ends);
+    let sequence = Sequence::new(TOKENS).causal().documents(ends).workload(Workload::new(8, 64));
     on_each_rank(Machine::with_ranks(2).rings(), move |ring| {
         let timed = |_| {
             let start = Instant::now();

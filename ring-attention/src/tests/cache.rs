@@ -154,7 +154,7 @@ proptest! {
 
 #[test]
 fn a_long_cache_gives_the_right_values_and_the_same_bits_on_any_threads() {
-    for (dtype, queries, group) in [(DType::F32, 1, 7), (DType::F16, 2, 1), (DType::BF16, 3, 1)] {
+    for (dtype, queries, group) in [(DType::F32, 1, 7), (DType::F16, 2, 1), (DType::BF16, 7, 3)] {
         let sequence = Sequence::new(7000).queries(queries).causal().window(6500);
         let case = Case::random(sequence, [1, 2 * group, 2, 44, 76], dtype, 4);
         for isa in Isa::available() {

@@ -72,19 +72,24 @@ pub(super) struct Machine {
     pub(super) isa: Isa,
     pub(super) threads: usize,
     pub(super) piece_bytes: usize,
+    /// Without it, the general kernel takes even the smallest jobs.
+    pub(super) decode_kernel: bool,
 }
 
 impl Machine {
     pub(super) fn with_ranks(ranks: usize) -> Self {
-        Self { ranks, isa: Isa::best(), threads: 1, piece_bytes: PIECE_BYTES }
+        Self { ranks, isa: Isa::best(), threads: 1, piece_bytes: PIECE_BYTES, decode_kernel: true }
     }
 
     /// The ranks, over the strictest transport there is.
     pub(super) fn rings(self) -> Vec<RingAttention> {
-        let ring =
-            |group: Group| RingAttention::new(group, self.isa, self.threads, self.piece_bytes, 0);
-        let groups = unbuffered_groups::<Bytes>(self.ranks, Limits::default());
-        groups.into_iter().map(|group| ring(group).unwrap()).collect()
+        let ring = |group: Group| {
+            let ring =
+                RingAttention::new(group, self.isa, self.threads, self.piece_bytes, 0).unwrap();
+            ring.ring.workspace.lock().unwrap().cpu.decode_tiles *= usize::from(self.decode_kernel);
+            ring
+        };
+        unbuffered_groups::<Bytes>(self.ranks, Limits::default()).into_iter().map(ring).collect()
     }
 }
 

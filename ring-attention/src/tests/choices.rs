@@ -93,7 +93,9 @@ fn auto_picks_the_strategy_that_suits_the_shapes_and_the_hosts() {
     // Too short to hide a ring's traffic, or with one K/V head its steps.
     assert_eq!(pick(causal(1 << 13), plain, &[0, 1, 2, 3, 4, 5, 6, 7]), Ulysses);
     assert_eq!(pick(causal(1 << 11), plain.kv_heads(1), &[0; 8]), AllGather);
-    assert_eq!(pick(causal(1 << 17), Workload::new(8, 128), &hosts_of_eight), Hybrid);
+    for workload in [Workload::new(8, 128), Workload::new(8, 128).backward()] {
+        assert_eq!(pick(causal(1 << 17), workload, &hosts_of_eight), Hybrid);
+    }
 }
 
 #[test]

@@ -24,7 +24,13 @@ pub(super) fn means(sequence: Sequence) -> Case {
 /// The case under every layout and every strategy, with every machine of a few sizes.
 pub(super) fn everywhere(case: &Case) -> impl Iterator<Item = (Case, Machine)> {
     let machines = |ranks| {
-        Isa::available().into_iter().map(move |isa| Machine { isa, ..Machine::with_ranks(ranks) })
+        let kernels = |isa| [false, true].map(|decode_kernel| (isa, decode_kernel));
+        let machine = move |(isa, decode_kernel)| Machine {
+            isa,
+            decode_kernel,
+            ..Machine::with_ranks(ranks)
+        };
+        Isa::available().into_iter().flat_map(kernels).map(machine)
     };
     let rings = Layout::FIXED.map(|layout| (layout, Strategy::Ring));
     let others = Layout::FIXED.into_iter().zip(Strategy::FIXED[1..].iter().copied());
@@ -212,5 +218,15 @@ fn a_bias_at_its_lowest_value_is_a_mask_that_makes_no_nan() {
         let got = case.run(machine.rings());
         assert_eq!(got.out.row([0; 3]), case.v.row([0; 3]));
         assert!(got.bits().into_iter().flatten().all(|bits| f64::from_bits(bits).is_finite()));
+    }
+}
+
+#[test]
+fn an_empty_batch_gives_empty_results() {
+    let sequence = Sequence::new(6).causal();
+    for sequence in [sequence.clone(), sequence.key_lengths([])] {
+        for (case, machine) in everywhere(&Case::random(sequence, [0, 2, 1, 3, 5], DType::F32, 0)) {
+            assert_eq!(case.run(machine.rings()).out.shape, [0, 2, 6, 5]);
+        }
     }
 }

@@ -144,10 +144,11 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
 
 pub(super) fn machines() -> impl Strategy<Value = Machine> {
     let pieces = select(&[1, 20_000, PIECE_BYTES][..]);
-    (select(&[1, 2, 3, 4, 5, 6, 8][..]), 1..=3usize, pieces).prop_map(
-        |(ranks, threads, piece_bytes)| Machine {
+    (select(&[1, 2, 3, 4, 5, 6, 8][..]), 1..=3usize, pieces, any::<bool>()).prop_map(
+        |(ranks, threads, piece_bytes, decode_kernel)| Machine {
             threads,
             piece_bytes,
+            decode_kernel,
             ..Machine::with_ranks(ranks)
         },
     )
@@ -169,7 +170,7 @@ proptest! {
 
     #[test]
     fn threads_and_pieces_change_no_bit(case in cases(), machine in machines()) {
-        let plain = case.run(Machine::with_ranks(machine.ranks).rings());
+        let plain = case.run(Machine { threads: 1, piece_bytes: PIECE_BYTES, ..machine }.rings());
         prop_assert_eq!(case.run(machine.rings()).bits(), plain.bits());
     }
 

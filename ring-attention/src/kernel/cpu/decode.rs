@@ -1,8 +1,8 @@
 //! The forward pass for a few queries against many keys, which is bound by memory.
 //!
-//! All the queries of a unit fit in one tile, and would leave most of its lanes idle. So here the lanes
-//! of the two products hold the columns of a head. Keys and values are read once, where they lie, for
-//! all the heads that share them. Between the products, the scores are a tile like any other.
+//! So few queries would leave most lanes idle, and not repay the packing of the values. So here the
+//! lanes of the two products hold the columns of a head. Keys and values are read where they lie, once
+//! for all the heads of a tile. Between the products, the scores are a tile like any other.
 //!
 //! The keys are split among the threads at fixed places, and the parts merge in order.
 
@@ -14,12 +14,14 @@ use fearless_simd::Simd;
 use super::{
     Call, Cpu,
     adjust::Spot,
+    ahead::Ahead,
     floats::Floats,
     forward::{reset, state_len},
     isa::{MAX_WIDTH, Vectorised, width},
     math, partial,
     softmax::{self, STATISTICS},
-    stream::{self, Ahead, Stored},
+    stored::Stored,
+    stream,
     tile::Sight,
     workers::carve,
 };
@@ -29,14 +31,16 @@ use crate::{
     kernel::{Block, Monitor, Unit},
 };
 
+/// The most tiles in a unit for which this kernel is the faster.
+pub(super) const TILES: usize = 6;
 /// Keys per task.
 const PART: usize = 2048;
 /// Keys per turn of the softmax.
 const CHUNK: usize = 32;
 
-/// Folds a block into the running state of a `piece`, which has one tile for each unit.
+/// Folds a block into the running state of a `piece`.
 pub(super) fn update(
-    Cpu { isa, workers, state, partials }: &mut Cpu,
+    Cpu { isa, workers, state, partials, .. }: &mut Cpu,
     call: &Call,
     (piece, fresh): (Range<usize>, bool),
     block: &Block<Bytes>,
@@ -50,27 +54,29 @@ pub(super) fn update(
         let seen = unit.ranges.iter().fold(Interval::default(), |hull, &range| hull.hull(range));
         for first in (seen.start() / PART * PART..seen.end()).step_by(PART) {
             let span = Interval::new(first, first + PART).intersect(seen);
-            parts.push(Part { call, keys, values, number, unit, span });
+            let part = |tile| Part { call, keys, values, number, unit, tile, span };
+            parts.extend((0..tiling.tiles()).map(part));
         }
     }
 
-    let len = tiling.group * tiling.rows * columns;
+    let len = tiling.lanes(0..1).count() * columns;
     let partials = partials.get(parts.len() * len + columns)?;
     let (row, partials) = partials.split_at_mut(columns);
     let tasks = parts.iter().zip(partials.chunks_exact_mut(len)).collect();
     workers.run(tasks, scratch_lens(call).iter().sum(), |(part, partials), scratch| {
         isa.run((part, partials, scratch));
-        monitor(tiling.pairs(0..1, part.unit.ranges, part.span))
+        monitor(tiling.pairs(part.tile..part.tile + 1, part.unit.ranges, part.span))
     })?;
 
-    let state = state.get(piece.len() * state_len(call))?;
-    if fresh {
-        let tiles = piece.clone().zip(state.chunks_exact_mut(state_len(call)));
-        tiles.for_each(|(number, state)| reset(call, number, 0, state));
+    let tiles = tiling.tiles();
+    let state = state.get(piece.len() * tiles * state_len(call))?;
+    for (index, state) in state.chunks_exact_mut(state_len(call)).enumerate().filter(|_| fresh) {
+        reset(call, piece.start + index / tiles, index % tiles, state);
     }
-    for (part, partials) in parts.iter().zip(partials.chunks_exact(len)) {
-        let state = &mut state[(part.number - piece.start) * state_len(call)..];
-        for (lane, other) in partials.chunks_exact(columns).enumerate() {
+    for (&Part { number, tile, .. }, partials) in parts.iter().zip(partials.chunks_exact(len)) {
+        let state = &mut state[((number - piece.start) * tiles + tile) * state_len(call)..];
+        let count = tiling.lanes(tile..tile + 1).count();
+        for (lane, other) in partials.chunks_exact(columns).take(count).enumerate() {
             let lanes = state.chunks_exact(tiling.width);
             row.iter_mut().zip(lanes).for_each(|(value, lanes)| *value = lanes[lane]);
             partial::merge(row, other);
@@ -87,7 +93,7 @@ fn scratch_lens(call: &Call) -> [usize; 5] {
     [width * head_dim, CHUNK * width, STATISTICS * width, width * value_dim, head_dim]
 }
 
-/// Some neighbouring keys of one unit.
+/// One tile of a unit, and some neighbouring keys.
 struct Part<'a> {
     call: &'a Call<'a>,
     keys: Floats<'a>,
@@ -95,6 +101,7 @@ struct Part<'a> {
     /// The unit's number in the whole batch.
     number: usize,
     unit: &'a Unit<'a>,
+    tile: usize,
     span: Interval<Packed>,
 }
 
@@ -123,17 +130,18 @@ impl Part<'_> {
         partials: &mut [f32],
         scratch: &mut [f32],
     ) {
-        let Self { call, number, unit, span, .. } = *self;
+        let Self { call, number, unit, tile, span, .. } = *self;
         let (Dimensions { head_dim, value_dim, .. }, tiling) = (call.dims, &call.tiling);
-        let (width, count) = (width::<S>(), tiling.group * tiling.rows);
+        let (width, count) = (width::<S>(), tiling.lanes(tile..tile + 1).count());
         let [queries, scores, statistics, sums, wide] = carve(scratch, scratch_lens(call));
         let (queries, sums) = (&mut queries[..count * head_dim], &mut sums[..count * value_dim]);
-        for (query, row) in queries.chunks_exact_mut(head_dim).zip(tiling.array_rows(number, 0)) {
+        for (query, row) in queries.chunks_exact_mut(head_dim).zip(tiling.array_rows(number, tile))
+        {
             let given = call.q.widen(row * head_dim..(row + 1) * head_dim, wide);
             query.iter_mut().zip(given).for_each(|(x, given)| *x = given * call.options.scale);
         }
-        let (sight, mut ranges) = (Sight::new(tiling, 0, unit.ranges, span), [span; MAX_WIDTH]);
-        for (range, (_, row)) in ranges.iter_mut().zip(tiling.lanes(0..1)) {
+        let (sight, mut ranges) = (Sight::new(tiling, tile, unit.ranges, span), [span; MAX_WIDTH]);
+        for (range, (_, row)) in ranges.iter_mut().zip(tiling.lanes(tile..tile + 1)) {
             *range = unit.ranges[row];
         }
         softmax::reset(statistics, width, std::iter::empty());
@@ -147,9 +155,9 @@ impl Part<'_> {
             }
             let (row, scores) = (unit.rows.start + seen.start(), &mut scores[..seen.len() * width]);
             let (keys, values) = (&keys[row * head_dim..], &values[row * value_dim..]);
-            let spot = Spot::new(call, (number, unit), 0, seen);
+            let spot = Spot::new(call, (number, unit), tile, seen);
             let chunks = [(keys, CHUNK * head_dim), (values, CHUNK * value_dim)];
-            let ahead = &mut Ahead::new(chunks, count);
+            let ahead = &mut Ahead::new(chunks, count.div_ceil(stream::QUERIES));
 
             stream::scores(simd, (keys, head_dim), queries, scores, ahead);
             spot.adjust(simd, scores, &mut []);

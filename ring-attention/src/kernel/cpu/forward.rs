@@ -94,7 +94,7 @@ impl Kernel for Forward<'_> {
 
     fn update(&mut self, block: &Block<Bytes>, _: Sums<Bytes>, monitor: Monitor) -> Result<()> {
         let (tiles, fresh) = (self.call.tiling.tiles(), std::mem::take(&mut self.fresh));
-        if tiles == 1 {
+        if (1..=self.cpu.decode_tiles).contains(&tiles) {
             return decode::update(
                 self.cpu,
                 &self.call,

@@ -3,10 +3,11 @@
 //! Queries lie in the vector lanes. A tile of queries is transposed and scaled once; keys and values
 //! are then broadcast from where they lie, with no packing, and row maxima, sums and masks are
 //! plain vertical operations. The query heads that share a K/V head share a tile. Where they
-//! all fit in one, as in decoding, a kernel of [another shape](decode) takes over.
+//! fill only a few, as in decoding, a kernel of [another shape](decode) takes over.
 
 mod across;
 mod adjust;
+mod ahead;
 mod backward;
 mod call;
 mod cell;
@@ -19,6 +20,7 @@ mod math;
 mod partial;
 mod softmax;
 mod storage;
+mod stored;
 mod stream;
 mod tile;
 mod workers;
@@ -36,6 +38,8 @@ use crate::Result;
 /// A rank's compute threads, and the memory that they reuse from call to call.
 pub(crate) struct Cpu {
     isa: Isa,
+    /// The most tiles in a unit that the decode kernel takes.
+    pub(crate) decode_tiles: usize,
     workers: Workers,
     state: Aligned,
     /// The results of the decode kernel's tasks.
@@ -45,6 +49,12 @@ pub(crate) struct Cpu {
 impl Cpu {
     pub(crate) fn new(isa: Isa, threads: usize) -> Result<Self> {
         let (state, partials) = Default::default();
-        Ok(Self { isa, workers: Workers::new(threads)?, state, partials })
+        Ok(Self {
+            isa,
+            decode_tiles: decode::TILES,
+            workers: Workers::new(threads)?,
+            state,
+            partials,
+        })
     }
 }

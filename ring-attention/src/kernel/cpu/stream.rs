@@ -3,133 +3,11 @@
 #![allow(clippy::needless_range_loop)]
 
 use fearless_simd::prelude::*;
-use half::{bf16, f16};
 
-use super::{isa::width, math::apart};
+use super::{ahead::Ahead, isa::width, math::apart, stored::Stored};
 
-/// Bytes in a cache line.
-const LINE: usize = 64;
 /// The most queries that share one read of a key or a value.
-const QUERIES: usize = 4;
-
-/// An element of a key or a value, which widens to f32 on its way into a register.
-pub(super) trait Stored: Copy + Sync {
-    fn wide(self) -> f32;
-
-    /// As many elements as a vector has lanes.
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::f32s {
-        S::f32s::from_fn(
-            simd,
-            #[inline(always)]
-            |lane| elements[lane].wide(),
-        )
-    }
-}
-
-impl Stored for f32 {
-    #[inline(always)]
-    fn wide(self) -> f32 {
-        self
-    }
-
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::f32s {
-        S::f32s::from_slice(simd, elements)
-    }
-}
-
-impl Stored for bf16 {
-    #[inline(always)]
-    fn wide(self) -> f32 {
-        f32::from_bits(u32::from(self.to_bits()) << 16)
-    }
-}
-
-impl Stored for f16 {
-    /// With no branch and no subnormal on the way, so that it vectorises.
-    #[inline(always)]
-    fn wide(self) -> f32 {
-        let bits = u32::from(self.to_bits());
-        let (sign, size) = ((bits & 0x8000) << 16, bits & 0x7fff);
-        let rebias = if size >= 0x7c00 { 255 - 31 } else { 127 - 15 };
-        let tiny = (size as i32 as f32 / (1 << 24) as f32).to_bits();
-        f32::from_bits(sign | if size < 0x400 { tiny } else { (size << 13) + (rebias << 23) })
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::f32s {
-        let mut wide = [0.0; 16];
-        let wide = &mut wide[..S::f32s::LEN];
-        match simd.level().as_avx2() {
-            Some(avx2) => {
-                for (wide, eight) in wide.as_chunks_mut().0.iter_mut().zip(elements.as_chunks().0) {
-                    *wide = x86::widen(avx2, *eight);
-                }
-            }
-            None => wide.iter_mut().zip(elements).for_each(|(wide, x)| *wide = x.wide()),
-        }
-        S::f32s::from_slice(simd, wide)
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _mm256_cvtph_ps};
-
-    use half::f16;
-
-    fearless_simd::kernel!(
-        #[inline(always)]
-        pub(super) fn widen(avx2: Avx2, eight: [f16; 8]) -> [f32; 8] {
-            bytemuck::cast(_mm256_cvtph_ps(bytemuck::cast(eight)))
-        }
-    );
-
-    fearless_simd::kernel!(
-        #[inline(always)]
-        pub(super) fn prefetch(avx2: Avx2, address: *const i8) {
-            _mm_prefetch::<_MM_HINT_T0>(address);
-        }
-    );
-}
-
-/// Asks for the next chunk of keys and of values, little by little, while this one is worked on.
-///
-/// The halves of each are fetched in turn, because a core gets more from four streams than from one.
-/// The addresses are only hints, and may lie past the end.
-#[derive(Clone, Copy)]
-pub(super) struct Ahead {
-    streams: [*const i8; 4],
-    /// log₂ of how many times the products read each byte.
-    slowdown: u32,
-}
-
-impl Ahead {
-    /// Each array starts at the current chunk, which has so many elements.
-    #[inline(always)]
-    pub(super) fn new<T>(arrays: [(&[T], usize); 2], queries: usize) -> Self {
-        let half = |(array, len): (&[T], usize), number: usize| {
-            array.as_ptr().wrapping_add(len + number * len / 2).cast()
-        };
-        let streams = std::array::from_fn(|stream| half(arrays[stream % 2], stream / 2));
-        Self { streams, slowdown: queries.div_ceil(QUERIES).ilog2() }
-    }
-
-    /// Keeps pace with a product that reads so many bytes.
-    #[inline(always)]
-    fn follow<S: Simd>(&mut self, _simd: S, bytes: usize) {
-        for _ in 0..bytes.div_ceil(LINE) {
-            let [next, b, c, d] = self.streams;
-            #[cfg(target_arch = "x86_64")]
-            if let Some(avx2) = _simd.level().as_avx2() {
-                x86::prefetch(avx2, next);
-            }
-            self.streams = [b, c, d, next.wrapping_add(bytes.min(LINE) >> self.slowdown)];
-        }
-    }
-}
+pub(super) const QUERIES: usize = 4;
 
 /// Calls `$work::<S, T, QUERIES, OTHERS>(simd, first, ..., ahead)` on all of `$count` queries, a few at a
 /// time. `QUERIES × OTHERS` sums fit in the registers.
@@ -292,42 +170,5 @@ fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
             let out = &mut out[q * columns + column + v * len..][..len];
             S::f32s::from_slice(simd, out).mul_add(keep[q], sums[q][v]).store_slice(out);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{
-        super::isa::{Isa, Vectorised},
-        *,
-    };
-
-    struct Widen<'a, T>(&'a [T]);
-
-    impl<T: Stored> Vectorised for Widen<'_, T> {
-        type Output = Vec<f32>;
-
-        #[inline(always)]
-        fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Vec<f32> {
-            let vectors = self.0.chunks_exact(S::f32s::LEN).map(|chunk| T::load(simd, chunk));
-            vectors.flat_map(|vector| vector.as_slice().to_vec()).collect()
-        }
-    }
-
-    #[test]
-    fn every_16_bit_value_widens_exactly() {
-        fn check<T: Stored + Into<f32>>(from_bits: fn(u16) -> T) {
-            let all: Vec<_> = (0..=u16::MAX).map(from_bits).collect();
-            for isa in Isa::available() {
-                for (&narrow, wide) in all.iter().zip(isa.run(Widen(&all))) {
-                    let exact: f32 = narrow.into();
-                    let same =
-                        |x: f32| x.to_bits() == exact.to_bits() || x.is_nan() && exact.is_nan();
-                    assert!(same(wide) && same(narrow.wide()), "{isa:?}: {exact} became {wide}");
-                }
-            }
-        }
-        check(f16::from_bits);
-        check(bf16::from_bits);
     }
 }
