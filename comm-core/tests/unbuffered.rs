@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use comm_core::{
-    Batch, CommError, Communicator, Limits, Message,
-    conformance::{on_each_rank, unbuffered_groups},
+    Batch, CommError, Communicator, Group, Limits, Message,
+    conformance::{DeviceMemory, device::Devices, on_each_rank, unbuffered_groups},
 };
 
 comm_core::conformance_suite!(collectives: unbuffered_groups::<Vec<u8>>);
@@ -23,15 +23,15 @@ fn an_exchange_in_two_batches_deadlocks_as_it_would_on_nccl() {
 
 struct Hidden;
 
-impl comm_core::conformance::device::Devices for Hidden {
-    type Memory = comm_core::conformance::DeviceMemory<Vec<u8>>;
+impl Devices for Hidden {
+    type Memory = DeviceMemory<Vec<u8>>;
 
-    fn groups(ranks: usize, limits: comm_core::Limits) -> Vec<comm_core::Group> {
+    fn groups(ranks: usize, limits: Limits) -> Vec<Group> {
         unbuffered_groups::<Vec<u8>>(ranks, limits)
     }
 
     fn upload(_: usize, bytes: Vec<u8>) -> Self::Memory {
-        comm_core::conformance::DeviceMemory(bytes)
+        DeviceMemory(bytes)
     }
 
     fn download(memory: Self::Memory) -> Vec<u8> {

@@ -164,7 +164,7 @@ impl Builder {
     fn check_processes(&self) -> Result<()> {
         require!(
             self.backend != Backend::Threads,
-            "the threads backend cannot join a job of several processes: use auto, shm or tcp"
+            "the threads backend cannot join a job of several processes: use auto"
         );
         Backend::Tcp.check()
     }

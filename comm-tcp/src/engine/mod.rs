@@ -170,19 +170,17 @@ impl Links {
             }
             _ => return link.refuse("this port belongs to another job".into()),
         };
-        let (taken, gone) = (self.channels.get(&key), self.departed.contains(&peer));
-        if role == Role::Data
-            && (self.parted.contains_key(&peer)
-                || taken.is_some_and(|own| own.open || self.rank < peer))
-        {
+        if self.departed.contains(&peer) {
+            // It dialled just before it left, and the news has overtaken its greeting.
+            return;
+        }
+        let is_open = self.channels.get(&key).map(|own| own.open);
+        let outranks = is_open.is_some_and(|open| open || self.rank < peer);
+        if role == Role::Data && (outranks || self.parted.contains_key(&peer)) {
             link.say(&Control::Crossed);
             return drop(link.flush());
         }
-        if peer >= self.roster.addresses.len()
-            || peer == self.rank
-            || gone
-            || taken.is_some_and(|own| own.open)
-        {
+        if peer >= self.roster.addresses.len() || peer == self.rank || is_open == Some(true) {
             return link.refuse(format!("no link from rank {peer} is expected"));
         }
         link.say(&Control::Welcome);
