@@ -89,29 +89,38 @@ impl Bell for Futex {
     }
 }
 
-/// Repeats `step` until it has moved `total` bytes, as the pump does: it sleeps after an idle try
-/// with the bell set, and rings the other side after a busy one.
-fn drive(own: &Futex, other: &Futex, total: usize, mut step: impl FnMut(usize) -> usize) {
+/// Repeats `step` until it has moved `total` bytes. With bells it does as the pump does: it sleeps
+/// after an idle try with its own bell set, and rings the other after a busy one.
+fn drive(bells: Option<[&Futex; 2]>, total: usize, mut step: impl FnMut(usize) -> usize) {
     let (mut done, mut idle) = (0, false);
     while done < total {
-        if idle {
-            own.set();
-        }
+        bells.iter().filter(|_| idle).for_each(|[own, _]| own.set());
         let moved = step(done);
-        if moved > 0 {
-            other.ring();
-        } else if idle {
-            own.sleep(Duration::MAX);
+        match bells {
+            Some([_, other]) if moved > 0 => other.ring(),
+            Some([own, _]) if idle => own.sleep(Duration::MAX),
+            None if moved == 0 => thread::yield_now(),
+            _ => {}
         }
         (done, idle) = (done + moved, moved == 0);
     }
 }
 
+// The bells' fences would hide a queue that is not ordered by itself.
 #[test]
-fn bytes_arrive_in_order_round_the_circle_and_no_sleeper_is_forgotten() {
+fn bytes_arrive_in_order_round_the_circle() {
+    pass_messages(false);
+}
+
+#[test]
+fn no_sleeper_is_forgotten() {
+    pass_messages(true);
+}
+
+fn pass_messages(sleepy: bool) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(2);
-    model.check(|| {
+    model.check(move || {
         let circle = Circle((0..=CAPACITY / 8).map(|_| Default::default()).collect());
         let shared = Arc::new((circle, Futex::default(), Futex::default()));
         // Records of two lines, one, one, then after the wrap one and one, where payload lay before.
@@ -122,14 +131,14 @@ fn bytes_arrive_in_order_round_the_circle_and_no_sleeper_is_forgotten() {
         let writing = thread::spawn(move || {
             let ((circle, own, other), mut writer) = (&*theirs, Writer::default());
             for message in messages {
-                drive(own, other, message.len(), |done| {
+                drive(sleepy.then_some([own, other]), message.len(), |done| {
                     writer.write(circle, &[IoSlice::new(&message[done..])])
                 });
             }
         });
         let ((circle, other, own), mut reader) = (&*shared, Reader::default());
         let mut received = vec![0; expected.len()];
-        drive(own, other, expected.len(), |done| {
+        drive(sleepy.then_some([own, other]), expected.len(), |done| {
             reader.read(circle, &mut received[done..]).unwrap()
         });
         writing.join().unwrap();
