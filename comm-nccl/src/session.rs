@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    cell::Cell,
     collections::HashMap,
     ffi::c_int,
     fmt::Display,
@@ -62,6 +63,8 @@ pub(crate) struct Session {
     numbers: HashMap<usize, c_int>,
     /// In order of their making, each with its name.
     cliques: Vec<(Option<u64>, Slot)>,
+    /// The one that was last given work.
+    active: Cell<Option<u64>>,
 }
 
 impl Session {
@@ -79,6 +82,7 @@ impl Session {
             rank: side.members()[side.rank()],
             numbers: side.members().iter().copied().zip(0..).collect(),
             cliques: Vec::new(),
+            active: Cell::new(None),
         })
     }
 
@@ -128,7 +132,7 @@ impl Session {
         if pieces.is_empty() {
             return Ok(());
         }
-        let (api, comm, stream) = (self.api, self.comm(None), self.stream.cu_stream());
+        let (api, comm, stream) = (self.api, self.activate(None), self.stream.cu_stream());
         // SAFETY: it takes no arguments.
         self.check(unsafe { (api.group_start)() })?;
         let issued = pieces.iter().try_for_each(|&Piece { sends, peer, address, bytes }| {
@@ -156,7 +160,7 @@ impl Session {
         count: usize,
         element: ncclDataType_t,
     ) -> CommResult<()> {
-        let (api, comm, stream) = (self.api, self.comm(clique), self.stream.cu_stream());
+        let (api, comm, stream) = (self.api, self.activate(clique), self.stream.cu_stream());
         // SAFETY: as in `exchange`. These are the addresses that NCCL documents as being in place.
         self.check(unsafe {
             match operation {
@@ -188,6 +192,10 @@ impl Session {
     pub(crate) fn close(mut self, is_sound: bool) -> bool {
         self.side = None;
         let mut clean = is_sound;
+        if !is_sound {
+            // An abort may wait for the device, so the one whose kernel can be stuck goes first.
+            self.cliques.sort_by_key(|(name, _)| *name == self.active.get());
+        }
         while let Some(&(name, _)) = self.cliques.last() {
             let comm = self.comm(name);
             // SAFETY: nothing is in progress on it, as the job is sound.
@@ -227,6 +235,11 @@ impl Session {
         let slot = Box::leak(Box::default());
         self.cliques.push((name, slot));
         slot
+    }
+
+    fn activate(&self, clique: Option<u64>) -> ncclComm_t {
+        self.active.set(clique);
+        self.comm(clique)
     }
 
     /// Null while it has not been made.

@@ -2,7 +2,6 @@
 //! anything on a shared machine.
 
 mod attention;
-
 mod choice;
 mod comm;
 
