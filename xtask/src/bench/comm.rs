@@ -1,5 +1,5 @@
-//! Our communication beside Open MPI's and Gloo's, on two ranks. mpirun starts all three, so they
-//! are pinned to cores alike.
+//! Our communication beside Open MPI's and Gloo's, on two ranks. mpirun starts all three, and pins
+//! our ranks and its own to cores alike.
 
 use std::{ffi::OsStr, process::Command};
 
@@ -35,7 +35,10 @@ pub(super) fn run(flags: &Flags) -> Result<()> {
             ours[index].push(time_ours(backend)?);
             theirs[index].push(time_peer(&mut mpirun(layer, &mpi))?);
         }
-        gloo.push(time_peer(mpirun("tcp", &python).arg("xtask/peers/gloo_bench.py"))?);
+        // Gloo needs a second thread, and is ten times slower on small messages if it is pinned.
+        let mut unpinned = mpirun("tcp", &python);
+        unpinned.env("OMPI_MCA_hwloc_base_binding_policy", "none");
+        gloo.push(time_peer(unpinned.arg("xtask/peers/gloo_bench.py"))?);
     }
 
     println!("Two ranks on one host, beside {}\n", version.lines().next().unwrap_or_default());
