@@ -15,8 +15,9 @@ use crate::{
     progress::{Progress, Slot},
 };
 
-/// A waiting thread polls this many times before it starts to yield its core between polls.
-const TIGHT_POLLS: u32 = 64;
+/// A waiting thread polls this many times before it starts to yield its core between polls. They are
+/// few, as each may be a system call, and the rank that it waits for may need this very core.
+const TIGHT_POLLS: u32 = 4;
 /// How long it then goes on, while nothing moves, before it sleeps.
 const SPIN: Duration = Duration::from_micros(200);
 /// Deadlines are cut to this, which any clock can add.
