@@ -45,10 +45,21 @@ fn the_backward_pass_sends_keys_again_and_their_gradients_in_f32() {
 }
 
 #[test]
+fn the_baseline_is_burn_on_the_same_job() {
+    for flags in ["", "--causal --backward", "--causal --queries 7 --softcap 2 --scale 0.5"] {
+        let report = bench(&format!("--tokens 60 --baseline {flags}"));
+        assert_eq!(report["kernel"], "burn");
+        assert!((1e-9..1e-5).contains(&report["max_error"].as_f64().unwrap()), "{flags}: {report}");
+    }
+}
+
+#[test]
 fn impossible_sizes_are_refused() {
     for (flags, text) in [
         ("--kv-heads 3", "does not divide"),
         ("--ranks 2 --strategy pass-q --backward", "pass-q strategy is for inference"),
+        ("--baseline --sinks", "does not take --sinks"),
+        ("--baseline --backward --tokens 100000", "scores at once"),
         ("--head-dim 0", "head size of 0"),
         ("--tokens 99999999999", "past the limit"),
         ("--tokens 10 --document-lengths 6,6", "past the 10"),

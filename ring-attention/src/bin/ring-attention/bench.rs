@@ -1,5 +1,7 @@
 //! `ring-attention bench`.
 
+mod baseline;
+
 use std::time::Instant;
 
 use ring_attention::{
@@ -62,6 +64,10 @@ pub(crate) fn problem(flags: &BenchFlags) -> Result<Problem> {
 
 fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Result<String> {
     let (dims, source, sequence) = (&problem.dims, Random(problem), problem.sequence());
+    if flags.baseline {
+        baseline::admit(problem, ring.world_size())?;
+    }
+    let theirs = |inputs| baseline::attend(inputs, &problem.flags);
     let start = Instant::now();
     let attention = ring.prepare(sequence)?;
     let planning = start.elapsed().as_secs_f64();
@@ -70,7 +76,8 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
     let (mut bytes_sent, mut wait) = (0, 0.0f64);
     let work = || problem.pairs(ring).saturating_mul(flags.repeat as u64 + 1);
     let (verdict, rss, strategy) = progress::show(ring, work, || -> Result<_> {
-        let job = Job::load(problem, &source, &attention)?;
+        let mut job = Job::load(problem, &source, &attention)?;
+        job.baseline = flags.baseline.then_some(&theirs);
         let mut computed = job.compute(ring)?;
         for _ in 0..flags.repeat {
             drop(computed);
@@ -111,7 +118,7 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
             "bytes_sent": bytes_sent,
             "wait_seconds": wait,
             "plan_seconds": planning,
-            "kernel": ring.kernel(),
+            "kernel": if flags.baseline { "burn" } else { ring.kernel() },
             "backend": ring.group().backend(),
             "layout": attention.layout().to_string(),
             "strategy": strategy.to_string(),
@@ -123,10 +130,13 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
     let (mib, rate) = (f64::from(1 << 20), flops as f64 / seconds / 1e9);
     let mut report = vec![
         format!("job     {}", problem.describe()),
-        format!("ran     {}", placement(ring, &attention, strategy)),
+        match flags.baseline {
+            true => "ran     Burn's own attention".into(),
+            false => format!("ran     {}", placement(ring, &attention, strategy)),
+        },
         format!("took    {seconds:.4} s, the median of {}: {rate:.1} GFLOP/s", flags.repeat),
         format!("sent    {:.1} MiB; a rank waited {wait:.4} s at most", bytes_sent as f64 / mib),
-        format!("check   {verdict}"),
+        format!("check   {}{verdict}", if flags.baseline { "" } else { "passed: " }),
     ];
     report.extend(rss.map(|_| format!("memory  {:.0} MiB in the largest process", most_rss / mib)));
     Ok(report.join("\n"))

@@ -27,7 +27,7 @@ pub(crate) struct Verdict {
 impl std::fmt::Display for Verdict {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { rows, error, of } = self;
-        write!(f, "passed: largest error {error:.2e} against f64, in {rows} rows of {of}")
+        write!(f, "largest error {error:.2e} against f64, in {rows} rows of {of}")
     }
 }
 
@@ -53,8 +53,10 @@ pub(crate) fn check(
         let index = [entry, head, token];
         let of_q =
             results.gradients.get(&Operand::Q).into_iter().flat_map(|array| array.values(index));
-        let got = results.lse.values(index).chain(results.out.values(index)).chain(of_q);
-        for (got, (exact, limit)) in got.zip(exact.values) {
+        let lse = results.lse.iter().flat_map(|array| array.values(index));
+        let got = lse.chain(results.out.values(index)).chain(of_q);
+        let exact = exact.values.into_iter().skip(usize::from(results.lse.is_none()));
+        for (got, (exact, limit)) in got.zip(exact) {
             if got == exact
                 || !got.is_finite() && !exact.is_finite() && (got.is_nan() || exact.is_nan())
             {
@@ -69,7 +71,8 @@ pub(crate) fn check(
     ring.all_reduce(&mut rows, Reduction::Sum)?;
     ring.all_reduce(&mut worst, Reduction::Max)?;
     let [error, share] = worst;
-    if share > 1.0 {
+    // The limits are those of sums in f32, which a baseline need not keep to.
+    if share > 1.0 && results.lse.is_some() {
         return Err(Failure::other(format!(
             "the check failed: against f64, the largest error is {error:.2e}, and one is \
              {share:.1} times what rounding explains"
@@ -77,6 +80,8 @@ pub(crate) fn check(
     }
     let of = match (problem.flags.dropout > 0.0, problem.has(Operand::GradOut)) {
         (true, _) => "lse",
+        (false, false) if results.lse.is_none() => "out",
+        (false, true) if results.lse.is_none() => "out and grad_q",
         (false, false) => "out and lse",
         (false, true) => "out, lse and grad_q",
     };

@@ -81,6 +81,9 @@ pub(crate) struct BenchFlags {
     /// Give each head a sink
     #[arg(long)]
     pub(crate) sinks: bool,
+    /// Time Burn's own attention instead, on one rank
+    #[arg(long)]
+    pub(crate) baseline: bool,
     /// Timed calls, after one warm-up
     #[arg(long, value_name = "N", default_value = "5", value_parser = up_to(1_000_000))]
     pub(crate) repeat: usize,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use burn::tensor::{DType, Tensor};
-use ring_attention::{Attention, Output, RingAttention, Scores, Strategy};
+use ring_attention::{Attention, RingAttention, Scores, Strategy};
 
 use crate::{
     array::{Array, Scalar},
@@ -16,17 +16,23 @@ pub(crate) struct Job<'a> {
     /// The options that need no gradient.
     scores: Scores,
     floats: BTreeMap<Operand, Tensor<4>>,
+    /// Computes the output from q, k and v, in place of the library.
+    pub(crate) baseline: Option<&'a Baseline<'a>>,
 }
 
+pub(crate) type Baseline<'a> = dyn Fn([Tensor<4>; 3]) -> Tensor<4> + 'a;
+
 pub(crate) struct Computed {
-    output: Output,
+    out: Tensor<4>,
+    /// The log-sum-exp, and the strategy that ran. A baseline has neither.
+    rest: Option<(Tensor<3>, Strategy)>,
     gradients: BTreeMap<Operand, Tensor<4>>,
 }
 
 /// One rank's part of each result.
 pub(crate) struct Results {
     pub(crate) out: Array,
-    pub(crate) lse: Array,
+    pub(crate) lse: Option<Array>,
     pub(crate) gradients: BTreeMap<Operand, Array>,
 }
 
@@ -60,7 +66,7 @@ impl<'a> Job<'a> {
                 _ => drop(floats.insert(operand, array.into_tensor())),
             }
         }
-        Ok(Self { attention, scores, floats })
+        Ok(Self { attention, scores, floats, baseline: None })
     }
 
     /// The forward pass, and the backward pass if there is a `grad_out`.
@@ -78,34 +84,40 @@ impl<'a> Job<'a> {
             .fold(scores, Scores::sinks);
         let [q, k, v] =
             [Operand::Q, Operand::K, Operand::V].map(|operand| inputs[&operand].clone());
-        let output = self.attention.forward_with(q, k, v, &scores)?;
+        let (out, rest) = match self.baseline {
+            Some(attend) => (attend([q, k, v]), None),
+            None => {
+                let output = self.attention.forward_with(q, k, v, &scores)?;
+                (output.out, Some((output.lse, output.strategy)))
+            }
+        };
         let Some(of_out) = of_out else {
-            return Ok(Computed { output, gradients: BTreeMap::new() });
+            return Ok(Computed { out, rest, gradients: BTreeMap::new() });
         };
 
         // A loss whose gradients by out and by lse are the given ones. Its value does not matter.
-        let mut loss = (output.out.clone() * of_out).sum().cast(DType::F32);
-        if let Some(of_lse) = of_lse {
-            loss = loss + (output.lse.clone() * of_lse.squeeze_dim(3)).sum();
+        let mut loss = (out.clone() * of_out).sum().cast(DType::F32);
+        if let (Some((lse, _)), Some(of_lse)) = (&rest, of_lse) {
+            loss = loss + (lse.clone() * of_lse.squeeze_dim(3)).sum();
         }
         let mut all = ring.backward(&loss)?;
         let gradient =
             |(operand, input): (_, Tensor<4>)| Some((operand, input.grad_remove(&mut all)?));
-        Ok(Computed { output, gradients: inputs.into_iter().filter_map(gradient).collect() })
+        Ok(Computed { out, rest, gradients: inputs.into_iter().filter_map(gradient).collect() })
     }
 }
 
 impl Computed {
     pub(crate) fn strategy(&self) -> Strategy {
-        self.output.strategy
+        self.rest.as_ref().map_or(Strategy::Ring, |&(_, strategy)| strategy)
     }
 
     pub(crate) fn into_results(self, problem: &Problem) -> Results {
         let array =
             |(operand, tensor)| (operand, Array::from_tensor(tensor, problem.computed(operand)));
         Results {
-            out: Array::from_tensor(self.output.out, problem.dtype.computed()),
-            lse: Array::from_tensor(self.output.lse, Scalar::F32),
+            out: Array::from_tensor(self.out, problem.dtype.computed()),
+            lse: self.rest.map(|(lse, _)| Array::from_tensor(lse, Scalar::F32)),
             gradients: self.gradients.into_iter().map(array).collect(),
         }
     }

@@ -70,7 +70,7 @@ fn run_rank(ring: &RingAttention, flags: &RunFlags, input: &Input) -> Result<Opt
                 format!("ran    {}", placement(ring, &attention, strategy)),
                 format!("took   {seconds:.4} s"),
             ];
-            report.extend(verdict.map(|verdict| format!("check  {verdict}")));
+            report.extend(verdict.map(|verdict| format!("check  passed: {verdict}")));
             report.push(format!("wrote  {}", flags.output.display()));
             Ok(Some(report.join("\n")))
         },
@@ -92,12 +92,12 @@ fn collect(
 
     // Each result is laid out like an operand.
     let out = ("out".to_owned(), Operand::GradOut, problem.dtype, results.out);
-    let lse = ("lse".to_owned(), Operand::GradLse, Scalar::F32, results.lse);
+    let lse = results.lse.map(|lse| ("lse".to_owned(), Operand::GradLse, Scalar::F32, lse));
     let gradients = results.gradients.into_iter().map(|(operand, part)| {
         (format!("grad_{}", operand.name()), operand, problem.operands[&operand].dtype, part)
     });
     let mut entries = Vec::new();
-    for (name, like, dtype, part) in [out, lse].into_iter().chain(gradients) {
+    for (name, like, dtype, part) in [out].into_iter().chain(lse).chain(gradients) {
         let whole = match like {
             Operand::K | Operand::V => assemble(ring, part, &keys)?,
             _ if problem.is_whole(like) => sum(ring, part)?,
