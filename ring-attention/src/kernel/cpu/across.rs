@@ -5,15 +5,11 @@ use std::ops::Range;
 
 use fearless_simd::Simd;
 
-use super::{isa::width, math};
-
-/// Tiles that share each chunk of keys.
-pub(super) const BAND: usize = 16;
-/// Keys per chunk.
-pub(super) const CHUNK: usize = 96;
+use super::{blocking::Blocking, isa::width, math};
 
 /// dK from dS and Q, or dV from P and dO.
 pub(super) struct Across<'a> {
+    pub(super) blocking: Blocking,
     pub(super) columns: usize,
     /// A band's rows of Q or dO, as `[panel][tile][lane][column within the panel]`.
     pub(super) panels: &'a mut [f32],
@@ -23,16 +19,19 @@ pub(super) struct Across<'a> {
 }
 
 impl Across<'_> {
-    /// Takes a tile's rows, from their transpose.
+    /// Takes a tile's rows.
     #[inline(always)]
-    pub(super) fn load<S: Simd>(&mut self, index: usize, transposed: &[f32]) {
-        let width = width::<S>();
-        for (panel, columns) in transposed.chunks(width * width).enumerate() {
-            let panel = &mut self.panels[(panel * BAND + index) * width * width..][..width * width];
-            panel.fill(0.0);
-            for (column, lanes) in columns.chunks_exact(width).enumerate() {
-                for lane in 0..width {
-                    panel[lane * width + column] = lanes[lane];
+    pub(super) fn load<S: Simd>(&mut self, index: usize, rows: &[f32]) {
+        let (width, band) = (width::<S>(), self.blocking.band);
+        for (lane, row) in rows.chunks_exact(self.columns).take(width).enumerate() {
+            for (panel, columns) in row.chunks(width).enumerate() {
+                let out = &mut self.panels[((panel * band + index) * width + lane) * width..];
+                match columns.get(..width) {
+                    Some(columns) => out[..width].copy_from_slice(columns),
+                    None => {
+                        out[..width].fill(0.0);
+                        out[..columns.len()].copy_from_slice(columns);
+                    }
                 }
             }
         }
@@ -47,34 +46,40 @@ impl Across<'_> {
         tiles: Range<usize>,
         rows: Range<usize>,
     ) {
-        let width = width::<S>();
-        let panels = self.panels.chunks_exact(BAND * width * width);
-        for (panel, partial) in panels.zip(self.partial.chunks_exact_mut(CHUNK * width)) {
+        let (width, Blocking { chunk, band }) = (width::<S>(), self.blocking);
+        let panels = self.panels.chunks_exact(band * width * width);
+        for (panel, partial) in panels.zip(self.partial.chunks_exact_mut(chunk * width)) {
             let panel = &panel[tiles.start * width * width..tiles.end * width * width];
             let partial = &mut partial[rows.start * width..rows.end * width];
             math::multiply_across::<S, ROWS>(
                 simd,
-                (&weights[rows.start * width..], CHUNK * width),
+                (&weights[rows.start * width..], chunk * width),
                 panel,
                 partial,
             );
         }
     }
 
+    /// The cell's sums for some `rows`.
+    #[inline(always)]
+    pub(super) fn bytes(&self, rows: &Range<usize>) -> &[u8] {
+        bytemuck::cast_slice(&self.sums[rows.start * self.columns..rows.end * self.columns])
+    }
+
     /// Moves the chunk's sums to the cell's `rows`.
     #[inline(always)]
-    pub(super) fn flush<S: Simd>(&mut self, rows: Range<usize>) {
-        let width = width::<S>();
-        let sums = &mut self.sums[rows.start * self.columns..rows.end * self.columns];
-        for (key, row) in sums.chunks_exact_mut(self.columns).enumerate() {
-            for (panel, sums) in row.chunks_mut(width).enumerate() {
-                let partial = &mut self.partial[(panel * CHUNK + key) * width..][..width];
-                if let Some(sums) = sums.get_mut(..width) {
-                    (0..width).for_each(|column| sums[column] += partial[column]);
+    pub(super) fn flush<S: Simd>(&mut self, simd: S, rows: Range<usize>) {
+        let (width, columns) = (width::<S>(), self.columns);
+        let sums = &mut self.sums[rows.start * columns..rows.end * columns];
+        for (key, row) in sums.chunks_exact_mut(columns).enumerate() {
+            let partials = self.partial[key * width..].chunks_mut(self.blocking.chunk * width);
+            for (sums, partial) in row.chunks_mut(width).zip(partials) {
+                if sums.len() == width {
+                    math::merge(simd, math::load(simd, partial), math::splat(simd, 1.0), sums);
                 } else {
                     sums.iter_mut().zip(&*partial).for_each(|(sum, term)| *sum += term);
                 }
-                partial.fill(0.0);
+                math::store::<S>(math::splat(simd, 0.0), partial);
             }
         }
     }

@@ -6,12 +6,14 @@ use fearless_simd::prelude::*;
 
 use super::{
     Call,
+    call::Visit,
     functions::tanh,
-    isa::{MAX_WIDTH, width},
+    isa::{MAX_WIDTH, PAIR, VECTORS, width},
+    math::{apart, put, vectors},
 };
 use crate::{
     interval::{Interval, Packed},
-    kernel::{Dropout, Unit},
+    kernel::Dropout,
 };
 
 /// Where some scores, `[key][lane]`, lie in the whole job.
@@ -26,14 +28,9 @@ pub(super) struct Spot<'a> {
 
 impl<'a> Spot<'a> {
     #[inline(always)]
-    pub(super) fn new(
-        call: &'a Call<'a>,
-        (number, unit): (usize, &Unit<'a>),
-        tile: usize,
-        keys: Interval<Packed>,
-    ) -> Self {
-        let keys = unit.positions.get(keys.start()..keys.end()).unwrap_or_default();
-        Self { call, unit: number, tile, keys }
+    pub(super) fn new(visit: Visit<'a>, tile: usize, keys: Interval<Packed>) -> Self {
+        let keys = visit.unit.positions.get(keys.start()..keys.end()).unwrap_or_default();
+        Self { call: visit.call, unit: visit.number, tile, keys }
     }
 
     #[inline(always)]
@@ -47,14 +44,16 @@ impl<'a> Spot<'a> {
     pub(super) fn adjust<S: Simd>(&self, simd: S, scores: &mut [f32], slopes: &mut [f32]) {
         let (options, width, len) = (self.call.options, width::<S>(), S::f32s::LEN);
         if let Some(cap) = options.softcap {
-            let mut slopes = slopes.chunks_exact_mut(len);
-            for vector in scores.chunks_exact_mut(len) {
-                let squashed = tanh(simd, S::f32s::from_slice(simd, vector) * cap.recip());
-                (squashed * cap).store_slice(vector);
-                if let Some(slope) = slopes.next() {
-                    (-squashed).mul_add(squashed, 1.0).store_slice(slope);
-                }
-            }
+            let paired = scores.len() - scores.len() % (2 * width);
+            apart(
+                simd,
+                #[inline(always)]
+                || {
+                    squash::<S, PAIR>(simd, cap, scores, slopes);
+                    let slopes = slopes.get_mut(paired..).unwrap_or_default();
+                    squash::<S, VECTORS>(simd, cap, &mut scores[paired..], slopes);
+                },
+            );
         }
         if let (Some((dense, _)), Some(bias)) = (&options.bias, self.call.bias) {
             for (lane, query) in self.lanes() {
@@ -125,6 +124,26 @@ impl<'a> Spot<'a> {
                 let sum = &sums[key as usize];
                 sum.store((f32::from_bits(sum.load(Relaxed)) + row[lane]).to_bits(), Relaxed);
             }
+        }
+    }
+}
+
+/// The softcap, on as many of `scores` as come in `N` vectors. `slopes`, if any, get its derivative.
+#[inline(always)]
+fn squash<S: Simd, const N: usize>(simd: S, cap: f32, scores: &mut [f32], slopes: &mut [f32]) {
+    let mut slopes = slopes.chunks_exact_mut(N * S::f32s::LEN);
+    for scores in scores.chunks_exact_mut(N * S::f32s::LEN) {
+        let mut squashed = tanh(simd, vectors::<S, N>(simd, scores), cap.recip());
+        let mut capped = squashed;
+        for vector in &mut capped {
+            *vector *= cap;
+        }
+        put::<S, N>(capped, scores);
+        if let Some(slopes) = slopes.next() {
+            for vector in &mut squashed {
+                *vector = (-*vector).mul_add(*vector, 1.0);
+            }
+            put::<S, N>(squashed, slopes);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Prefetching for the decode kernel. It does nothing except on x86-64.
+//! Prefetching. It does nothing except on x86-64.
 
 use fearless_simd::Simd;
 
@@ -29,23 +29,57 @@ impl Ahead {
 
     /// Keeps pace with a product that reads so many bytes.
     #[inline(always)]
-    pub(super) fn follow<S: Simd>(&mut self, _simd: S, bytes: usize) {
+    pub(super) fn follow<S: Simd>(&mut self, simd: S, bytes: usize) {
         for _ in 0..bytes.div_ceil(LINE) {
             let [next, b, c, d] = self.streams;
-            #[cfg(target_arch = "x86_64")]
-            if let Some(avx2) = _simd.level().as_avx2() {
-                prefetch(avx2, next);
-            }
+            prefetch(simd, next);
             self.streams = [b, c, d, next.wrapping_add(bytes.min(LINE) >> self.slowdown)];
         }
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-fearless_simd::kernel!(
+/// Asks for memory that a band needs next, a little at each turn of a product.
+#[derive(Clone, Copy)]
+pub(super) struct Trickle {
+    /// For each array, the next address and the bytes to go on by.
+    arrays: [(*const i8, usize); 2],
+    /// Lines of each array per turn.
+    lines: usize,
+}
+
+impl Trickle {
+    /// Spreads the arrays over so many turns. Any further turns go on past their ends.
     #[inline(always)]
-    fn prefetch(avx2: Avx2, address: *const i8) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(address);
+    pub(super) fn new(arrays: [&[u8]; 2], turns: usize) -> Self {
+        let longest = arrays.iter().map(|array| array.len()).max().unwrap_or(0);
+        let lines = longest.div_ceil(LINE * turns.max(1)).min(16);
+        let hops = (lines * turns).max(1);
+        let start = |array: &[u8]| (array.as_ptr().cast(), array.len().div_ceil(hops).min(LINE));
+        Self { arrays: arrays.map(start), lines }
     }
-);
+
+    #[inline(always)]
+    pub(super) fn turn<S: Simd>(&mut self, simd: S) {
+        for _ in 0..self.lines {
+            for (next, hop) in &mut self.arrays {
+                prefetch(simd, *next);
+                *next = next.wrapping_add(*hop);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn prefetch<S: Simd>(_simd: S, _address: *const i8) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = _simd.level().as_avx2() {
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn hint(avx2: Avx2, address: *const i8) {
+                use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+                _mm_prefetch::<_MM_HINT_T0>(address);
+            }
+        );
+        hint(avx2, _address);
+    }
+}

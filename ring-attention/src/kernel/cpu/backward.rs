@@ -10,9 +10,12 @@ use burn::tensor::Bytes;
 
 use super::{
     Call, Cpu,
+    blocking::{Blocking, MAX_BAND},
+    call::Visit,
     cell::{self, Cell, Shared},
+    ends::{Closing, Opening},
     floats::{self, Floats},
-    workers::carve,
+    outlet::Target,
 };
 use crate::{
     Dimensions, Result,
@@ -166,28 +169,15 @@ impl Kernel for Backward<'_> {
 
     fn begin(&mut self, units: Range<usize>) -> Result<()> {
         self.piece = units;
-        let (call, Cpu { workers, state, .. }) = (&self.call, &mut *self.cpu);
-        let (tiling, len, columns) = (&call.tiling, cell::state_len(call), call.dims.value_dim);
-        let ([out, lse, grad_out, grad_lse], first) = (self.upstream, self.piece.start);
-        let state = state.get(self.piece.len() * tiling.tiles() * len)?;
-        let tasks = state.chunks_exact_mut(len).enumerate().collect();
-        workers.run(tasks, 2 * columns, |(number, state), scratch| {
-            let [wide_out, wide_grad] = carve(scratch, [columns; 2]);
-            state.fill(0.0);
-            // With a log-sum-exp of +inf, every weight of a row that sees nothing is 0.
-            state[..tiling.width].fill(f32::INFINITY);
-            let rows = tiling.array_rows(first + number / tiling.tiles(), number % tiling.tiles());
-            for (lane, row) in
-                rows.enumerate().filter(|&(_, row)| lse.get(row) != f32::NEG_INFINITY)
-            {
-                let span = row * columns..(row + 1) * columns;
-                let terms =
-                    out.widen(span.clone(), wide_out).iter().zip(grad_out.widen(span, wide_grad));
-                let product: f64 =
-                    terms.map(|(&out, &grad)| f64::from(out) * f64::from(grad)).sum();
-                state[lane] = lse.get(row);
-                state[tiling.width + lane] = (product - f64::from(grad_lse.get(row))) as f32;
-            }
+        let (call, Cpu { isa, workers, state, .. }) = (&self.call, &mut *self.cpu);
+        let (tiles, len, upstream) = (call.tiling.tiles(), cell::state_len(call), self.upstream);
+        let state = state.get(self.piece.len() * tiles * len)?;
+        let tasks = state.chunks_exact_mut(len).enumerate().map(|(index, state)| {
+            let (unit, tile) = (self.piece.start + index / tiles, index % tiles);
+            Opening { call, upstream, unit, tile, state }
+        });
+        workers.run(tasks.collect(), 2 * call.dims.value_dim, |task, scratch| {
+            isa.run((task, scratch));
             Ok(())
         })
     }
@@ -197,9 +187,7 @@ impl Kernel for Backward<'_> {
         let (call, Cpu { isa, workers, state, .. }) = (&self.call, &mut *self.cpu);
         let (tiling, tiles, len) = (&call.tiling, call.tiling.tiles(), cell::state_len(call));
         let shared = Shared {
-            call,
-            keys: Floats::new(block.keys, call.precision)?,
-            values: Floats::new(block.values, call.precision)?,
+            blocking: Blocking::backward(call),
             grad_out: self.upstream[2],
             wants_q: self.wanted.q,
             bias: spreads_bias.then_some(&self.bias),
@@ -209,9 +197,11 @@ impl Kernel for Backward<'_> {
         let mut sums = sums.map(|sums| sums.map(|bytes| bytemuck::cast_slice_mut::<_, f32>(bytes)));
         let columns = [call.dims.head_dim, call.dims.value_dim];
 
+        let scratch_len = cell::scratch_lens(call, shared.blocking).iter().sum();
+
         let mut squares = Vec::new();
-        for (number, unit) in self.piece.clone().zip(&block.units) {
-            let keys = unit.rows.len();
+        for visit in Visit::all(call, &self.piece, block)? {
+            let keys = visit.unit.rows.len();
             let side =
                 (tiling.group * tiling.rows / CELL_QUERIES).min(keys / CELL_KEYS).clamp(1, SIDE);
             let by_query = cut(state.split_off_mut(..tiles * len), tiles, len, side);
@@ -220,15 +210,15 @@ impl Kernel for Backward<'_> {
                     sums[array].as_mut().and_then(|all| all.split_off_mut(..keys * columns[array]));
                 cut(own, keys, columns[array], side)
             });
-            squares.push((number, unit, by_query, by_key));
+            squares.push((visit, by_query, by_key));
         }
 
         // Units may share elements of the bias, so with its gradient they take turns.
         for squares in squares.chunks_mut(if spreads_bias { 1 } else { usize::MAX }) {
-            for round in 0..squares.iter().map(|square| square.2.len()).max().unwrap_or(0) {
+            for round in 0..squares.iter().map(|square| square.1.len()).max().unwrap_or(0) {
                 let mut cells = Vec::new();
-                for (number, unit, by_query, [of_keys, of_values]) in squares.iter_mut() {
-                    let side = by_query.len();
+                for (visit, by_query, [of_keys, of_values]) in squares.iter_mut() {
+                    let (visit, unit, side) = (*visit, visit.unit, by_query.len());
                     let by_key =
                         of_keys.iter_mut().zip(of_values).enumerate().filter(|_| round < side);
                     let (wrapped, first) = by_query.split_at_mut(round % side);
@@ -242,19 +232,16 @@ impl Kernel for Backward<'_> {
                         let keys = Interval::new(keys.start, keys.end);
                         let pairs = tiling.pairs(tiles.clone(), unit.ranges, keys);
                         if let Some(state) = state.as_deref_mut().filter(|_| pairs > 0) {
-                            let (number, sums) =
-                                (*number, [of_keys.as_deref_mut(), of_values.as_deref_mut()]);
+                            let sums = [of_keys.as_deref_mut(), of_values.as_deref_mut()];
                             cells.push((
                                 pairs,
-                                Cell { shared: &shared, number, unit, tiles, keys, state, sums },
+                                Cell { shared: &shared, visit, tiles, keys, state, sums },
                             ));
                         }
                     }
                 }
                 cells.sort_by_key(|&(pairs, _)| Reverse(pairs));
-                workers.run(cells, cell::scratch_len(call), |(_, cell), scratch| {
-                    isa.run((cell, scratch))
-                })?;
+                workers.run(cells, scratch_len, |(_, cell), scratch| isa.run((cell, scratch)))?;
             }
         }
         Ok(())
@@ -264,7 +251,7 @@ impl Kernel for Backward<'_> {
         if self.wanted.sinks || self.bias_is_flat() {
             self.add_row_gradients()?;
         }
-        let (call, Cpu { workers, state, .. }) = (&self.call, &mut *self.cpu);
+        let (call, Cpu { isa, workers, state, .. }) = (&self.call, &mut *self.cpu);
         let (Dimensions { keys, head_dim, value_dim, .. }, len) =
             (call.dims, cell::state_len(call));
         let [of_q, of_k, of_v] = &mut self.gradients;
@@ -280,18 +267,25 @@ impl Kernel for Backward<'_> {
             }
         }
         let Some(of_q) = of_q else { return Ok(()) };
-        let state = &*state.get(self.piece.len() * call.tiling.tiles() * len)?;
-        call.write_rows(
-            workers,
-            &self.piece,
-            (of_q, call.precision, head_dim),
-            |tile, lane, row| {
-                let sums =
-                    state[tile * len..].chunks_exact(call.tiling.width).skip(cell::STATISTICS);
-                row.iter_mut()
-                    .zip(sums)
-                    .for_each(|(out, sums)| *out = sums[lane] * call.options.scale);
-            },
-        )
+        let (tiling, tiles) = (&call.tiling, call.tiling.tiles());
+        let mut state = state.get(self.piece.len() * tiles * len)?;
+        let target = Target { bytes: of_q, precision: call.precision, columns: head_dim };
+        let mut tasks = Vec::new();
+        for mut outlet in target.units(tiling, self.piece.clone()) {
+            for first in (0..tiles).step_by(MAX_BAND) {
+                let tiles = first..tiles.min(first + MAX_BAND);
+                let state = state.split_off_mut(..tiles.len() * len).unwrap_or_default();
+                tasks.push(Closing {
+                    call,
+                    outlet: outlet.split(tiling, tiles.clone()),
+                    tiles,
+                    state,
+                });
+            }
+        }
+        workers.run(tasks, len, |task, scratch| {
+            isa.run((task, scratch));
+            Ok(())
+        })
     }
 }

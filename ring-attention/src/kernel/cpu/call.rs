@@ -3,20 +3,14 @@
 use std::ops::Range;
 
 use burn::tensor::Bytes;
+use fearless_simd::Simd;
 
-use super::{
-    Cpu,
-    floats::{self, Floats},
-    tile::Tiling,
-    workers::Workers,
-};
+use super::{Cpu, floats::Floats, tile::Tiling};
 use crate::{
     Dimensions, Result,
-    kernel::{Options, Precision, Rows},
+    interval::{Interval, Packed},
+    kernel::{Block, Options, Precision, Rows, Unit},
 };
-
-/// Rows of a result per task.
-const ROWS_PER_TASK: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
@@ -49,30 +43,59 @@ impl<'a> Call<'a> {
             (unit / self.dims.kv_heads, unit % self.dims.kv_heads * self.tiling.group);
         self.tiling.lanes(tile..tile + 1).map(move |(head, row)| [entry, first + head, row])
     }
+}
 
-    /// Writes a piece's rows of a `[batch, heads, queries, columns]` result. `make` is given a query's
-    /// tile within the piece and its lane, and fills its row.
-    pub(super) fn write_rows(
-        &self,
-        workers: &mut Workers,
+/// A unit, and its keys and values in one block.
+#[derive(Clone, Copy)]
+pub(super) struct Visit<'a> {
+    pub(super) call: &'a Call<'a>,
+    /// The unit's number in the whole batch.
+    pub(super) number: usize,
+    pub(super) unit: &'a Unit<'a>,
+    pub(super) keys: Floats<'a>,
+    pub(super) values: Floats<'a>,
+}
+
+impl<'a> Visit<'a> {
+    /// One for each unit of a piece.
+    pub(super) fn all(
+        call: &'a Call<'a>,
         piece: &Range<usize>,
-        (result, precision, columns): (&mut [u8], Precision, usize),
-        make: impl Fn(usize, usize, &mut [f32]) + Sync,
-    ) -> Result<()> {
-        let (tiling, row_bytes) = (&self.tiling, columns * precision.element().size());
-        let heads = result.chunks_mut((tiling.rows * row_bytes).max(1));
-        let heads = heads.skip(piece.start * tiling.group).take(piece.len() * tiling.group);
-        let tasks = heads.enumerate().flat_map(|(head, rows)| {
-            let parts = rows.chunks_mut(ROWS_PER_TASK * row_bytes).enumerate();
-            parts.map(move |(part, rows)| (head, part * ROWS_PER_TASK, rows))
-        });
-        workers.run(tasks.collect(), columns, |(head, first, rows), values| {
-            for (row, bytes) in (first..).zip(rows.chunks_mut(row_bytes)) {
-                let (tile, lane) = tiling.locate(head, row);
-                make(tile, lane, values);
-                floats::narrow(values, precision, bytes);
-            }
-            Ok(())
-        })
+        block: &'a Block<Bytes>,
+    ) -> Result<impl Iterator<Item = Self> + use<'a>> {
+        let keys = Floats::new(block.keys, call.precision)?;
+        let values = Floats::new(block.values, call.precision)?;
+        let units = piece.clone().zip(&block.units);
+        Ok(units.map(move |(number, unit)| Self { call, number, unit, keys, values }))
+    }
+
+    /// Where some of the unit's rows lie among the elements of the keys, and of the values.
+    #[inline(always)]
+    fn spans(&self, rows: Interval<Packed>) -> [Range<usize>; 2] {
+        let (first, dims) = (self.unit.rows.start, &self.call.dims);
+        let span = |columns| (first + rows.start()) * columns..(first + rows.end()) * columns;
+        [span(dims.head_dim), span(dims.value_dim)]
+    }
+
+    /// Some of the unit's keys and their values, as they are stored.
+    #[inline(always)]
+    pub(super) fn bytes(&self, rows: Interval<Packed>) -> [&'a [u8]; 2] {
+        let [keys, values] = self.spans(rows);
+        [self.keys.bytes(keys), self.values.bytes(values)]
+    }
+
+    /// The same in f32.
+    #[inline(always)]
+    pub(super) fn widen<'s, S: Simd>(
+        &self,
+        simd: S,
+        rows: Interval<Packed>,
+        [for_keys, for_values]: [&'s mut [f32]; 2],
+    ) -> [&'s [f32]; 2]
+    where
+        'a: 's,
+    {
+        let [keys, values] = self.spans(rows);
+        [self.keys.widen(simd, keys, for_keys), self.values.widen(simd, values, for_values)]
     }
 }

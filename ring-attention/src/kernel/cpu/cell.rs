@@ -16,12 +16,15 @@ use fearless_simd::prelude::*;
 
 use super::{
     Call,
-    across::{Across, BAND, CHUNK},
+    across::Across,
     adjust::Spot,
+    ahead::Trickle,
+    blocking::{Blocking, MAX_BAND},
+    call::Visit,
     floats::Floats,
     functions::exp,
-    isa::{VECTORS, Vectorised, width},
-    math::{self, load, store},
+    isa::{PAIR, VECTORS, Vectorised, width},
+    math::{self, load, put, vectors},
     softmax::{self, Chunk},
     tile::Sight,
     workers::carve,
@@ -29,7 +32,7 @@ use super::{
 use crate::{
     Dimensions, Result,
     interval::{Interval, Packed},
-    kernel::{Monitor, Unit},
+    kernel::Monitor,
 };
 
 /// Tiles whose weights are summed into the keys' gradients in one product.
@@ -44,35 +47,30 @@ pub(super) fn state_len(call: &Call) -> usize {
 }
 
 /// In the order in which [`Cell`] carves them.
-fn scratch_lens(call: &Call) -> [usize; 12] {
+pub(super) fn scratch_lens(call: &Call, Blocking { chunk, band }: Blocking) -> [usize; 13] {
     let (Dimensions { head_dim, value_dim, .. }, width) = (call.dims, call.tiling.width);
     let [of_keys, of_values] = [head_dim, value_dim].map(|columns| columns.next_multiple_of(width));
-    let (lanes, weights) = (BAND * width, GROUP * CHUNK * width);
+    let (lanes, weights) = (band * width, GROUP * chunk * width);
     [
         lanes * head_dim,
         lanes * value_dim,
         lanes * of_keys,
         lanes * of_values,
-        CHUNK * of_keys,
-        CHUNK * of_values,
+        chunk * of_keys,
+        chunk * of_values,
         weights,
         weights,
-        CHUNK * width,
-        CHUNK * head_dim,
-        CHUNK * value_dim,
-        CHUNK * head_dim,
+        chunk * width,
+        width * head_dim.max(value_dim),
+        chunk * head_dim,
+        chunk * value_dim,
+        chunk * head_dim,
     ]
-}
-
-pub(super) fn scratch_len(call: &Call) -> usize {
-    scratch_lens(call).iter().sum()
 }
 
 /// What all the cells of a block have in common.
 pub(super) struct Shared<'a> {
-    pub(super) call: &'a Call<'a>,
-    pub(super) keys: Floats<'a>,
-    pub(super) values: Floats<'a>,
+    pub(super) blocking: Blocking,
     pub(super) grad_out: Floats<'a>,
     pub(super) wants_q: bool,
     pub(super) bias: Option<&'a [AtomicU32]>,
@@ -81,9 +79,7 @@ pub(super) struct Shared<'a> {
 
 pub(super) struct Cell<'a> {
     pub(super) shared: &'a Shared<'a>,
-    /// The unit's number in the whole batch.
-    pub(super) number: usize,
-    pub(super) unit: &'a Unit<'a>,
+    pub(super) visit: Visit<'a>,
     pub(super) tiles: Range<usize>,
     pub(super) keys: Interval<Packed>,
     /// Of the cell's tiles.
@@ -95,9 +91,9 @@ pub(super) struct Cell<'a> {
 /// What a cell holds for one band of tiles.
 struct Band<'a> {
     shared: &'a Shared<'a>,
-    unit: (usize, &'a Unit<'a>),
+    visit: Visit<'a>,
     tiles: Range<usize>,
-    sights: [Sight; BAND],
+    sights: [Sight; MAX_BAND],
     /// Q and dO, transposed.
     queries: &'a mut [f32],
     grads: &'a mut [f32],
@@ -106,6 +102,8 @@ struct Band<'a> {
     slopes: &'a mut [f32],
     /// The derivative of the softcap, for one tile.
     softcap: &'a mut [f32],
+    /// The next chunk's keys and values, and this chunk's sums.
+    ahead: [Trickle; 2],
 }
 
 /// A chunk's keys and values.
@@ -116,31 +114,34 @@ impl Vectorised for (Cell<'_>, &mut [f32]) {
 
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Result<()> {
-        let (Cell { shared, number, unit, tiles, keys, state, sums: [of_k, of_v] }, scratch) = self;
-        let (call, Dimensions { head_dim, value_dim, .. }) = (shared.call, shared.call.dims);
+        let (Cell { shared, visit, tiles, keys, state, sums: [of_k, of_v] }, scratch) = self;
+        let (call, Dimensions { head_dim, value_dim, .. }) = (visit.call, visit.call.dims);
+        let blocking = shared.blocking;
         let [queries, grads, q_panels, grad_panels, k_partial, v_partial, rest @ ..] =
-            carve(scratch, scratch_lens(call));
-        let [weights, slopes, softcap, wide_keys, wide_values, strips] = rest;
+            carve(scratch, scratch_lens(call, blocking));
+        let [weights, slopes, softcap, rows, wide_keys, wide_values, strips] = rest;
         k_partial.fill(0.0);
         v_partial.fill(0.0);
         let mut across = [
             of_k.map(|sums| Across {
+                blocking,
                 columns: head_dim,
                 panels: q_panels,
                 partial: k_partial,
                 sums,
             }),
             of_v.map(|sums| Across {
+                blocking,
                 columns: value_dim,
                 panels: grad_panels,
                 partial: v_partial,
                 sums,
             }),
         ];
-        let sights = [Sight::blind(); BAND];
+        let sights = [Sight::blind(); MAX_BAND];
         let mut band = Band {
             shared,
-            unit: (number, unit),
+            visit,
             tiles: 0..0,
             sights,
             queries,
@@ -148,33 +149,31 @@ impl Vectorised for (Cell<'_>, &mut [f32]) {
             weights,
             slopes,
             softcap,
+            ahead: [Trickle::new([&[], &[]], 0); 2],
         };
 
-        for (first, state) in
-            tiles.clone().step_by(BAND).zip(state.chunks_mut(BAND * state_len(call)))
-        {
-            let span = band.load::<S>(
-                first..tiles.end.min(first + BAND),
-                keys,
-                &mut across,
-                [wide_keys, wide_values],
-            );
-            for start in (span.start()..span.end()).step_by(CHUNK) {
-                let chunk = Interval::new(start, start + CHUNK).intersect(span);
-                let rows = unit.rows.start + start..unit.rows.start + chunk.end();
-                let k = shared.keys.widen(rows.start * head_dim..rows.end * head_dim, wide_keys);
+        let states = state.chunks_mut(blocking.band * state_len(call));
+        for (first, state) in tiles.clone().step_by(blocking.band).zip(states) {
+            let own = first..tiles.end.min(first + blocking.band);
+            let span = band.load(simd, own, keys, &mut across, rows);
+            for start in (span.start()..span.end()).step_by(blocking.chunk) {
+                let chunk = Interval::new(start, start + blocking.chunk).intersect(span);
+                let [k, v] = visit.widen(simd, chunk, [wide_keys, wide_values]);
                 let k = Chunk::new::<S, ROWS>(simd, (k, head_dim), start, strips);
-                let v =
-                    shared.values.widen(rows.start * value_dim..rows.end * value_dim, wide_values);
+                let own = start - keys.start()..chunk.end() - keys.start();
+                let next = Interval::new(chunk.end(), chunk.end() + blocking.chunk).intersect(span);
+                let sums = across.each_ref().map(|a| a.as_ref().map_or(&[][..], |a| a.bytes(&own)));
+                let turns = band.tiles.len() * chunk.len() / ROWS;
+                band.ahead = [Trickle::new(visit.bytes(next), turns), Trickle::new(sums, turns)];
                 for first in (0..band.tiles.len()).step_by(GROUP) {
                     let group = first..band.tiles.len().min(first + GROUP);
                     band.group::<S, ROWS>(simd, group, (chunk, &k, v), state, &mut across);
                 }
                 for across in across.iter_mut().flatten() {
-                    across.flush::<S>(start - keys.start()..chunk.end() - keys.start());
+                    across.flush(simd, own.clone());
                 }
             }
-            (shared.monitor)(call.tiling.pairs(band.tiles.clone(), unit.ranges, keys))?;
+            (shared.monitor)(call.tiling.pairs(band.tiles.clone(), visit.unit.ranges, keys))?;
         }
         Ok(())
     }
@@ -185,12 +184,13 @@ impl Band<'_> {
     #[inline(always)]
     fn load<S: Simd>(
         &mut self,
+        simd: S,
         tiles: Range<usize>,
         keys: Interval<Packed>,
         across: &mut [Option<Across>; 2],
-        [q_row, grad_row]: [&mut [f32]; 2],
+        rows: &mut [f32],
     ) -> Interval<Packed> {
-        let (&Shared { call, grad_out, .. }, (number, unit)) = (self.shared, self.unit);
+        let Visit { call, number, unit, .. } = self.visit;
         let mut span = Interval::default();
         for (tile, sight) in tiles.clone().zip(&mut self.sights) {
             *sight = Sight::new(&call.tiling, tile, unit.ranges, keys);
@@ -203,11 +203,12 @@ impl Band<'_> {
             transposed.take(if span.is_empty() { 0 } else { tiles.len() }).enumerate()
         {
             let tile = (number, tiles.start + index, &self.sights[index]);
-            call.tiling.transpose((call.q, call.options.scale), tile, queries, q_row);
-            call.tiling.transpose((grad_out, 1.0), tile, grads, grad_row);
-            for (across, transposed) in across.iter_mut().zip([queries, grads]) {
+            let arrays =
+                [((call.q, call.options.scale), queries), ((self.shared.grad_out, 1.0), grads)];
+            for (across, (array, lanes)) in across.iter_mut().zip(arrays) {
+                call.tiling.load(simd, array, tile, [rows, lanes]);
                 if let Some(across) = across {
-                    across.load::<S>(index, transposed);
+                    across.load::<S>(index, rows);
                 }
             }
         }
@@ -235,9 +236,9 @@ impl Band<'_> {
         }
         let rows =
             |keys: Interval<Packed>| keys.start() - chunk.start()..keys.end() - chunk.start();
-        let len = state_len(self.shared.call);
+        let (len, size) = (state_len(self.visit.call), self.shared.blocking.chunk);
         for (place, index) in group.clone().enumerate() {
-            let offset = |row: usize| (place * CHUNK + row) * width::<S>();
+            let offset = |row: usize| (place * size + row) * width::<S>();
             let values = |keys| offset(rows(keys).start)..offset(rows(keys).end);
             // The products across the group run over its hull, with zeros where a tile is blind.
             let seen = seen[place];
@@ -246,7 +247,7 @@ impl Band<'_> {
                 self.slopes[values(hull)].fill(0.0);
             }
             if !seen.is_empty() {
-                let v = &v[rows(seen).start * self.shared.call.dims.value_dim..];
+                let v = &v[rows(seen).start * self.visit.call.dims.value_dim..];
                 self.tile::<S, ROWS>(
                     simd,
                     index,
@@ -273,20 +274,27 @@ impl Band<'_> {
         place: Range<usize>,
         state: &mut [f32],
     ) {
-        let (call, sight) = (self.shared.call, &self.sights[index]);
+        let (call, sight) = (self.visit.call, &self.sights[index]);
         let (q_len, grad_len) =
             (call.dims.head_dim * width::<S>(), call.dims.value_dim * width::<S>());
         let (weights, slopes) = (&mut self.weights[place.clone()], &mut self.slopes[place]);
         let (statistics, of_queries) = state.split_at_mut(STATISTICS * width::<S>());
-        let spot = Spot::new(call, self.unit, self.tiles.start + index, seen);
+        let spot = Spot::new(self.visit, self.tiles.start + index, seen);
 
         math::multiply::<S, ROWS>(
             simd,
             k.rows(seen),
             &self.queries[index * q_len..][..q_len],
             weights,
+            &mut self.ahead[0],
         );
-        math::multiply::<S, ROWS>(simd, v, &self.grads[index * grad_len..][..grad_len], slopes);
+        math::multiply::<S, ROWS>(
+            simd,
+            v,
+            &self.grads[index * grad_len..][..grad_len],
+            slopes,
+            &mut self.ahead[1],
+        );
         spot.adjust(simd, weights, self.softcap);
         spot.drop_out(simd, slopes);
         differentiate(simd, statistics, weights, slopes);
@@ -310,15 +318,30 @@ impl Band<'_> {
 /// Turns scores into weights, and the gradients of the weights into those of the scores.
 #[inline(always)]
 fn differentiate<S: Simd>(simd: S, statistics: &[f32], weights: &mut [f32], slopes: &mut [f32]) {
-    let width = width::<S>();
-    let (lse, delta) = (load(simd, statistics), load(simd, &statistics[width..]));
-    for (weights, slopes) in weights.chunks_exact_mut(width).zip(slopes.chunks_exact_mut(width)) {
-        let (mut weight, mut slope) = (load(simd, weights), load(simd, slopes));
-        for i in 0..VECTORS {
-            weight[i] = exp(simd, weight[i] - lse[i]);
-            slope[i] = weight[i] * (slope[i] - delta[i]);
+    #[inline(always)]
+    fn rows<S: Simd, const N: usize>(simd: S, statistics: &[f32], [p, dp]: [&mut [f32]; 2]) {
+        let (lse, delta) = (load(simd, statistics), load(simd, &statistics[width::<S>()..]));
+        let len = N * S::f32s::LEN;
+        for (weights, slopes) in p.chunks_exact_mut(len).zip(dp.chunks_exact_mut(len)) {
+            let mut scores = vectors::<S, N>(simd, weights);
+            for i in 0..N {
+                scores[i] -= lse[i % VECTORS];
+            }
+            let (weight, mut slope) = (exp(simd, scores), vectors::<S, N>(simd, slopes));
+            for i in 0..N {
+                slope[i] = weight[i] * (slope[i] - delta[i % VECTORS]);
+            }
+            put::<S, N>(weight, weights);
+            put::<S, N>(slope, slopes);
         }
-        store::<S>(weight, weights);
-        store::<S>(slope, slopes);
     }
+    let paired = weights.len() - weights.len() % (2 * width::<S>());
+    math::apart(
+        simd,
+        #[inline(always)]
+        || {
+            rows::<S, PAIR>(simd, statistics, [weights, slopes]);
+            rows::<S, VECTORS>(simd, statistics, [&mut weights[paired..], &mut slopes[paired..]]);
+        },
+    );
 }

@@ -8,15 +8,15 @@
 
 use std::ops::Range;
 
-use burn::tensor::Bytes;
 use fearless_simd::Simd;
 
 use super::{
     Call, Cpu,
     adjust::Spot,
     ahead::Ahead,
+    band::{reset, state_len},
+    call::Visit,
     floats::Floats,
-    forward::{reset, state_len},
     isa::{MAX_WIDTH, Vectorised, width},
     math, partial,
     softmax::{self, STATISTICS},
@@ -28,33 +28,32 @@ use super::{
 use crate::{
     Dimensions, Result,
     interval::{Interval, Packed},
-    kernel::{Block, Monitor, Unit},
+    kernel::Monitor,
 };
 
 /// The most tiles in a unit for which this kernel is the faster.
-pub(super) const TILES: usize = 6;
+pub(super) const TILES: usize = 2;
 /// Keys per task.
 const PART: usize = 2048;
 /// Keys per turn of the softmax.
 const CHUNK: usize = 32;
 
 /// Folds a block into the running state of a `piece`.
-pub(super) fn update(
+pub(super) fn update<'a>(
     Cpu { isa, workers, state, partials, .. }: &mut Cpu,
     call: &Call,
     (piece, fresh): (Range<usize>, bool),
-    block: &Block<Bytes>,
+    visits: impl Iterator<Item = Visit<'a>>,
     monitor: Monitor,
 ) -> Result<()> {
     let (tiling, columns) = (&call.tiling, STATISTICS + call.dims.value_dim);
-    let keys = Floats::new(block.keys, call.precision)?;
-    let values = Floats::new(block.values, call.precision)?;
     let mut parts = Vec::new();
-    for (number, unit) in piece.clone().zip(&block.units) {
-        let seen = unit.ranges.iter().fold(Interval::default(), |hull, &range| hull.hull(range));
+    for visit in visits {
+        let ranges = visit.unit.ranges.iter();
+        let seen = ranges.fold(Interval::default(), |hull, &range| hull.hull(range));
         for first in (seen.start() / PART * PART..seen.end()).step_by(PART) {
             let span = Interval::new(first, first + PART).intersect(seen);
-            let part = |tile| Part { call, keys, values, number, unit, tile, span };
+            let part = |tile| Part { visit, tile, span };
             parts.extend((0..tiling.tiles()).map(part));
         }
     }
@@ -65,7 +64,7 @@ pub(super) fn update(
     let tasks = parts.iter().zip(partials.chunks_exact_mut(len)).collect();
     workers.run(tasks, scratch_lens(call).iter().sum(), |(part, partials), scratch| {
         isa.run((part, partials, scratch));
-        monitor(tiling.pairs(part.tile..part.tile + 1, part.unit.ranges, part.span))
+        monitor(tiling.pairs(part.tile..part.tile + 1, part.visit.unit.ranges, part.span))
     })?;
 
     let tiles = tiling.tiles();
@@ -73,7 +72,9 @@ pub(super) fn update(
     for (index, state) in state.chunks_exact_mut(state_len(call)).enumerate().filter(|_| fresh) {
         reset(call, piece.start + index / tiles, index % tiles, state);
     }
-    for (&Part { number, tile, .. }, partials) in parts.iter().zip(partials.chunks_exact(len)) {
+    for (&Part { visit: Visit { number, .. }, tile, .. }, partials) in
+        parts.iter().zip(partials.chunks_exact(len))
+    {
         let state = &mut state[((number - piece.start) * tiles + tile) * state_len(call)..];
         let count = tiling.lanes(tile..tile + 1).count();
         for (lane, other) in partials.chunks_exact(columns).take(count).enumerate() {
@@ -87,20 +88,15 @@ pub(super) fn update(
     Ok(())
 }
 
-/// The parts of a task's scratch memory: queries, scores, statistics, sums, and one widened query.
-fn scratch_lens(call: &Call) -> [usize; 5] {
+/// The parts of a task's scratch memory: queries, scores, statistics and sums.
+fn scratch_lens(call: &Call) -> [usize; 4] {
     let (Dimensions { head_dim, value_dim, .. }, width) = (call.dims, call.tiling.width);
-    [width * head_dim, CHUNK * width, STATISTICS * width, width * value_dim, head_dim]
+    [width * head_dim, CHUNK * width, STATISTICS * width, width * value_dim]
 }
 
 /// One tile of a unit, and some neighbouring keys.
 struct Part<'a> {
-    call: &'a Call<'a>,
-    keys: Floats<'a>,
-    values: Floats<'a>,
-    /// The unit's number in the whole batch.
-    number: usize,
-    unit: &'a Unit<'a>,
+    visit: Visit<'a>,
     tile: usize,
     span: Interval<Packed>,
 }
@@ -112,7 +108,7 @@ impl Vectorised for (&Part<'_>, &mut [f32], &mut [f32]) {
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(self, simd: S) {
         let (part, partials, scratch) = self;
-        match (part.keys, part.values) {
+        match (part.visit.keys, part.visit.values) {
             (Floats::F16(k), Floats::F16(v)) => part.attend(simd, [k, v], partials, scratch),
             (Floats::BF16(k), Floats::BF16(v)) => part.attend(simd, [k, v], partials, scratch),
             (Floats::F32(k), Floats::F32(v)) => part.attend(simd, [k, v], partials, scratch),
@@ -130,15 +126,14 @@ impl Part<'_> {
         partials: &mut [f32],
         scratch: &mut [f32],
     ) {
-        let Self { call, number, unit, tile, span, .. } = *self;
+        let Self { visit: visit @ Visit { call, number, unit, .. }, tile, span } = *self;
         let (Dimensions { head_dim, value_dim, .. }, tiling) = (call.dims, &call.tiling);
         let (width, count) = (width::<S>(), tiling.lanes(tile..tile + 1).count());
-        let [queries, scores, statistics, sums, wide] = carve(scratch, scratch_lens(call));
+        let [queries, scores, statistics, sums] = carve(scratch, scratch_lens(call));
         let (queries, sums) = (&mut queries[..count * head_dim], &mut sums[..count * value_dim]);
         for (query, row) in queries.chunks_exact_mut(head_dim).zip(tiling.array_rows(number, tile))
         {
-            let given = call.q.widen(row * head_dim..(row + 1) * head_dim, wide);
-            query.iter_mut().zip(given).for_each(|(x, given)| *x = given * call.options.scale);
+            call.q.scale(simd, row * head_dim, call.options.scale, query);
         }
         let (sight, mut ranges) = (Sight::new(tiling, tile, unit.ranges, span), [span; MAX_WIDTH]);
         for (range, (_, row)) in ranges.iter_mut().zip(tiling.lanes(tile..tile + 1)) {
@@ -155,7 +150,7 @@ impl Part<'_> {
             }
             let (row, scores) = (unit.rows.start + seen.start(), &mut scores[..seen.len() * width]);
             let (keys, values) = (&keys[row * head_dim..], &values[row * value_dim..]);
-            let spot = Spot::new(call, (number, unit), tile, seen);
+            let spot = Spot::new(visit, tile, seen);
             let chunks = [(keys, CHUNK * head_dim), (values, CHUNK * value_dim)];
             let ahead = &mut Ahead::new(chunks, count.div_ceil(stream::QUERIES));
 

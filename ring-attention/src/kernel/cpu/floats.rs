@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use burn::tensor::Bytes;
 use comm_core::Memory;
+use fearless_simd::prelude::*;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
+use super::stored::Stored;
 use crate::{
     Error, Result,
     kernel::{Precision, Rows},
@@ -41,34 +43,71 @@ impl<'a> Floats<'a> {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn bytes(self, range: Range<usize>) -> &'a [u8] {
+        match self {
+            Self::F32(values) => bytemuck::cast_slice(&values[range]),
+            Self::F16(values) => bytemuck::cast_slice(&values[range]),
+            Self::BF16(values) => bytemuck::cast_slice(&values[range]),
+        }
+    }
+
     /// The elements in `range`: where they lie if they are f32, else widened into `scratch`.
     #[inline(always)]
-    pub(super) fn widen<'s>(self, range: Range<usize>, scratch: &'s mut [f32]) -> &'s [f32]
+    pub(super) fn widen<'s, S: Simd>(
+        self,
+        simd: S,
+        range: Range<usize>,
+        scratch: &'s mut [f32],
+    ) -> &'s [f32]
     where
         'a: 's,
     {
+        if let Self::F32(values) = self {
+            return &values[range];
+        }
         let scratch = &mut scratch[..range.len()];
-        match self {
-            Self::F32(values) => return &values[range],
-            Self::F16(values) => values[range].convert_to_f32_slice(scratch),
-            // A shift, which vectorises; `half` also tests each value for NaN.
-            Self::BF16(values) => {
-                for (wide, value) in scratch.iter_mut().zip(&values[range]) {
-                    *wide = f32::from_bits(u32::from(value.to_bits()) << 16);
-                }
+        self.scale(simd, range.start, 1.0, scratch);
+        scratch
+    }
+
+    /// Fills `out` with the elements from `first` on, times `factor`.
+    #[inline(always)]
+    pub(super) fn scale<S: Simd>(self, simd: S, first: usize, factor: f32, out: &mut [f32]) {
+        #[inline(always)]
+        fn scale<S: Simd, T: Stored>(simd: S, values: &[T], factor: f32, out: &mut [f32]) {
+            let mut values = values[..out.len()].chunks_exact(S::f32s::LEN);
+            let mut out = out.chunks_exact_mut(S::f32s::LEN);
+            for (out, values) in out.by_ref().zip(values.by_ref()) {
+                (T::load(simd, values) * factor).store_slice(out);
+            }
+            for (out, value) in out.into_remainder().iter_mut().zip(values.remainder()) {
+                *out = value.wide() * factor;
             }
         }
-        scratch
+        match self {
+            Self::F32(values) => scale(simd, &values[first..], factor, out),
+            Self::F16(values) => scale(simd, &values[first..], factor, out),
+            Self::BF16(values) => scale(simd, &values[first..], factor, out),
+        }
     }
 }
 
 /// Rounds `values` into `target`, which is aligned for the precision and holds as many.
+#[inline(always)]
 pub(super) fn narrow(values: &[f32], precision: Precision, target: &mut [u8]) {
     use bytemuck::cast_slice_mut;
     match precision {
         Precision::F32 => cast_slice_mut(target).copy_from_slice(values),
         Precision::F16 => cast_slice_mut::<_, f16>(target).convert_from_f32_slice(values),
-        Precision::BF16 => cast_slice_mut::<_, bf16>(target).convert_from_f32_slice(values),
+        // To the nearest, and to even on a tie. Unlike `half`'s, this vectorises.
+        Precision::BF16 => {
+            for (narrow, value) in cast_slice_mut::<_, u16>(target).iter_mut().zip(values) {
+                let bits = value.to_bits();
+                let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+                *narrow = (if value.is_nan() { bits | 0x40_0000 } else { rounded } >> 16) as u16;
+            }
+        }
     }
 }
 
@@ -80,4 +119,20 @@ pub(crate) fn zeros(shape: &[usize], precision: Precision) -> Result<Bytes> {
         Precision::F16 => Bytes::from_elems(zeroed::<f16>(shape)?),
         Precision::BF16 => Bytes::from_elems(zeroed::<bf16>(shape)?),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bf16_rounds_as_the_half_crate_does() {
+        let around = |high: u32| [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff].map(|low| high << 16 | low);
+        let values: Vec<_> = (0..=0xffff).flat_map(around).map(f32::from_bits).collect();
+        let mut got = vec![0u16; values.len()];
+        narrow(&values, Precision::BF16, bytemuck::cast_slice_mut(&mut got));
+        for (value, got) in values.into_iter().zip(got) {
+            assert_eq!(got, bf16::from_f32(value).to_bits(), "{value}");
+        }
+    }
 }

@@ -1,40 +1,97 @@
-//! The exponential and the hyperbolic tangent, a vector at a time.
+//! The exponential and the hyperbolic tangent.
+//!
+//! Each is a long chain of dependent steps. So they take several vectors, and do each step on all.
+#![allow(clippy::needless_range_loop)]
+
+use std::f32::consts::{LN_2, LOG2_E};
 
 use fearless_simd::prelude::*;
 
-/// e^x for x below 88. It is exactly 0 below -87, -inf included, and NaN for NaN.
+/// Adding it rounds to a whole number, and leaves that plus the exponent bias in the low bits.
+const ROUNDER: f32 = 12_582_912.0 + 127.0;
+
+/// A NaN stays. With the operands in this order it does on x86 and on Arm, but not in plain Rust.
+#[inline(always)]
+fn at_least<S: Simd>(simd: S, bound: f32, x: S::f32s) -> S::f32s {
+    let bound = S::f32s::splat(simd, bound);
+    if simd.level().is_fallback() { x.simd_lt(bound).select(bound, x) } else { bound.max(x) }
+}
+
+/// Likewise.
+#[inline(always)]
+fn at_most<S: Simd>(simd: S, bound: f32, x: S::f32s) -> S::f32s {
+    let bound = S::f32s::splat(simd, bound);
+    if simd.level().is_fallback() { x.simd_gt(bound).select(bound, x) } else { bound.min(x) }
+}
+
+/// The value of a polynomial at each `x`. The highest power comes first.
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize, const TERMS: usize>(
+    simd: S,
+    x: [S::f32s; N],
+    coefficients: [f32; TERMS],
+) -> [S::f32s; N] {
+    let mut sums = [S::f32s::splat(simd, coefficients[0]); N];
+    for term in 1..TERMS {
+        for i in 0..N {
+            sums[i] = sums[i].mul_add(x[i], coefficients[term]);
+        }
+    }
+    sums
+}
+
+/// e^x for x below 88. It is exactly 0 from -88 down, -inf included, and NaN for NaN.
 ///
 /// Scores stay in natural units until here, so that no finite one overflows on its way to base 2.
 #[inline(always)]
-pub(super) fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    use std::f32::consts::LOG2_E;
-    /// Adding it rounds to a whole number, and leaves that plus the exponent bias in the low bits.
-    const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    /// Minimax for (2^f - 1) / f on [-1/2, 1/2], highest power first. 2^f is within 1e-7.
+pub(super) fn exp<S: Simd, const N: usize>(simd: S, mut x: [S::f32s; N]) -> [S::f32s; N] {
+    /// Minimax for 2^f on [-1/2, 1/2], to within 1e-7.
     #[allow(clippy::approx_constant)]
-    const SERIES: [f32; 5] =
-        [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147];
+    const SERIES: [f32; 6] =
+        [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
 
-    let rounded = x.mul_add(LOG2_E, ROUNDER);
-    let fraction = x.mul_sub(LOG2_E, rounded - ROUNDER);
-    let mut series = S::f32s::splat(simd, SERIES[0]);
-    for coefficient in [SERIES[1], SERIES[2], SERIES[3], SERIES[4], 1.0] {
-        series = series.mul_add(fraction, coefficient);
+    let mut powers = x;
+    for i in 0..N {
+        // At this floor the exponent's bits are all 0.
+        x[i] = at_least(simd, -88.0, x[i]);
+        let rounded = x[i].mul_add(LOG2_E, ROUNDER);
+        x[i] = x[i].mul_sub(LOG2_E, rounded - ROUNDER);
+        powers[i] = S::f32s::from_bits(rounded.to_bits() << 23);
     }
-    let power = series * S::f32s::from_bits(rounded.to_bits() << 23);
-    x.simd_lt(-87.0).select(S::f32s::splat(simd, 0.0), power)
+    let series = polynomial(simd, x, SERIES);
+    for i in 0..N {
+        powers[i] *= series[i];
+    }
+    powers
 }
 
-/// tanh(x), accurate relative to its own size, so that a large cap does not magnify its error.
+/// tanh(x · factor), accurate relative to its own size, so that a large cap does not magnify its error.
+///
+/// It is m / (m + 2) with m = 2^z - 1 and z = 2 · x · factor · log₂(e). Nothing in that cancels.
 #[inline(always)]
-pub(super) fn tanh<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    let (size, square) = (x.abs(), x * x);
-    let mut series = S::f32s::splat(simd, 62.0 / 2835.0);
-    for coefficient in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
-        series = series.mul_add(square, coefficient);
+pub(super) fn tanh<S: Simd, const N: usize>(
+    simd: S,
+    mut x: [S::f32s; N],
+    factor: f32,
+) -> [S::f32s; N] {
+    /// From this z on, the result is 1 in f32.
+    const FLAT: f32 = 27.0;
+    /// Minimax for (2^f - 1) / f on [-1/2, 1/2], to within 1.1e-8 of itself.
+    const SERIES: [f32; 6] =
+        [0.000_154_035_12, 0.001_339_073_6, 0.009_618_238, 0.055_503_573, 0.240_226_49, LN_2];
+
+    let mut powers = x;
+    for i in 0..N {
+        let z = at_most(simd, FLAT, at_least(simd, -FLAT, x[i] * (2.0 * LOG2_E * factor)));
+        let rounded = z + ROUNDER;
+        (x[i], powers[i]) = (z - (rounded - ROUNDER), S::f32s::from_bits(rounded.to_bits() << 23));
     }
-    let (decay, one) = (exp(simd, size * -2.0), S::f32s::splat(simd, 1.0));
-    size.simd_lt(0.25).select(series * x, ((one - decay) / (one + decay)).copysign(x))
+    let series = polynomial(simd, x, SERIES);
+    for i in 0..N {
+        let less_one = series[i].mul_add(x[i] * powers[i], powers[i] - 1.0);
+        x[i] = less_one / (less_one + 2.0);
+    }
+    x
 }
 
 #[cfg(test)]
@@ -51,7 +108,7 @@ mod tests {
 
         #[inline(always)]
         fn run<S: Simd, const ROWS: usize>(self, simd: S) -> f32 {
-            exp(simd, S::f32s::splat(simd, self.0))[0]
+            exp(simd, [S::f32s::splat(simd, self.0)])[0][0]
         }
     }
 
@@ -62,7 +119,7 @@ mod tests {
 
         #[inline(always)]
         fn run<S: Simd, const ROWS: usize>(self, simd: S) -> f32 {
-            tanh(simd, S::f32s::splat(simd, self.0))[0]
+            tanh(simd, [S::f32s::splat(simd, self.0)], 1.0)[0][0]
         }
     }
 
@@ -71,12 +128,13 @@ mod tests {
         for isa in Isa::available() {
             for x in (-20_000..4000).map(|step| (-1.001f32).powi(step)) {
                 let error = (f64::from(isa.run(Tanh(x))) / f64::from(x).tanh() - 1.0).abs();
-                assert!(error < 6e-7, "{isa:?}: tanh({x}) is off by {error}");
+                assert!(error < 4e-7, "{isa:?}: tanh({x}) is off by {error}");
             }
             assert_eq!(
                 [0.0, f32::MAX, f32::NEG_INFINITY].map(|x| isa.run(Tanh(x))),
                 [0.0, 1.0, -1.0]
             );
+            assert!(isa.run(Tanh(f32::NAN)).is_nan());
         }
     }
 

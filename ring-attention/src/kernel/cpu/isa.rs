@@ -4,6 +4,8 @@ use fearless_simd::{Fallback, Level, Simd, SimdBase};
 
 /// Vectors of queries in a tile.
 pub(super) const VECTORS: usize = 2;
+/// Vectors in two rows of a tile.
+pub(super) const PAIR: usize = 2 * VECTORS;
 /// Lanes in the widest tile.
 pub(super) const MAX_WIDTH: usize = VECTORS * 16;
 

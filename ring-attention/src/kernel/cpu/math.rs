@@ -2,9 +2,14 @@
 // Indexed loops over arrays of constant length unroll, and keep the vectors in registers.
 #![allow(clippy::needless_range_loop)]
 
+use std::ops::Range;
+
 use fearless_simd::prelude::*;
 
-use super::isa::{VECTORS, width};
+use super::{
+    ahead::Trickle,
+    isa::{VECTORS, width},
+};
 
 /// Terms of a sum per turn of its loop. Fewer instructions per product matter most on a core that
 /// is shared with another hardware thread.
@@ -24,22 +29,33 @@ pub(super) fn splat<S: Simd>(simd: S, value: f32) -> Lanes<S> {
     [S::f32s::splat(simd, value); VECTORS]
 }
 
+/// The first `N` vectors of `values`.
+#[inline(always)]
+pub(super) fn vectors<S: Simd, const N: usize>(simd: S, values: &[f32]) -> [S::f32s; N] {
+    let (values, len) = (&values[..N * S::f32s::LEN], S::f32s::LEN);
+    let mut vectors = [S::f32s::splat(simd, 0.0); N];
+    for i in 0..N {
+        vectors[i] = S::f32s::from_slice(simd, &values[i * len..][..len]);
+    }
+    vectors
+}
+
+#[inline(always)]
+pub(super) fn put<S: Simd, const N: usize>(vectors: [S::f32s; N], values: &mut [f32]) {
+    let (values, len) = (&mut values[..N * S::f32s::LEN], S::f32s::LEN);
+    for i in 0..N {
+        vectors[i].store_slice(&mut values[i * len..][..len]);
+    }
+}
+
 #[inline(always)]
 pub(super) fn load<S: Simd>(simd: S, row: &[f32]) -> Lanes<S> {
-    let (row, len) = (&row[..width::<S>()], S::f32s::LEN);
-    let mut lanes = splat(simd, 0.0);
-    for i in 0..VECTORS {
-        lanes[i] = S::f32s::from_slice(simd, &row[i * len..][..len]);
-    }
-    lanes
+    vectors(simd, row)
 }
 
 #[inline(always)]
 pub(super) fn store<S: Simd>(lanes: Lanes<S>, row: &mut [f32]) {
-    let (row, len) = (&mut row[..width::<S>()], S::f32s::LEN);
-    for i in 0..VECTORS {
-        lanes[i].store_slice(&mut row[i * len..][..len]);
-    }
+    put::<S, VECTORS>(lanes, row);
 }
 
 #[inline(always)]
@@ -52,12 +68,15 @@ fn accumulate<S: Simd>(simd: S, sums: &mut Lanes<S>, factor: f32, lanes: Lanes<S
 
 /// A product whose output rows are made `N` at a time, with all their sums in registers.
 pub(super) trait Product<S: Simd> {
-    fn rows<const N: usize>(&mut self, simd: S, first: usize);
+    /// Makes `rows`, whose number is a multiple of `N`.
+    fn rows<const N: usize>(&mut self, simd: S, rows: Range<usize>);
 
     /// Makes `count` rows: `ROWS` at a time, then the rest in ever smaller groups.
     #[inline(always)]
     fn make<const ROWS: usize>(&mut self, simd: S, count: usize) {
-        let done = self.groups::<ROWS>(simd, 0, count);
+        // Two rows have too few sums to hide the latency, so 6 + 2 is slower than 4 + 4.
+        let spare = if ROWS == 6 && count > ROWS && count % ROWS == 2 { 8 } else { 0 };
+        let done = self.groups::<ROWS>(simd, 0, count - spare);
         let done = self.groups::<4>(simd, done, count);
         let done = self.groups::<2>(simd, done, count);
         self.groups::<1>(simd, done, count);
@@ -70,61 +89,67 @@ pub(super) trait Product<S: Simd> {
             apart(
                 simd,
                 #[inline(always)]
-                || {
-                    for first in (from..to).step_by(N) {
-                        self.rows::<N>(simd, first);
-                    }
-                },
+                || self.rows::<N>(simd, from..to),
             );
         }
         to
     }
 }
 
-/// `out[r] = Σ_c matrix[r][c] · tile[c]`, for each row of `matrix`.
+/// Some `rows` of `width` values each.
+#[inline(always)]
+fn lanes_of(values: &mut [f32], rows: Range<usize>, width: usize) -> &mut [f32] {
+    &mut values[rows.start * width..rows.end * width]
+}
+
+/// `out[r] = Σ_c matrix[r][c] · tile[c]`, for each row of `out`.
 #[inline(always)]
 pub(super) fn multiply<S: Simd, const ROWS: usize>(
     simd: S,
     matrix: &[f32],
     tile: &[f32],
     out: &mut [f32],
+    ahead: &mut Trickle,
 ) {
-    struct ByRow<'a>(&'a [f32], &'a [f32], &'a mut [f32]);
+    struct ByRow<'a>(&'a [f32], &'a [f32], &'a mut [f32], &'a mut Trickle);
 
     impl<S: Simd> Product<S> for ByRow<'_> {
         #[inline(always)]
-        fn rows<const N: usize>(&mut self, simd: S, first: usize) {
-            let (Self(matrix, tile, out), width) = (self, width::<S>());
+        fn rows<const N: usize>(&mut self, simd: S, rows: Range<usize>) {
+            let (tile, width) = (self.1, width::<S>());
             let columns = tile.len() / width;
-            let mut rows = [&matrix[..columns]; N];
-            for r in 0..N {
-                rows[r] = &matrix[(first + r) * columns..][..columns];
-            }
-            let mut sums = [splat(simd, 0.0); N];
-            let whole = columns / UNROLL;
-            for (step, lanes) in (0..whole).zip(tile.chunks_exact(UNROLL * width)) {
-                for u in 0..UNROLL {
-                    let lanes = load(simd, &lanes[u * width..]);
-                    for r in 0..N {
-                        let factor = rows[r].as_chunks::<UNROLL>().0[step][u];
-                        accumulate(simd, &mut sums[r], factor, lanes);
+            let mut matrix = &self.0[rows.start * columns..];
+            for out in lanes_of(self.2, rows, width).chunks_exact_mut(N * width) {
+                self.3.turn(simd);
+                let mut rows = [&matrix[..columns]; N];
+                for row in &mut rows {
+                    (*row, matrix) = matrix.split_at(columns);
+                }
+                let mut sums = [splat(simd, 0.0); N];
+                let whole = columns / UNROLL;
+                for (step, lanes) in (0..whole).zip(tile.chunks_exact(UNROLL * width)) {
+                    for u in 0..UNROLL {
+                        let lanes = load(simd, &lanes[u * width..]);
+                        for r in 0..N {
+                            let factor = rows[r].as_chunks::<UNROLL>().0[step][u];
+                            accumulate(simd, &mut sums[r], factor, lanes);
+                        }
                     }
                 }
-            }
-            for c in whole * UNROLL..columns {
-                let lanes = load(simd, &tile[c * width..]);
-                for r in 0..N {
-                    accumulate(simd, &mut sums[r], rows[r][c], lanes);
+                for c in whole * UNROLL..columns {
+                    let lanes = load(simd, &tile[c * width..]);
+                    for r in 0..N {
+                        accumulate(simd, &mut sums[r], rows[r][c], lanes);
+                    }
                 }
-            }
-            let out = &mut out[first * width..][..N * width];
-            for r in 0..N {
-                store::<S>(sums[r], &mut out[r * width..]);
+                for r in 0..N {
+                    store::<S>(sums[r], &mut out[r * width..]);
+                }
             }
         }
     }
     let count = out.len() / width::<S>();
-    ByRow(matrix, tile, out).make::<ROWS>(simd, count);
+    ByRow(matrix, tile, out, ahead).make::<ROWS>(simd, count);
 }
 
 /// A matrix in strips of as many columns as a product takes at once, each strip in one piece. Read
@@ -143,15 +168,27 @@ impl<'a> Strips<'a> {
         columns: usize,
         scratch: &'a mut [f32],
     ) -> Self {
+        /// Rows that are dealt out to all the strips while they are in the nearest cache.
+        const RUN: usize = 8;
         struct Pack<'a>(&'a [f32], usize, &'a mut [f32]);
 
         impl<S: Simd> Product<S> for Pack<'_> {
             #[inline(always)]
-            fn rows<const N: usize>(&mut self, _: S, first: usize) {
-                let Self(matrix, columns, out) = self;
-                let strip = out[first * (matrix.len() / *columns)..].as_chunks_mut::<N>().0;
-                for (out, row) in strip.iter_mut().zip(matrix.chunks_exact(*columns)) {
-                    out.copy_from_slice(&row[first..][..N]);
+            fn rows<const N: usize>(&mut self, _: S, span: Range<usize>) {
+                let (matrix, columns) = (self.0, self.1);
+                let rows = matrix.len() / columns;
+                let out = lanes_of(self.2, span.clone(), rows).as_chunks_mut::<N>().0;
+                let row = |row: usize| matrix[row * columns..][span.clone()].as_chunks::<N>().0;
+                let strips = span.len() / N;
+                for first in (0..rows / RUN).map(|run| run * RUN) {
+                    let run: [_; RUN] = std::array::from_fn(|r| &row(first + r)[..strips]);
+                    for strip in 0..strips {
+                        let out = &mut out[strip * rows + first..][..RUN];
+                        (0..RUN).for_each(|r| out[r] = run[r][strip]);
+                    }
+                }
+                for rest in rows - rows % RUN..rows {
+                    (0..strips).for_each(|strip| out[strip * rows + rest] = row(rest)[strip]);
                 }
             }
         }
@@ -173,30 +210,33 @@ pub(super) fn multiply_transposed<S: Simd, const ROWS: usize>(
 
     impl<S: Simd> Product<S> for ByColumn<'_, S> {
         #[inline(always)]
-        fn rows<const N: usize>(&mut self, simd: S, first: usize) {
-            let (Self(matrix, skip, tile, keep, out), width) = (self, width::<S>());
-            let strip = &matrix.values[first * matrix.rows + *skip * N..][..tile.len() / width * N];
-            let (strip, rest) = strip.as_chunks::<N>().0.as_chunks::<UNROLL>();
-            let mut sums = [splat(simd, 0.0); N];
-            for (rows, lanes) in strip.iter().zip(tile.chunks_exact(UNROLL * width)) {
-                for u in 0..UNROLL {
-                    let lanes = load(simd, &lanes[u * width..]);
-                    for c in 0..N {
-                        accumulate(simd, &mut sums[c], rows[u][c], lanes);
+        fn rows<const N: usize>(&mut self, simd: S, columns: Range<usize>) {
+            let (matrix, skip, tile, width) = (self.0, self.1, self.2, width::<S>());
+            let mut strips = matrix.values[columns.start * matrix.rows..].as_chunks::<N>().0;
+            for out in lanes_of(self.4, columns, width).chunks_exact_mut(N * width) {
+                let strip;
+                (strip, strips) = strips.split_at(matrix.rows);
+                let (strip, rest) = strip[skip..][..tile.len() / width].as_chunks::<UNROLL>();
+                let mut sums = [splat(simd, 0.0); N];
+                for (rows, lanes) in strip.iter().zip(tile.chunks_exact(UNROLL * width)) {
+                    for u in 0..UNROLL {
+                        let lanes = load(simd, &lanes[u * width..]);
+                        for c in 0..N {
+                            accumulate(simd, &mut sums[c], rows[u][c], lanes);
+                        }
                     }
                 }
-            }
-            for (row, lanes) in
-                rest.iter().zip(tile[strip.len() * UNROLL * width..].chunks_exact(width))
-            {
-                let lanes = load(simd, lanes);
-                for c in 0..N {
-                    accumulate(simd, &mut sums[c], row[c], lanes);
+                for (row, lanes) in
+                    rest.iter().zip(tile[strip.len() * UNROLL * width..].chunks_exact(width))
+                {
+                    let lanes = load(simd, lanes);
+                    for c in 0..N {
+                        accumulate(simd, &mut sums[c], row[c], lanes);
+                    }
                 }
-            }
-            let out = &mut out[first * width..][..N * width];
-            for c in 0..N {
-                merge(simd, sums[c], *keep, &mut out[c * width..]);
+                for c in 0..N {
+                    merge(simd, sums[c], self.3, &mut out[c * width..]);
+                }
             }
         }
     }
@@ -217,27 +257,29 @@ pub(super) fn multiply_across<S: Simd, const ROWS: usize>(
 
     impl<S: Simd> Product<S> for Across<'_> {
         #[inline(always)]
-        fn rows<const N: usize>(&mut self, simd: S, first: usize) {
-            let (Self(tiles, stride, panel, out), width) = (self, width::<S>());
-            let out = &mut out[first * width..][..N * width];
-            let mut sums = [splat(simd, 0.0); N];
-            for r in 0..N {
-                sums[r] = load(simd, &out[r * width..]);
-            }
-            for (t, panel) in panel.chunks_exact(width * width).enumerate() {
-                let factors = &tiles[t * *stride + first * width..][..N * width];
-                for step in 0..width / UNROLL {
-                    for u in 0..UNROLL {
-                        let lane = step * UNROLL + u;
-                        let columns = load(simd, &panel[lane * width..]);
-                        for r in 0..N {
-                            accumulate(simd, &mut sums[r], factors[r * width + lane], columns);
+        fn rows<const N: usize>(&mut self, simd: S, rows: Range<usize>) {
+            let (tiles, stride, panel, width) = (self.0, self.1, self.2, width::<S>());
+            let groups = lanes_of(self.3, rows.clone(), width).chunks_exact_mut(N * width);
+            for (out, first) in groups.zip((rows.start * width..).step_by(N * width)) {
+                let mut sums = [splat(simd, 0.0); N];
+                for r in 0..N {
+                    sums[r] = load(simd, &out[r * width..]);
+                }
+                for (t, panel) in panel.chunks_exact(width * width).enumerate() {
+                    let factors = &tiles[t * stride + first..][..N * width];
+                    for step in 0..width / UNROLL {
+                        for u in 0..UNROLL {
+                            let lane = step * UNROLL + u;
+                            let columns = load(simd, &panel[lane * width..]);
+                            for r in 0..N {
+                                accumulate(simd, &mut sums[r], factors[r * width + lane], columns);
+                            }
                         }
                     }
                 }
-            }
-            for r in 0..N {
-                store::<S>(sums[r], &mut out[r * width..]);
+                for r in 0..N {
+                    store::<S>(sums[r], &mut out[r * width..]);
+                }
             }
         }
     }

@@ -5,8 +5,8 @@ use fearless_simd::prelude::*;
 
 use super::{
     functions::exp,
-    isa::{VECTORS, width},
-    math::{self, Lanes, Strips, load, splat, store},
+    isa::{PAIR, VECTORS, width},
+    math::{self, Lanes, Strips, load, put, splat, store, vectors},
     tile::Sight,
 };
 use crate::{
@@ -39,30 +39,54 @@ pub(super) fn conclude(state: &[f32], width: usize, lane: usize) -> (f32, f32) {
 /// factor that brings earlier sums under that maximum.
 #[inline(always)]
 pub(super) fn weigh<S: Simd>(simd: S, scores: &mut [f32], statistics: &mut [f32]) -> Lanes<S> {
-    let (maxima, totals) = statistics.split_at_mut(width::<S>());
-    let before = load(simd, maxima);
-    let mut max = before;
-    for row in scores.chunks_exact(width::<S>()) {
-        let row = load(simd, row);
-        for i in 0..VECTORS {
-            max[i] = max[i].max(row[i]);
+    #[inline(always)]
+    fn weigh_rows<S: Simd, const N: usize>(
+        simd: S,
+        scores: &mut [f32],
+        max: Lanes<S>,
+        total: &mut Lanes<S>,
+    ) {
+        for scores in scores.chunks_exact_mut(N * S::f32s::LEN) {
+            let mut weights = vectors::<S, N>(simd, scores);
+            for i in 0..N {
+                weights[i] -= max[i % VECTORS];
+            }
+            let weights = exp(simd, weights);
+            for i in 0..N {
+                total[i % VECTORS] += weights[i];
+            }
+            put::<S, N>(weights, scores);
         }
+    }
+
+    let (maxima, totals) = statistics.split_at_mut(width::<S>());
+    let (before, paired) = (load(simd, maxima), scores.len() - scores.len() % (2 * width::<S>()));
+    let (mut max, mut other) = (before, before);
+    for pair in scores.chunks_exact(2 * width::<S>()) {
+        let pair = vectors::<S, PAIR>(simd, pair);
+        for i in 0..VECTORS {
+            (max[i], other[i]) = (max[i].max(pair[i]), other[i].max(pair[VECTORS + i]));
+        }
+    }
+    let odd = if paired < scores.len() { load(simd, &scores[paired..]) } else { before };
+    let mut keep = before;
+    for i in 0..VECTORS {
+        max[i] = max[i].max(other[i]).max(odd[i]);
+        keep[i] -= max[i];
     }
     store::<S>(max, maxima);
 
-    let mut total = splat(simd, 0.0);
-    for row in scores.chunks_exact_mut(width::<S>()) {
-        let mut weights = load(simd, row);
-        for i in 0..VECTORS {
-            weights[i] = exp(simd, weights[i] - max[i]);
-            total[i] += weights[i];
-        }
-        store::<S>(weights, row);
-    }
-    let mut keep = before;
-    for i in 0..VECTORS {
-        keep[i] = exp(simd, before[i] - max[i]);
-    }
+    let (keep, mut total) = (exp(simd, keep), splat(simd, 0.0));
+    math::apart(
+        simd,
+        #[inline(always)]
+        || {
+            let mut sum = splat(simd, 0.0);
+            weigh_rows::<S, PAIR>(simd, scores, max, &mut sum);
+            weigh_rows::<S, VECTORS>(simd, &mut scores[paired..], max, &mut sum);
+            total = sum;
+        },
+    );
     math::merge(simd, total, keep, totals);
     keep
 }

@@ -8,6 +8,8 @@ use super::{ahead::Ahead, isa::width, math::apart, stored::Stored};
 
 /// The most queries that share one read of a key or a value.
 pub(super) const QUERIES: usize = 4;
+/// Vectors of a key that a dot product takes at once.
+const RUN: usize = 4;
 
 /// Calls `$work::<S, T, QUERIES, OTHERS>(simd, first, ..., ahead)` on all of `$count` queries, a few at a
 /// time. `QUERIES × OTHERS` sums fit in the registers.
@@ -64,21 +66,23 @@ fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
     ahead: &mut Ahead,
 ) {
     let (len, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
-    let keys: [&[T]; K] = std::array::from_fn(|k| &keys[k * columns..][..columns]);
-    let queries: [&[f32]; Q] = std::array::from_fn(|q| &queries[q * columns..][..columns]);
-    let mut sums = [[zero; Q]; K];
-    for column in (0..columns / len).map(|vector| vector * len) {
-        ahead.follow(simd, K * len * size_of::<T>());
-        let mut vectors = [zero; K];
-        for k in 0..K {
-            vectors[k] = T::load(simd, &keys[k][column..column + len]);
-        }
-        for q in 0..Q {
-            let query = S::f32s::from_slice(simd, &queries[q][column..column + len]);
-            for k in 0..K {
-                sums[k][q] = vectors[k].mul_add(query, sums[k][q]);
-            }
-        }
+    let (mut key_rows, mut query_rows) = ([&keys[..columns]; K], [&queries[..columns]; Q]);
+    for k in 0..K {
+        key_rows[k] = &keys[k * columns..][..columns];
+    }
+    for q in 0..Q {
+        query_rows[q] = &queries[q * columns..][..columns];
+    }
+    let (keys, queries, mut sums) = (key_rows, query_rows, [[zero; Q]; K]);
+    // Several vectors a turn, so that the loop and the prefetching cost little beside the products.
+    let mut column = 0;
+    while columns - column >= RUN * len {
+        terms::<S, T, Q, K, RUN>(simd, (keys, queries, column), &mut sums, ahead);
+        column += RUN * len;
+    }
+    while columns - column >= len {
+        terms::<S, T, Q, K, 1>(simd, (keys, queries, column), &mut sums, ahead);
+        column += len;
     }
     for k in 0..K {
         let out = &mut out[k * width::<S>()..][..Q];
@@ -88,6 +92,31 @@ fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
         for rest in columns - columns % len..columns {
             for q in 0..Q {
                 out[q] += keys[k][rest].wide() * queries[q][rest];
+            }
+        }
+    }
+}
+
+/// Adds the products of `V` vectors of columns, from `column` on.
+#[inline(always)]
+fn terms<S: Simd, T: Stored, const Q: usize, const K: usize, const V: usize>(
+    simd: S,
+    (keys, queries, column): ([&[T]; K], [&[f32]; Q], usize),
+    sums: &mut [[S::f32s; Q]; K],
+    ahead: &mut Ahead,
+) {
+    let len = S::f32s::LEN;
+    ahead.follow(simd, K * V * len * size_of::<T>());
+    for v in 0..V {
+        let mut vectors = [S::f32s::splat(simd, 0.0); K];
+        for k in 0..K {
+            vectors[k] = T::load(simd, &keys[k][column..][..V * len][v * len..][..len]);
+        }
+        for q in 0..Q {
+            let query =
+                S::f32s::from_slice(simd, &queries[q][column..][..V * len][v * len..][..len]);
+            for k in 0..K {
+                sums[k][q] = vectors[k].mul_add(query, sums[k][q]);
             }
         }
     }

@@ -10,6 +10,7 @@ use fearless_simd::prelude::*;
 use super::{
     floats::Floats,
     isa::{MAX_WIDTH, VECTORS, width},
+    transpose::transpose,
 };
 use crate::{
     Dimensions,
@@ -54,13 +55,21 @@ impl Tiling {
         ranges: &[Interval<Packed>],
         keys: Interval<Packed>,
     ) -> u64 {
-        self.lanes(tiles).map(|(_, row)| ranges[row].intersect(keys).len() as u64).sum()
+        if keys.is_empty() {
+            return 0;
+        }
+        let (group, all) = (self.group, self.group * self.rows);
+        let [start, end] = [tiles.start, tiles.end].map(|tile| (tile * self.width).min(all));
+        let seen = |range: &Interval<Packed>| range.intersect(keys).len() as u64;
+        // The lanes of whole rows, less those of the first that come before, plus the last few.
+        let part = |lane: usize| ranges.get(lane / group).map_or(0, seen) * (lane % group) as u64;
+        let whole: u64 = ranges[start / group..end / group].iter().map(seen).sum();
+        whole * group as u64 + part(end) - part(start)
     }
 
-    /// The tile, counted from the first of `head`'s piece, and the lane of a query.
-    pub(super) fn locate(&self, head: usize, row: usize) -> (usize, usize) {
-        let number = row * self.group + head % self.group;
-        (head / self.group * self.tiles() + number / self.width, number % self.width)
+    /// The rows of one of a unit's heads that lie in the tiles before `tile`.
+    pub(super) fn rows_before(&self, tile: usize, head: usize) -> usize {
+        (tile * self.width).saturating_sub(head).div_ceil(self.group).min(self.rows)
     }
 
     /// The row of a `[.., heads, rows, ..]` array that each lane of a tile holds.
@@ -70,28 +79,25 @@ impl Tiling {
         self.lanes(tile..tile + 1).map(move |(head, row)| (unit * group + head) * rows + row)
     }
 
-    /// Fills `out[column][lane]` with `scale` times a tile's rows of an array. Lanes that see no key
-    /// get zeros, whatever their rows hold. `scratch` holds one row.
+    /// Fills `rows[lane][column]` and `lanes[column][lane]` with `scale` times a tile's rows of an
+    /// array. Lanes that see no key get zeros, whatever their rows hold.
     #[inline(always)]
-    pub(super) fn transpose(
+    pub(super) fn load<S: Simd>(
         &self,
+        simd: S,
         (array, scale): (Floats, f32),
         (unit, tile, sight): (usize, usize, &Sight),
-        out: &mut [f32],
-        scratch: &mut [f32],
+        [rows, lanes]: [&mut [f32]; 2],
     ) {
-        let columns = out.len() / self.width;
-        if sight.all.is_empty() || tile + 1 == self.tiles() {
-            out.fill(0.0);
-        }
-        for (lane, row) in
-            self.array_rows(unit, tile).enumerate().filter(|&(lane, _)| sight.ends[lane] > 0)
-        {
-            let values = array.widen(row * columns..(row + 1) * columns, scratch);
-            for (column, &value) in out.chunks_exact_mut(self.width).zip(values) {
-                column[lane] = value * scale;
+        let (columns, rows) = (lanes.len() / width::<S>(), &mut rows[..lanes.len()]);
+        let mut sources = self.array_rows(unit, tile);
+        for (out, end) in rows.chunks_exact_mut(columns).zip(sight.ends) {
+            match sources.next().filter(|_| end > 0) {
+                Some(row) => array.scale(simd, row * columns, scale, out),
+                None => out.fill(0.0),
             }
         }
+        transpose(simd, rows, [width::<S>(), columns], lanes);
     }
 }
 
@@ -121,6 +127,9 @@ impl Sight {
         keys: Interval<Packed>,
     ) -> Self {
         let mut sight = Self::blind();
+        if keys.is_empty() {
+            return sight;
+        }
         for (lane, (_, row)) in tiling.lanes(tile..tile + 1).enumerate() {
             let range = ranges[row].intersect(keys);
             (sight.starts[lane], sight.ends[lane]) = (range.start() as i32, range.end() as i32);
