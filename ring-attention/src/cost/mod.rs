@@ -26,9 +26,9 @@ use crate::{
 
 /// A choice that is preferred is kept unless another is faster by this factor.
 const MARGIN: f64 = 1.02;
-/// `Auto` passes over a strategy that needs more memory than the ring, by so many times the rank's own
-/// tensors plus so many bytes.
-const MEMORY: (f64, f64) = (1.25, (32 << 20) as f64);
+/// `Auto` passes over a strategy whose working memory is more than the ring's, and more than so many
+/// times the rank's own tensors plus so many bytes for each pass.
+const MEMORY: (f64, f64) = (1.4, (48 << 20) as f64);
 
 pub(crate) struct Model<'a> {
     pub(crate) mask: &'a Mask<'a>,
@@ -67,6 +67,7 @@ impl Model<'_> {
         let surveys: Vec<_> = deals.iter().map(|deals| Survey::new(self.mask, deals)).collect();
         let [queries, keys] = deals[0].each_ref().map(|deal| deal.tokens.div_ceil(deal.ranks));
         let own = self.demand.tensor_bytes(&Dimensions { queries, keys, ..self.demand.dims });
+        let allowed = MEMORY.0 * own + MEMORY.1 * if self.demand.backward { 2.0 } else { 1.0 };
 
         let (mut choices, mut of_ring) = (Vec::new(), 0.0f64);
         for &method in &methods {
@@ -76,8 +77,7 @@ impl Model<'_> {
                 if method.strategy == Strategy::Ring {
                     of_ring = of_ring.max(memory);
                 }
-                if self.strategy != Strategy::Auto || memory <= of_ring + MEMORY.0 * own + MEMORY.1
-                {
+                if self.strategy != Strategy::Auto || memory <= of_ring.max(allowed) {
                     choices.push((timeline.seconds(), (index, method)));
                 }
             }

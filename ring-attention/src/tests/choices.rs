@@ -107,4 +107,14 @@ fn auto_keeps_to_its_memory_bound() {
     let [auto, all_gather] = [crate::Strategy::Auto, AllGather].map(|s| forecast(s).unwrap());
     assert!(all_gather.seconds < auto.seconds && all_gather.ranks[0].peak_bytes > 1 << 30);
     assert!(auto.ranks[0].peak_bytes < 400 << 20);
+
+    // Short documents make all-gather the fastest at every head count.
+    let ends: Vec<_> = (0..=1024).map(|document| document << 10).collect();
+    let packed = Sequence::new(1 << 20).causal().documents(ends).layout(crate::Layout::Striped);
+    for heads in 1..=4 {
+        let job = packed.clone().workload(Workload::new(heads, 64));
+        let own = heads as u64 * (4 * 64 * 4) * (1 << 17);
+        let peak = job.forecast(&[0; 8], Rates::CPU).unwrap().ranks[0].peak_bytes;
+        assert!(peak <= own * 12 / 5 + (49 << 20), "{heads} heads take {peak} bytes");
+    }
 }
