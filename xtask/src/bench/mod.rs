@@ -19,6 +19,9 @@ pub(crate) struct Flags {
     /// A Python that has torch [default: install one under the target folder]
     #[arg(long)]
     python: Option<PathBuf>,
+    /// The folder of llama.cpp's libggml.so [default: leave llama.cpp out]
+    #[arg(long, value_name = "FOLDER")]
+    ggml: Option<PathBuf>,
     /// Turns that each side gets at each job
     #[arg(long, default_value = "7", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -28,8 +31,12 @@ pub(crate) struct Flags {
 enum Table {
     /// Two ranks beside Open MPI and Gloo
     Comm,
-    /// One thread beside PyTorch
+    /// One thread beside PyTorch and the core's peak, with a plot
     Attention,
+    /// Ranks, documents, decoding, dtypes, options, a slow link, windows and memory
+    Targets,
+    /// One thread beside Burn, ONNX Runtime and llama.cpp
+    Engines,
     /// What auto chooses on two ranks, against every fixed layout and strategy
     Choice,
 }
@@ -40,7 +47,9 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     for table in tables {
         match table {
             Table::Comm => comm::run(flags)?,
-            Table::Attention => attention::run(flags)?,
+            Table::Attention => attention::kernel::run(flags)?,
+            Table::Targets => attention::targets::run(flags)?,
+            Table::Engines => attention::engines::run(flags)?,
             Table::Choice => choice::run(flags)?,
         }
         println!();

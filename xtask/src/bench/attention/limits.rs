@@ -1,0 +1,69 @@
+//! What one core can do at most.
+
+use std::{hint::black_box, time::Instant};
+
+use fearless_simd::{Level, dispatch, prelude::*};
+
+/// Seconds per measurement.
+const SECONDS: f64 = 0.2;
+
+/// The mean rate of `work`, which says how much it did.
+fn rate(seconds: f64, mut work: impl FnMut() -> usize) -> f64 {
+    let (start, mut done) = (Instant::now(), 0);
+    while start.elapsed().as_secs_f64() < seconds {
+        done += work();
+    }
+    done as f64 / start.elapsed().as_secs_f64()
+}
+
+/// Floating-point operations per second, with nothing but fused multiply-adds on registers.
+pub(super) fn fma_peak() -> f64 {
+    #[inline(always)]
+    fn chains<S: Simd, const N: usize>(simd: S) -> usize {
+        const STEPS: usize = 100_000;
+        let vector = |value: f32| S::f32s::splat(simd, black_box(value));
+        let (mut sums, factor, term) = ([vector(0.0); N], vector(0.999), vector(0.3));
+        for sum in &mut sums {
+            *sum = vector(0.5);
+        }
+        for _ in 0..STEPS {
+            for sum in &mut sums {
+                *sum = sum.mul_add(factor, term);
+            }
+        }
+        black_box(sums);
+        2 * STEPS * N * S::f32s::LEN
+    }
+    // Enough chains to hide the latency, in the 16 registers of AVX2 or the 32 of the others.
+    rate(SECONDS, || {
+        dispatch!(Level::new(), simd => match cfg!(target_arch = "x86_64") {
+            true => chains::<_, 12>(simd),
+            false => chains::<_, 24>(simd),
+        })
+    })
+}
+
+/// Bytes per second that are read from `memory`, in the best of several numbers of streams.
+pub(super) fn read_bandwidth(memory: &[f32]) -> f64 {
+    #[inline(always)]
+    fn sum<S: Simd, const STREAMS: usize>(simd: S, memory: &[f32]) -> usize {
+        let lines = memory.as_chunks::<16>().0;
+        // Not a power of two apart, where they would share the sets of the caches.
+        let each = (lines.len() / STREAMS - 1) | 1;
+        let streams: [_; STREAMS] = std::array::from_fn(|stream| &lines[stream * each..][..each]);
+        let mut sums = [fearless_simd::f32x16::splat(simd, 0.0); STREAMS];
+        for line in 0..each {
+            for (sum, stream) in sums.iter_mut().zip(streams) {
+                *sum += fearless_simd::f32x16::load_array(simd, stream[line]);
+            }
+        }
+        black_box(sums);
+        STREAMS * each * 64
+    }
+    let rates = [
+        rate(SECONDS / 2.0, || dispatch!(Level::new(), simd => sum::<_, 1>(simd, memory))),
+        rate(SECONDS / 2.0, || dispatch!(Level::new(), simd => sum::<_, 2>(simd, memory))),
+        rate(SECONDS / 2.0, || dispatch!(Level::new(), simd => sum::<_, 4>(simd, memory))),
+    ];
+    rates.into_iter().fold(0.0, f64::max)
+}

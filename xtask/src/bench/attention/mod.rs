@@ -1,0 +1,11 @@
+//! Attention on a CPU: beside other engines, beside the machine's limits, and beside itself.
+
+pub(super) mod engines;
+mod job;
+pub(super) mod kernel;
+mod limits;
+mod link;
+mod peer;
+mod plot;
+pub(super) mod targets;
+mod turns;
