@@ -44,10 +44,58 @@ impl<T: DeviceElement> Slice for CudaSlice<T> {
     }
 }
 
+/// Memory from another allocator than cudarc's.
+struct Foreign<O> {
+    stream: Arc<CudaStream>,
+    address: CUdeviceptr,
+    bytes: usize,
+    owner: O,
+}
+
+impl<O: Any + Send + Sync> Slice for Foreign<O> {
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn home(&self) -> &Arc<CudaStream> {
+        &self.stream
+    }
+
+    fn address(&self, _: &CudaStream) -> CUdeviceptr {
+        self.address
+    }
+
+    fn address_mut(&mut self, _: &CudaStream) -> CUdeviceptr {
+        self.address
+    }
+}
+
 impl DeviceBuffer {
     /// Takes the slice.
     pub fn new<T: DeviceElement>(slice: CudaSlice<T>) -> Self {
         Self(Arc::new(slice))
+    }
+
+    /// Memory from another allocator, such as a tensor library's. A transfer starts after the work
+    /// that is on `stream` when it is posted.
+    ///
+    /// # Safety
+    ///
+    /// While `owner` lives, there must be so many `bytes` at `address`, in the context of `stream`.
+    /// Nothing else may write them during a transfer, or read them during a receive.
+    #[allow(unsafe_code)]
+    pub unsafe fn foreign(
+        stream: Arc<CudaStream>,
+        address: CUdeviceptr,
+        bytes: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self(Arc::new(Foreign { stream, address, bytes, owner }))
+    }
+
+    /// The owner of [foreign](Self::foreign) memory, if it is an `O`.
+    pub fn owner<O: Any>(&self) -> Option<&O> {
+        (&*self.0 as &dyn Any).downcast_ref::<Foreign<O>>().map(|foreign| &foreign.owner)
     }
 
     /// Gives the slice back, if its elements are of type `T`.

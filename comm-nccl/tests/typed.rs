@@ -50,6 +50,30 @@ fn every_call<T: DeviceElement>(comm: &NcclComm, number: fn(u8) -> T) -> CommRes
 }
 
 #[test]
+fn memory_from_another_allocator_travels_and_keeps_its_owner() {
+    use comm_core::{Batch, Descriptor, ElementType, Landing, Message};
+    use comm_nccl::cudarc::driver::{CudaSlice, DevicePtr};
+    let outcomes = on_ranks(2, |comm| {
+        let foreign = |values: [u8; 4]| {
+            let slice = upload(comm.context(), &values);
+            let stream = slice.stream().clone();
+            let address = slice.device_ptr(&stream).0;
+            // SAFETY: the slice owns the memory, and only the transfer uses it.
+            unsafe { DeviceBuffer::foreign(stream, address, 4, slice) }
+        };
+        let (peer, own) = (1 - comm.rank(), foreign([[1, 2, 3, 4], [5, 6, 7, 8]][comm.rank()]));
+        assert!(comm.group().carries(&own));
+        let (two, middle) = (Descriptor::new(ElementType::U8, [2])?, 1..3);
+        let batch = Batch::new()
+            .send(peer, Message::new(two.clone(), std::sync::Arc::new(own), [0..1, 3..4])?)
+            .recv_into(peer, Landing::new(two, foreign([0; 4]), [middle])?);
+        let landed = comm.post(batch).wait()?.remove(0).into_memory::<DeviceBuffer>().unwrap();
+        Ok(download(landed.owner::<CudaSlice<u8>>().unwrap()))
+    });
+    assert_eq!(outcomes, [Ok(vec![0, 5, 8, 0]), Ok(vec![0, 1, 4, 0])]);
+}
+
+#[test]
 fn every_call_works_for_every_type() {
     let outcomes = on_ranks(2, |comm| {
         every_call(&comm, |n| n).and(every_call(&comm, |n| n as i8))?;

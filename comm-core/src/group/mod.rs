@@ -155,6 +155,11 @@ impl Group {
         (0..transport.world_size()).filter(|&peer| transport.host(peer) == own).count().max(1)
     }
 
+    /// Whether its backend can move `memory`. All can move the host's.
+    pub fn carries(&self, memory: &dyn crate::Memory) -> bool {
+        self.transport().carries(memory)
+    }
+
     /// The bounds on buffering, message size and waiting.
     pub fn limits(&self) -> &Limits {
         &self.shared.endpoint.limits
