@@ -1,14 +1,14 @@
 use std::{fmt, sync::Arc};
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::Tensor;
 
 use crate::{
-    Dimensions, Layout, Result, Scores, Strategy, autodiff,
+    Layout, Result, Scores, Strategy, autodiff,
     cache::{Layer, Step},
     call::Call,
+    processor::{Host, Processor},
     ring::Ring,
     split::Split,
-    tensor,
 };
 
 /// Attention over one [`Sequence`](crate::Sequence), or one step of a [`Cache`](crate::Cache), planned for
@@ -34,6 +34,9 @@ pub struct Output {
     pub lse: Tensor<3>,
     /// The strategy that ran. It is never [`Strategy::Auto`].
     pub strategy: Strategy,
+    /// The kernel that ran: on the CPU its [instruction set](crate::RingAttention::kernel); on a GPU
+    /// `cmma` if it used the matrix units, else `tiles`.
+    pub kernel: &'static str,
 }
 
 impl Attention {
@@ -41,7 +44,8 @@ impl Attention {
     ///
     /// Each tensor is `[batch, heads, this rank's tokens, head size]`, and all are f32, f16 or bf16.
     /// `k` and `v` may have fewer heads than `q`, and `v` another head size. Contiguous tensors are
-    /// read where they lie; other views are copied first.
+    /// read where they lie; other views are copied first. It runs on their device: the CPU, or with
+    /// the feature `wgpu` or `cuda` a GPU.
     ///
     /// Under autodiff it keeps only its inputs and results, and its backward pass is collective too.
     /// If that fails, `loss.backward()` can only panic;
@@ -58,27 +62,38 @@ impl Attention {
         v: Tensor<4>,
         scores: &Scores,
     ) -> Result<Output> {
-        let request = Call::new(self, [&q, &k, &v], scores).and_then(|call| {
-            let layer = self.step.as_ref().map(|step| step.layer(&call)).transpose()?;
+        #[cfg(any(feature = "cuda", feature = "wgpu"))]
+        if let Some(gpu) = crate::processor::OnGpu::of(&q.device(), &self.ring.group) {
+            return self.forward_on(gpu, [q, k, v], scores);
+        }
+        self.forward_on(Host, [q, k, v], scores)
+    }
+
+    fn forward_on(
+        &self,
+        processor: impl Processor,
+        inputs: [Tensor<4>; 3],
+        scores: &Scores,
+    ) -> Result<Output> {
+        let device = inputs[0].device().without_autodiff();
+        let request = Call::new((self, processor), inputs.each_ref(), scores).and_then(|call| {
+            let layer = self.step.as_ref().map(|step| step.layer(&call, &device)).transpose()?;
             Ok(Request { call, layer })
         });
-        let (call, [out, lse]) =
+        let (call, results) =
             self.ring.together(request, |Request { mut call, layer }, workspace| {
                 if let Some(layer) = layer {
-                    layer.append(&mut call, self.ring.link(), &mut workspace.spares)?;
+                    let spares = call.processor.spares(&mut workspace.reserves);
+                    layer.append((&mut call, &device), self.ring.link(), spares)?;
                 }
-                let results = call.forward(&self.ring, workspace)?;
-                Ok((call, results))
+                let (results, kernel) = call.forward(&self.ring, workspace)?;
+                let results = call.tensors(results, inputs[0].dtype())?;
+                Ok((call, (results, kernel)))
             })?;
-        let Dimensions { batch, heads, queries, value_dim, .. } = call.dims;
-        let results = [
-            tensor::primitive(out, &[batch, heads, queries, value_dim], q.dtype()),
-            tensor::primitive(lse, &[batch, heads, queries], DType::F32),
-        ];
-        let [q, k, v] = [q, k, v].map(|input| Some(input.into_dispatch()));
+        let [q, k, v] = inputs.map(|input| Some(input.into_dispatch()));
         let sinks = scores.sinks.clone().map(Tensor::into_dispatch);
         let bias = scores.bias.clone().map(Tensor::into_dispatch);
-        Ok(autodiff::record(&self.ring, call, [q, k, v, sinks, bias], results))
+        Ok(autodiff::record((&self.ring, device), call, [q, k, v, sinks, bias], results))
     }
 
     /// The layout in use. It is never [`Layout::Auto`].
@@ -92,12 +107,12 @@ impl Attention {
     }
 }
 
-struct Request<'a> {
-    call: Call,
+struct Request<'a, P: Processor> {
+    call: Call<P>,
     layer: Option<Layer<'a>>,
 }
 
-impl fmt::Display for Request<'_> {
+impl<P: Processor> fmt::Display for Request<'_, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.layer.iter().try_for_each(|layer| write!(f, "{layer}: "))?;
         self.call.fmt(f)

@@ -19,6 +19,10 @@ pub enum Error {
     #[error("{0}")]
     Exhausted(String),
 
+    /// A GPU could not do its work.
+    #[error("the GPU failed: {0}")]
+    Device(String),
+
     /// A rank was lost, or the ranks disagree. The job is over, on every rank.
     #[error(transparent)]
     Comm(#[from] CommError),

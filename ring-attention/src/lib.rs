@@ -36,6 +36,7 @@ mod kernel;
 mod layout;
 mod mask;
 mod plan;
+mod processor;
 mod ring;
 mod scores;
 mod sequence;

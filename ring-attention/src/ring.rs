@@ -4,15 +4,15 @@ use std::{
     time::Duration,
 };
 
-use burn::tensor::Bytes;
 use comm_core::{Communicator, Group};
 
 use crate::{
     Attention, Builder, Error, Rates, Result, Sequence,
     autodiff::Tape,
     cost::Cluster,
-    executor::{Counters, Link, Spares},
+    executor::{Counters, Link},
     kernel::cpu::{Cpu, Isa},
+    processor::Reserves,
     scores::Seeds,
     split::Split,
 };
@@ -54,7 +54,7 @@ pub(crate) struct Ring {
 
 pub(crate) struct Workspace {
     pub(crate) cpu: Cpu,
-    pub(crate) spares: Spares<Bytes>,
+    pub(crate) reserves: Reserves,
 }
 
 impl RingAttention {
@@ -71,7 +71,7 @@ impl RingAttention {
         seed: u64,
     ) -> Result<Self> {
         let workspace =
-            Mutex::new(Workspace { cpu: Cpu::new(isa, threads)?, spares: Spares::default() });
+            Mutex::new(Workspace { cpu: Cpu::new(isa, threads)?, reserves: Reserves::default() });
         let ring = Ring {
             group: group.duplicate(),
             counters: Counters::default(),
@@ -96,7 +96,7 @@ impl RingAttention {
         Ok(Attention { ring: self.ring.clone(), split, step: None })
     }
 
-    /// The instruction set of the kernel: `avx512`, `avx2`, `neon` or `scalar`.
+    /// The instruction set of the CPU's kernel: `avx512`, `avx2`, `neon` or `scalar`.
     pub fn kernel(&self) -> &'static str {
         self.kernel
     }

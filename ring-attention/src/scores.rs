@@ -4,14 +4,15 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use burn::tensor::{Bool, DType, Tensor};
+use burn::tensor::{Bool, Device, Tensor};
 
 use crate::{
-    Attention, Dimensions, Result, Sequence,
+    Attention, Dimensions, Error, Result, Sequence,
     error::require,
     kernel::{Alibi, Dense, Dropout, Options, mix},
     layout::Shard,
     mask::{Mask, fingerprint},
+    processor::Processor,
     tensor,
 };
 
@@ -101,14 +102,23 @@ impl Scores {
             .fold(0, usize::saturating_add)
     }
 
+    /// Where each tensor is.
+    pub(crate) fn devices(&self) -> [(&'static str, Option<Device>); 3] {
+        [
+            ("sinks", self.sinks.as_ref().map(Tensor::device)),
+            ("bias", self.bias.as_ref().map(Tensor::device)),
+            ("visible", self.visible.as_ref().map(Tensor::device)),
+        ]
+    }
+
     /// The options for a kernel that computes these `queries` and `heads`, and in words, for the ranks
     /// to compare.
-    pub(crate) fn check(
+    pub(crate) fn check<P: Processor>(
         &self,
-        attention: &Attention,
+        (attention, processor): (&Attention, &P),
         dims: &Dimensions,
         (queries, heads): (&Shard, &Range<usize>),
-    ) -> Result<(Options, String)> {
+    ) -> Result<(Options<P::Storage>, String)> {
         let scale = self.scale.unwrap_or((dims.head_dim as f64).sqrt().recip() as f32);
         require!(scale.is_finite(), "the scale is {scale}, but must be finite");
         let cap = self.softcap.unwrap_or(1.0);
@@ -120,22 +130,23 @@ impl Scores {
         require!((0.0..1.0).contains(&rate), "dropout is {rate}, but must be from 0 to below 1");
 
         let whole = [dims.batch, dims.heads, dims.queries, attention.split.sequence.keys];
-        let dense = |name: &str, shape: [usize; 4], rows| {
+        let dense = |name: &str, shape: [usize; 4], (rows, element)| {
             require!(
                 shape.iter().zip(whole).all(|(&given, full)| given == full || given == 1),
                 "{name} has shape {shape:?}, which does not broadcast to {whole:?}: [batch, heads, \
                  this rank's queries, all keys]"
             );
-            Ok(Dense { rows, shape, lines: None })
+            Ok(Dense { rows, element, shape, lines: None })
         };
         let bias = self.bias.as_ref().map(|bias| -> Result<_> {
-            let precision = tensor::precision("bias", bias.dtype())?;
-            Ok((dense("bias", bias.dims(), tensor::rows("bias", bias.clone())?)?, precision))
+            let precision = processor.precision("bias", bias.dtype())?;
+            let rows = processor.rows("bias", tensor::detached(bias), precision)?;
+            Ok((dense("bias", bias.dims(), (rows, precision.element()))?, precision))
         });
-        let visible = self
-            .visible
-            .as_ref()
-            .map(|mask| dense("visible", mask.dims(), tensor::flags("visible", mask.clone())?));
+        let visible = self.visible.as_ref().map(|mask| {
+            let flags = mask.clone().without_autodiff().into_dispatch();
+            dense("visible", mask.dims(), processor.flags("visible", flags)?)
+        });
         let sinks = self.sinks.as_ref().map(|sinks| read_sinks(sinks, dims)).transpose()?;
         let options = Options {
             scale,
@@ -158,7 +169,7 @@ impl Scores {
         };
 
         let bits = |values: &[f32]| fingerprint(&bytemuck::cast_slice::<_, u32>(values));
-        let axes = |&Dense { shape: [batch, heads, _, keys], .. }| {
+        let axes = |&Dense { shape: [batch, heads, _, keys], .. }: &Dense<P::Storage>| {
             format!("[{batch}, {heads}, _, {keys}]")
         };
         let parts = [
@@ -218,11 +229,9 @@ fn read_sinks(sinks: &Tensor<1>, dims: &Dimensions) -> Result<Vec<f32>> {
     let ([given], heads) = (sinks.dims(), dims.heads);
     require!(given == heads, "sinks has {given} logits for the {heads} heads of q");
     tensor::precision("sinks", sinks.dtype())?;
-    let rows = tensor::rows("sinks", sinks.clone().without_autodiff().cast(DType::F32))?;
-    Ok(rows.memory[rows.offset..].as_chunks().0[..heads]
-        .iter()
-        .map(|&bytes| f32::from_ne_bytes(bytes))
-        .collect())
+    let data = sinks.clone().without_autodiff().try_into_data();
+    let unread = |error| Error::InvalidInput(format!("sinks cannot be read: {error}"));
+    Ok(data.map_err(unread)?.iter().collect())
 }
 
 /// The default seeds of a rank's calls with dropout. All ranks draw the same ones.

@@ -1,14 +1,11 @@
-//! Between Burn's tensors and the kernel's memory.
+//! Between Burn's dtypes and the kernel's.
 
 use burn::{
-    backend::{Flex, flex::FlexTensor},
-    tensor::{Bool, Bytes, DType, Tensor, TensorData},
+    backend::DispatchTensor,
+    tensor::{DType, Tensor},
 };
 
-use crate::{
-    Error, Result,
-    kernel::{Precision, Rows},
-};
+use crate::{Error, Result, kernel::Precision};
 
 pub(crate) fn precision(name: &str, dtype: DType) -> Result<Precision> {
     match dtype {
@@ -29,27 +26,7 @@ pub(crate) fn dtype(precision: Precision) -> DType {
     }
 }
 
-fn elsewhere(name: &str) -> Error {
-    Error::Unsupported(format!("{name} is not on the Flex (CPU) device, the only one supported"))
-}
-
-/// The tensor's rows: its own memory if it is contiguous, else a copy.
-pub(crate) fn rows<const D: usize>(name: &str, tensor: Tensor<D>) -> Result<Rows<Bytes>> {
-    tensor.without_autodiff().try_into_primitive::<Flex>().map(dense).map_err(|_| elsewhere(name))
-}
-
-/// The same, as a byte for each element.
-pub(crate) fn flags(name: &str, tensor: Tensor<4, Bool>) -> Result<Rows<Bytes>> {
-    tensor.without_autodiff().try_into_primitive::<Flex>().map(dense).map_err(|_| elsewhere(name))
-}
-
-pub(crate) fn dense(tensor: FlexTensor) -> Rows<Bytes> {
-    let dense = if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() };
-    let empty = dense.layout().num_elements() == 0;
-    let offset = if empty { 0 } else { dense.layout().start_offset() * dense.dtype().size() };
-    Rows { memory: dense.data_arc(), offset }
-}
-
-pub(crate) fn primitive(bytes: Bytes, shape: &[usize], dtype: DType) -> FlexTensor {
-    FlexTensor::from_data(TensorData::from_bytes(bytes, shape.to_vec(), dtype))
+/// The tensor's values, out of any graph.
+pub(crate) fn detached<const D: usize>(tensor: &Tensor<D>) -> DispatchTensor {
+    tensor.clone().without_autodiff().into_dispatch()
 }

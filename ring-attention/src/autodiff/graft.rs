@@ -2,26 +2,27 @@
 
 use std::{fmt, sync::Arc};
 
-use burn::{
-    backend::{
-        Autodiff, Backend, Dispatch, Flex,
-        autodiff::{
-            checkpoint::{base::Checkpointer, strategy::CheckpointStrategy},
-            grads::Gradients,
-            ops::{Backward, Ops, OpsKind},
-        },
-        backend_extension,
-        flex::FlexTensor,
-        tensor::FloatTensor,
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+use burn::backend::Cube;
+use burn::backend::{
+    Autodiff, Backend, BackendTensor, Dispatch, DispatchKindConversion, DispatchTensor, Flex,
+    autodiff::{
+        checkpoint::{base::Checkpointer, strategy::CheckpointStrategy},
+        grads::Gradients,
+        ops::{Backward, Ops, OpsKind},
     },
-    tensor::Tensor,
+    backend_extension,
+    tensor::FloatTensor,
 };
+use burn::tensor::Tensor;
 
 pub(super) const PARENTS: usize = 5;
 
 /// From the gradient of a value to those of its parents. It must give one for each that is tracked.
 #[derive(Clone)]
-pub(super) struct Rule(Arc<dyn Fn(FlexTensor) -> [Option<FlexTensor>; PARENTS] + Send + Sync>);
+pub(super) struct Rule(
+    Arc<dyn Fn(DispatchTensor) -> [Option<DispatchTensor>; PARENTS] + Send + Sync>,
+);
 
 impl fmt::Debug for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -29,7 +30,7 @@ impl fmt::Debug for Rule {
     }
 }
 
-#[backend_extension(Flex, Autodiff)]
+#[backend_extension(Flex, Cube: cfg(any(feature = "cuda", feature = "wgpu")), Autodiff)]
 trait Graft: Backend {
     fn graft(
         value: FloatTensor<Self>,
@@ -39,24 +40,21 @@ trait Graft: Backend {
         d: FloatTensor<Self>,
         e: FloatTensor<Self>,
         rule: Rule,
-    ) -> FloatTensor<Self>;
-}
-
-impl Graft for Flex {
-    fn graft(
-        value: FlexTensor,
-        _: FlexTensor,
-        _: FlexTensor,
-        _: FlexTensor,
-        _: FlexTensor,
-        _: FlexTensor,
-        _: Rule,
-    ) -> FlexTensor {
+    ) -> FloatTensor<Self> {
+        drop((a, b, c, d, e, rule));
         value
     }
 }
 
-impl<C: CheckpointStrategy> Graft for Autodiff<Flex, C> {
+impl Graft for Flex {}
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+impl Graft for Cube {}
+
+impl<B: Backend, C: CheckpointStrategy> Graft for Autodiff<B, C>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
     fn graft(
         value: FloatTensor<Self>,
         a: FloatTensor<Self>,
@@ -81,14 +79,20 @@ impl<C: CheckpointStrategy> Graft for Autodiff<Flex, C> {
 #[derive(Debug)]
 struct Node;
 
-impl Backward<Flex, PARENTS> for Node {
+impl<B: Backend> Backward<B, PARENTS> for Node
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
     type State = Rule;
 
     fn backward(self, ops: Ops<Rule, PARENTS>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let gradients = (ops.state.0)(grads.consume::<Flex>(&ops.node));
+        let gradient = BackendTensor::<B>::Float(grads.consume::<B>(&ops.node));
+        let gradients = (ops.state.0)(DispatchTensor::from_backend(gradient));
         for (parent, gradient) in ops.parents.into_iter().zip(gradients) {
-            if let (Some(parent), Some(gradient)) = (parent, gradient) {
-                grads.register::<Flex>(parent.id, gradient);
+            if let (Some(parent), Some(Ok(gradient))) =
+                (parent, gradient.map(DispatchTensor::try_into_backend))
+            {
+                grads.register::<B>(parent.id, gradient.float());
             }
         }
     }
@@ -96,11 +100,10 @@ impl Backward<Flex, PARENTS> for Node {
 
 /// `value`, as a tensor that was computed from `parents`. If none of them uses autodiff, nor does it.
 pub(super) fn graft<const D: usize>(
-    value: FlexTensor,
-    parents: [Option<FloatTensor<Dispatch>>; PARENTS],
-    rule: impl Fn(FlexTensor) -> [Option<FlexTensor>; PARENTS] + Send + Sync + 'static,
+    value: DispatchTensor,
+    parents: [Option<DispatchTensor>; PARENTS],
+    rule: impl Fn(DispatchTensor) -> [Option<DispatchTensor>; PARENTS] + Send + Sync + 'static,
 ) -> Tensor<D> {
-    let value = Tensor::<D>::from_primitive::<Flex>(value).into_dispatch();
     let [a, b, c, d, e] = parents.map(|parent| parent.unwrap_or_else(|| value.clone()));
     Tensor::from_dispatch(Dispatch::graft(value, a, b, c, d, e, Rule(Arc::new(rule))))
 }

@@ -14,16 +14,18 @@ use std::{
 };
 
 use burn::{
-    backend::{
-        Dispatch, Flex, TensorMetadata, flex::FlexTensor, ops::FloatTensorOps, tensor::FloatTensor,
-    },
-    tensor::{DType, Gradients, Tensor},
+    backend::{DispatchTensor, TensorMetadata},
+    tensor::{DType, Device, Gradients, Tensor},
 };
 use graft::{PARENTS, graft};
 
 use crate::{
-    Error, Output, Result, RingAttention, call::Call, error::require, kernel::cpu::Upstream,
-    ring::Ring, tensor,
+    Error, Output, Result, RingAttention,
+    call::Call,
+    error::require,
+    kernel::{Precision, Rows},
+    processor::Processor,
+    ring::Ring,
 };
 
 thread_local! {
@@ -44,28 +46,28 @@ impl Tape {
 }
 
 /// All that the backward pass of a call keeps.
-struct Saved {
+struct Saved<P: Processor> {
     /// Burn may keep an abandoned graph for ever, which must not keep the rank in the job.
     ring: Weak<Ring>,
-    call: Call,
+    call: Call<P>,
     number: u64,
     /// out and lse.
-    results: [FlexTensor; 2],
-    gradients: Mutex<[Option<FlexTensor>; 2]>,
+    results: [DispatchTensor; 2],
+    gradients: Mutex<[Option<DispatchTensor>; 2]>,
     /// Of each input.
     metadata: [Option<(Vec<usize>, DType)>; PARENTS],
 }
 
-fn zero() -> FlexTensor {
-    FlexTensor::zeros([1].into(), DType::F32)
+fn zero(device: &Device) -> DispatchTensor {
+    Tensor::<1>::zeros([1], (device, DType::F32)).into_dispatch()
 }
 
 /// The results of `call` as tensors that depend on its `inputs`: q, k, v, the sinks and the bias.
-pub(crate) fn record(
-    ring: &Arc<Ring>,
-    call: Call,
-    inputs: [Option<FloatTensor<Dispatch>>; PARENTS],
-    results: [FlexTensor; 2],
+pub(crate) fn record<P: Processor>(
+    (ring, device): (&Arc<Ring>, Device),
+    call: Call<P>,
+    inputs: [Option<DispatchTensor>; PARENTS],
+    (results, kernel): ([DispatchTensor; 2], &'static str),
 ) -> Output {
     let strategy = call.plan.method.strategy;
     let saved = Arc::new(Saved {
@@ -79,15 +81,16 @@ pub(crate) fn record(
             .map(|input| input.as_ref().map(|x| (x.shape().to_vec(), x.dtype()))),
     });
     let set_aside = |index: usize| {
-        let saved = saved.clone();
+        let (saved, device) = (saved.clone(), device.clone());
         move |gradient| {
             saved.gradients.lock().unwrap_or_else(PoisonError::into_inner)[index] = Some(gradient);
-            [Some(zero()), None, None, None, None]
+            [Some(zero(&device)), None, None, None, None]
         }
     };
     let rules = [set_aside(0), set_aside(1)];
-    let hub: Tensor<1> =
-        graft(zero(), inputs, move |_| saved.backward().unwrap_or_else(|error| unwind(error)));
+    let hub: Tensor<1> = graft(zero(&device), inputs, move |_| {
+        saved.backward().unwrap_or_else(|error| unwind(error))
+    });
     if hub.is_tracked() {
         ring.tape.with(|count, hubs| {
             *count += 1;
@@ -96,7 +99,12 @@ pub(crate) fn record(
     }
     let parents = || [Some(hub.clone().into_dispatch()), None, None, None, None];
     let ([out, lse], [of_out, of_lse]) = (results, rules);
-    Output { out: graft(out, parents(), of_out), lse: graft(lse, parents(), of_lse), strategy }
+    Output {
+        out: graft(out, parents(), of_out),
+        lse: graft(lse, parents(), of_lse),
+        strategy,
+        kernel,
+    }
 }
 
 /// Burn's backward pass cannot return an error.
@@ -109,37 +117,39 @@ fn unwind(error: Error) -> ! {
     );
 }
 
-impl Saved {
-    fn backward(&self) -> Result<[Option<FlexTensor>; PARENTS]> {
+impl<P: Processor> Saved<P> {
+    fn backward(&self) -> Result<[Option<DispatchTensor>; PARENTS]> {
         let ring = self.ring.upgrade().ok_or_else(|| {
             Error::InvalidInput("the RingAttention was dropped before the backward pass".into())
         })?;
         ring.tape.with(|_, hubs| hubs.clear());
         let [of_out, of_lse] =
             std::mem::take(&mut *self.gradients.lock().unwrap_or_else(PoisonError::into_inner));
-        let or_zeros = |gradient: Option<FlexTensor>, result: &FlexTensor| {
-            tensor::dense(match gradient {
-                Some(gradient) => Flex::float_cast(gradient, result.dtype().into()),
-                None => FlexTensor::zeros(result.shape(), result.dtype()),
-            })
-        };
-        let [out, lse] = &self.results;
-        let upstream = Upstream {
-            grad_out: or_zeros(of_out, out),
-            grad_lse: or_zeros(of_lse, lse),
-            out: tensor::dense(out.clone()),
-            lse: tensor::dense(lse.clone()),
-        };
         let intent = format!("the backward pass of call {}, {}", self.number, self.call);
-        let gradients = ring
-            .together(Ok(intent), |_, workspace| self.call.backward(&ring, workspace, upstream))?;
-
-        let mut metadata = self.metadata.iter();
-        Ok(gradients.map(|gradient| {
-            let ((shape, dtype), (bytes, computed)) = (metadata.next()?.as_ref()?, gradient?);
-            let computed = tensor::primitive(bytes, shape, tensor::dtype(computed));
-            Some(Flex::float_cast(computed, (*dtype).into()))
-        }))
+        let (processor, precision) = (&self.call.processor, self.call.precision);
+        ring.together(Ok(intent), |_, workspace| {
+            let rows = |tensor, like: &DispatchTensor, precision| match tensor {
+                Some(tensor) => processor.rows("a gradient", tensor, precision),
+                None => processor.zeros(&like.shape(), precision).map(Rows::from),
+            };
+            let [out, lse] = &self.results;
+            let upstream = [
+                rows(Some(out.clone()), out, precision)?,
+                rows(Some(lse.clone()), lse, Precision::F32)?,
+                rows(of_out, out, precision)?,
+                rows(of_lse, lse, Precision::F32)?,
+            ];
+            let computed = self.call.backward(&ring, workspace, upstream)?;
+            let mut gradients = [const { None }; PARENTS];
+            for ((gradient, values), input) in
+                gradients.iter_mut().zip(computed).zip(&self.metadata)
+            {
+                if let (Some(values), Some((shape, dtype))) = (values, input) {
+                    *gradient = Some(processor.tensor(values, shape, *dtype)?);
+                }
+            }
+            Ok(gradients)
+        })
     }
 }
 
@@ -153,9 +163,9 @@ impl RingAttention {
     pub fn backward<const D: usize>(&self, loss: &Tensor<D>) -> Result<Gradients> {
         let hubs = self.ring.tape.with(|_, hubs| std::mem::take(hubs));
         let run = || {
-            let root = hubs
-                .into_iter()
-                .fold(loss.clone().sum(), |root, hub| root + hub.cast(loss.dtype()));
+            let root = hubs.into_iter().fold(loss.clone().sum(), |root, hub| {
+                root + hub.to_device(&loss.device()).cast(loss.dtype())
+            });
             require!(
                 root.is_tracked(),
                 "nothing needs gradients: make the inputs on an autodiff device"

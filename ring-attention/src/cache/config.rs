@@ -1,6 +1,6 @@
 use crate::{Dimensions, Result, Strategy, error::require};
 
-/// The settings of a [`Cache`](crate::Cache). The heads and the dtype of each layer are those of its
+/// The settings of a [`Cache`](crate::Cache). The heads, the dtype and the device of each layer are those of its
 /// first call.
 #[derive(Clone, Debug)]
 #[must_use]

@@ -12,7 +12,7 @@ use std::{
 
 use comm_core::Communicator;
 pub use config::CacheConfig;
-use pages::{Paging, Shelf};
+use pages::Paging;
 pub(crate) use step::{Layer, Step};
 use step::{Store, lock};
 
@@ -83,7 +83,7 @@ impl Cache {
 
     /// The memory that this rank holds for all layers.
     pub fn bytes(&self) -> usize {
-        lock(&self.store).layers.iter().flatten().map(Shelf::bytes).sum()
+        lock(&self.store).layers.iter().map(|(_, shelves)| shelves.bytes()).sum()
     }
 
     /// Adds so many tokens to every entry: a prompt, a chunk of one, or the next token. Each layer
@@ -165,7 +165,10 @@ impl Cache {
     /// Where the first layer's pages of keys lie.
     #[cfg(test)]
     pub(crate) fn addresses(&self) -> Vec<usize> {
-        lock(&self.store).layers[0][0].pages.values().map(|page| page.as_ptr().addr()).collect()
+        let store = lock(&self.store);
+        let shelves: &dyn std::any::Any = &*store.layers[0].1;
+        let [keys, _]: &[pages::Shelf<burn::tensor::Bytes>; 2] = shelves.downcast_ref().unwrap();
+        keys.pages.values().map(|page| page.as_ptr().addr()).collect()
     }
 
     fn check_batch(&self, given: usize, what: &str) -> Result<()> {
@@ -194,7 +197,7 @@ impl Cache {
     /// Drops all other pages, ends the latest step, and awaits calls for so many layers.
     fn change(&self, pages: &[Range<usize>], layers: usize) -> u64 {
         let mut store = lock(&self.store);
-        store.layers.iter_mut().flatten().for_each(|shelf| shelf.keep(pages));
+        store.layers.iter_mut().for_each(|(_, shelves)| shelves.keep(pages));
         (store.version, store.pending) = (store.version + 1, 0..layers);
         store.version
     }

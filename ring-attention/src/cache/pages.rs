@@ -5,12 +5,12 @@
 //! `[batch, K/V heads, rows, head size]`, which never move: the cache grows by a new page, and forgets
 //! by dropping one.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{any::Any, collections::BTreeMap, ops::Range, sync::Arc};
 
 use super::CacheConfig;
 use crate::{
     Result,
-    executor::{Spans, Stack},
+    executor::{Depot, Spans, Stack},
     kernel::{Rows, Storage},
 };
 
@@ -53,30 +53,47 @@ pub(super) struct Shelf<M> {
     pub(super) pages: BTreeMap<usize, Arc<M>>,
 }
 
+/// A layer's two shelves, on whichever device.
+pub(super) trait Shelves: Any + Send {
+    fn stacks(&self) -> [Stack; 2];
+
+    fn bytes(&self) -> usize;
+
+    /// Drops all but the `wanted` pages, which rise.
+    fn keep(&mut self, wanted: &[Range<usize>]);
+}
+
+impl<M: Storage> Shelves for [Shelf<M>; 2] {
+    fn stacks(&self) -> [Stack; 2] {
+        self.each_ref().map(|shelf| shelf.stack)
+    }
+
+    fn bytes(&self) -> usize {
+        self.iter().flat_map(|shelf| shelf.pages.values()).map(|page| page.size()).sum()
+    }
+
+    fn keep(&mut self, wanted: &[Range<usize>]) {
+        for Shelf { pages, .. } in self {
+            pages.retain(|first, _| wanted.binary_search_by_key(first, |page| page.start).is_ok());
+        }
+    }
+}
+
 impl<M: Storage> Shelf<M> {
     pub(super) fn new(stack: Stack, paging: Paging) -> Self {
         Self { stack, paging, pages: BTreeMap::new() }
     }
 
-    pub(super) fn bytes(&self) -> usize {
-        self.pages.values().map(|page| page.size()).sum()
+    pub(super) fn page(&mut self, rows: &Range<usize>, depot: &dyn Depot<M>) -> Result<Rows<M>> {
+        Ok(Rows { memory: self.entry(rows, depot)?.clone(), offset: 0 })
     }
 
-    /// Drops all but the `wanted` pages, which rise.
-    pub(super) fn keep(&mut self, wanted: &[Range<usize>]) {
-        self.pages.retain(|first, _| wanted.binary_search_by_key(first, |page| page.start).is_ok());
-    }
-
-    pub(super) fn page(&mut self, rows: &Range<usize>) -> Result<Rows<M>> {
-        Ok(Rows { memory: self.entry(rows)?.clone(), offset: 0 })
-    }
-
-    fn entry(&mut self, rows: &Range<usize>) -> Result<&mut Arc<M>> {
+    fn entry(&mut self, rows: &Range<usize>, depot: &dyn Depot<M>) -> Result<&mut Arc<M>> {
         use std::collections::btree_map::Entry;
         Ok(match self.pages.entry(rows.start) {
             Entry::Occupied(page) => page.into_mut(),
             Entry::Vacant(room) => {
-                room.insert(Arc::new(M::allocate(self.stack.bytes(rows.len()))?))
+                room.insert(Arc::new(depot.allocate(self.stack.bytes(rows.len()))?))
             }
         })
     }
@@ -85,7 +102,7 @@ impl<M: Storage> Shelf<M> {
     pub(super) fn write(
         &mut self,
         (entry, rows): (usize, Range<usize>),
-        source: &M,
+        (source, depot): (&M, &dyn Depot<M>),
         (offset, length): (usize, usize),
     ) -> Result<()> {
         let Stack { heads, format, .. } = self.stack;
@@ -97,10 +114,10 @@ impl<M: Storage> Shelf<M> {
                 (0..heads).map(|head| at(head, part.start)..at(head, part.end)).collect()
             };
             let to = spans(format.bytes(entry * heads * page.len()), page.len(), page.start);
-            let memory = self.entry(&page)?;
+            let memory = self.entry(&page, depot)?;
             // Only if a transport is slow to let go of a page that it has sent.
             if Arc::get_mut(memory).is_none() {
-                let (mut copy, all) = (M::allocate(memory.size())?, Spans::first(memory.size()));
+                let (mut copy, all) = (depot.allocate(memory.size())?, Spans::first(memory.size()));
                 copy.copy(&all, memory, &all);
                 *memory = Arc::new(copy);
             }

@@ -1,30 +1,32 @@
 //! One append: each layer's call stores its new keys and values, then attends to all that are kept.
 
 use std::{
+    any::Any,
     collections::BTreeMap,
     fmt,
     ops::Range,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use burn::tensor::Bytes;
+use burn::tensor::Device;
 use comm_core::Communicator;
 
-use super::pages::{Paging, Shelf};
+use super::pages::{Paging, Shelf, Shelves};
 use crate::{
-    Result,
+    Error, Result,
     call::Call,
     error::require,
-    executor::{Format, Link, Spans, Spares, Stack},
-    kernel::Rows,
+    executor::{Depot, Format, Link, Spans, Spares, Stack},
+    kernel::{Rows, Storage},
     layout::Deal,
+    processor::Processor,
 };
 
 /// What a cache and the attention of its latest step have in common.
 #[derive(Default)]
 pub(super) struct Store {
     /// The keys and the values of each layer that has had a call.
-    pub(super) layers: Vec<[Shelf<Bytes>; 2]>,
+    pub(super) layers: Vec<(Device, Box<dyn Shelves>)>,
     /// Counts appends and truncations.
     pub(super) version: u64,
     /// The layers that have yet to store the latest append.
@@ -61,7 +63,7 @@ impl fmt::Display for Layer<'_> {
     }
 }
 
-fn stacks(call: &Call) -> [Stack; 2] {
+fn stacks(call: &Call<impl Processor>) -> [Stack; 2] {
     let (dims, element) = (call.dims, call.precision.element());
     [dims.head_dim, dims.value_dim].map(|columns| Stack {
         entries: dims.batch,
@@ -72,7 +74,7 @@ fn stacks(call: &Call) -> [Stack; 2] {
 
 impl Step {
     /// The layer whose turn it is, if `call` suits it.
-    pub(crate) fn layer(&self, call: &Call) -> Result<Layer<'_>> {
+    pub(crate) fn layer(&self, call: &Call<impl Processor>, device: &Device) -> Result<Layer<'_>> {
         let store = lock(&self.store);
         require!(
             store.version == self.version,
@@ -85,16 +87,23 @@ impl Step {
         );
         let (given, batch) = (call.dims.batch, self.added.len());
         require!(given == batch, "q has a batch of {given}, but the cache has one of {batch}");
-        let shelves = store.layers.get(number).into_iter().flatten();
-        for ((name, given), shelf) in ["k", "v"].into_iter().zip(stacks(call)).zip(shelves) {
+        let Some((home, shelves)) = store.layers.get(number) else {
+            return Ok(Layer { step: self, number });
+        };
+        require!(
+            device == home,
+            "q is on {device:?}, but layer {number} of the cache is on {home:?}"
+        );
+        for ((name, given), kept) in ["k", "v"].into_iter().zip(stacks(call)).zip(shelves.stacks())
+        {
             let words = |Stack { heads, format, .. }| {
                 format!("{heads} heads of {} in {}", format.columns, format.element)
             };
             require!(
-                given == shelf.stack,
+                given == kept,
                 "{name} has {}, but layer {number} of the cache has {}",
                 words(given),
-                words(shelf.stack)
+                words(kept)
             );
         }
         Ok(Layer { step: self, number })
@@ -102,11 +111,11 @@ impl Step {
 
     /// Stores this rank's new rows. An entry that is shorter than the longest has its tokens dealt to
     /// other ranks than those that keep them, by some shift round the ring, so its rows travel first.
-    fn store(
+    fn store<M: Storage>(
         &self,
-        shelf: &mut Shelf<Bytes>,
-        new: &Rows<Bytes>,
-        (link, spares): (Link, &mut Spares<Bytes>),
+        shelf: &mut Shelf<M>,
+        new: &Rows<M>,
+        (link, spares): (Link, &mut Spares<M>),
     ) -> Result<()> {
         let (rank, ranks) = (link.group.rank(), self.deal.ranks);
         let mut by_shift = BTreeMap::<usize, Vec<usize>>::new();
@@ -116,14 +125,14 @@ impl Step {
         let one = Stack { entries: 1, ..shelf.stack };
         let length = |holder: usize| self.deal.shard(holder % ranks).len();
         let given = |entry: usize| new.offset + entry * one.bytes(length(rank));
-        let mut write = |entry: usize, source: &Bytes, place| {
+        let mut write = |entry: usize, source: (&M, &dyn Depot<M>), place| {
             let Range { start, end } = self.added[entry];
             let rows = [start, end].map(|position| position.saturating_sub(rank).div_ceil(ranks));
             shelf.write((entry, rows[0]..rows[1]), source, place)
         };
 
         for entry in by_shift.remove(&0).unwrap_or_default() {
-            write(entry, &new.memory, (given(entry), length(rank)))?;
+            write(entry, (&new.memory, &*spares.depot), (given(entry), length(rank)))?;
         }
         let shifts: Vec<_> = by_shift.into_iter().collect();
         let sends = shifts.iter().map(|(shift, entries)| {
@@ -134,36 +143,46 @@ impl Step {
         let receives = shifts.iter().map(|(shift, entries)| {
             ((rank + shift) % ranks, entries.len() * one.bytes(length(rank + shift)))
         });
-        link.swap((&new.memory, one.format.element), sends, receives, spares, |number, arrived| {
-            let (shift, entries) = &shifts[number];
-            let length = length(rank + shift);
-            let mut places = entries.iter().enumerate();
-            places.try_for_each(|(at, &entry)| {
-                write(entry, arrived, (at * one.bytes(length), length))
-            })
-        })
+        link.swap(
+            (&new.memory, one.format.element),
+            sends,
+            receives,
+            spares,
+            |number, arrived, depot| {
+                let (shift, entries) = &shifts[number];
+                let length = length(rank + shift);
+                let mut places = entries.iter().enumerate();
+                places.try_for_each(|(at, &entry)| {
+                    write(entry, (arrived, depot), (at * one.bytes(length), length))
+                })
+            },
+        )
     }
 }
 
 impl Layer<'_> {
     /// Stores the keys and values of `call`, and gives it the layer's pages in their place.
-    pub(crate) fn append(
+    pub(crate) fn append<P: Processor>(
         self,
-        call: &mut Call,
+        (call, device): (&mut Call<P>, &Device),
         link: Link,
-        spares: &mut Spares<Bytes>,
+        spares: &mut Spares<P::Storage>,
     ) -> Result<()> {
         let (step, mut store) = (self.step, lock(&self.step.store));
         if store.layers.len() == self.number {
-            store.layers.push(stacks(call).map(|stack| Shelf::new(stack, step.paging)));
+            let shelves = stacks(call).map(|stack| Shelf::<P::Storage>::new(stack, step.paging));
+            store.layers.push((device.clone(), Box::new(shelves)));
         }
         store.pending.start += 1;
-        let shelves = &mut store.layers[self.number];
+        let shelves: &mut dyn Any = &mut *store.layers[self.number].1;
+        let elsewhere = || Error::InvalidInput(format!("{self} is on another device"));
+        let shelves: &mut [Shelf<P::Storage>; 2] = shelves.downcast_mut().ok_or_else(elsewhere)?;
         for (shelf, new) in shelves.iter_mut().zip(&call.keys_and_values[0]) {
             step.store(shelf, new, (link, spares))?;
         }
-        let [keys, values] = shelves;
-        let pages = step.pages.iter().map(|rows| Ok([keys.page(rows)?, values.page(rows)?]));
+        let ([keys, values], depot) = (shelves, &*spares.depot);
+        let pages =
+            step.pages.iter().map(|rows| Ok([keys.page(rows, depot)?, values.page(rows, depot)?]));
         call.keys_and_values = pages.collect::<Result<_>>()?;
         Ok(())
     }

@@ -5,52 +5,65 @@ mod trades;
 
 use std::{fmt, sync::Arc};
 
-use burn::tensor::{Bytes, Tensor};
+use burn::{
+    backend::DispatchTensor,
+    tensor::{DType, Tensor},
+};
 use trades::DenseLayout;
 
 use crate::{
     Attention, Dimensions, Result, Scores,
     cost::Demand,
     error::require,
-    kernel::{Options, Precision, Rows, cpu::Wanted},
+    kernel::{Options, Precision, Rows, Wanted},
     plan::Plan,
+    processor::Processor,
     strategy::Share,
     tensor,
 };
 
-pub(crate) struct Call {
+pub(crate) struct Call<P: Processor> {
+    pub(crate) processor: P,
     pub(crate) plan: Arc<Plan>,
     /// Of the tensors that were given.
     pub(crate) dims: Dimensions,
     /// The heads that this rank computes.
     share: Share,
     pub(crate) precision: Precision,
-    q: Rows<Bytes>,
+    q: Rows<P::Storage>,
     /// For each of the plan's tours.
-    pub(crate) keys_and_values: Vec<[Rows<Bytes>; 2]>,
-    options: Options,
+    pub(crate) keys_and_values: Vec<[Rows<P::Storage>; 2]>,
+    options: Options<P::Storage>,
     /// The options and the split.
     words: String,
     pub(crate) wanted: Wanted,
     /// What the forward pass leaves for the backward pass, if a team has pooled its tokens.
-    pooled_results: Option<[Rows<Bytes>; 2]>,
+    pooled_results: Option<[Rows<P::Storage>; 2]>,
     bias_layout: Option<DenseLayout>,
 }
 
-impl Call {
+impl<P: Processor> Call<P> {
     pub(crate) fn new(
-        attention: &Attention,
+        (attention, processor): (&Attention, P),
         [q, k, v]: [&Tensor<4>; 3],
         scores: &Scores,
     ) -> Result<Self> {
         use comm_core::Communicator;
-        let precision = tensor::precision("q", q.dtype())?;
+        let precision = processor.precision("q", q.dtype())?;
         for (name, dtype) in [("k", k.dtype()), ("v", v.dtype())] {
             require!(
                 dtype == q.dtype(),
                 "{name} is {}, but q is {}",
                 dtype.name(),
                 q.dtype().name()
+            );
+        }
+        let (device, others) = (q.device(), [("k", Some(k.device())), ("v", Some(v.device()))]);
+        for (name, other) in others.into_iter().chain(scores.devices()) {
+            let Some(other) = other else { continue };
+            require!(
+                other == device,
+                "{name} is on {other:?}, but q is on {device:?}: move them to one device"
             );
         }
         let dims = Dimensions::new(q.dims(), k.dims(), v.dims())?;
@@ -89,25 +102,42 @@ impl Call {
 
         let plan = split.plan(Demand::new(dims, precision, backward, scores.dense_bytes()))?;
         let share = plan.method.share(&dims, rank % plan.method.team);
-        let (options, words) = scores.check(attention, &dims, (&plan.queries, &share.heads))?;
+        let (options, words) =
+            scores.check((attention, &processor), &dims, (&plan.queries, &share.heads))?;
+        let rows = |name, tensor| processor.rows(name, tensor::detached(tensor), precision);
         Ok(Self {
-            words: format!("{words} ({}, {})", split.summary, plan.method),
+            words: format!("{words} ({}, {}){}", split.summary, plan.method, processor.words()),
             plan,
             dims,
             share,
             precision,
-            q: tensor::rows("q", q.clone())?,
-            keys_and_values: vec![[tensor::rows("k", k.clone())?, tensor::rows("v", v.clone())?]],
+            q: rows("q", q)?,
+            keys_and_values: vec![[rows("k", k)?, rows("v", v)?]],
             options,
             wanted,
             pooled_results: None,
             bias_layout: None,
+            processor,
         })
+    }
+
+    /// The output, in `dtype`, and the log-sum-exp.
+    pub(crate) fn tensors(
+        &self,
+        [out, lse]: [P::Storage; 2],
+        dtype: DType,
+    ) -> Result<[DispatchTensor; 2]> {
+        let Dimensions { batch, heads, queries, value_dim, .. } = self.dims;
+        let shape = [batch, heads, queries, value_dim];
+        Ok([
+            self.processor.tensor((out, self.precision), &shape, dtype)?,
+            self.processor.tensor((lse, Precision::F32), &shape[..3], DType::F32)?,
+        ])
     }
 }
 
 /// What all ranks must have in common.
-impl fmt::Display for Call {
+impl<P: Processor> fmt::Display for Call<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Dimensions { batch, heads, kv_heads, head_dim, value_dim, .. } = self.dims;
         let (dtype, words) = (self.precision.element(), &self.words);

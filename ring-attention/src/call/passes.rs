@@ -1,51 +1,61 @@
 //! The two passes: the loop, and the team's reshuffles before and after it.
 
-use burn::tensor::Bytes;
 use comm_core::ElementType;
 
 use super::{Call, trades::Trades};
 use crate::{
     Dimensions, Result, Strategy,
-    executor::{Executor, Format, Pool, Spares, Stack},
-    kernel::{
-        PARTIAL, Precision, Rows,
-        cpu::{self, Backward, Forward, Upstream},
-    },
+    executor::{Executor, Format, Pool, Spans, Spares, Stack},
+    kernel::{PARTIAL, Precision, Rows, Storage, Task, cpu::Cpu},
+    processor::{Drive, Processor},
     ring::{Ring, Workspace},
 };
 
-/// The gradients of q, k, v, the sinks and the bias, where they are wanted.
-pub(crate) type Gradients = [Option<(Bytes, Precision)>; 5];
+/// The output and the log-sum-exp, and the name of the kernel that made them.
+type Results<M> = ([M; 2], &'static str);
 
-impl Call {
-    /// The sizes of what this rank computes.
-    fn work(&self) -> Dimensions {
+/// The gradients of q, k, v, the sinks and the bias, where they are wanted.
+type Gradients<M> = [Option<(M, Precision)>; 5];
+
+impl<P: Processor> Call<P> {
+    pub(crate) fn task(&self) -> Task<'_, P::Storage> {
         let keys = self.plan.tours[0].home().shard.len();
-        self.share.dims(&self.dims, [self.plan.queries.len(), keys])
+        let dims = self.share.dims(&self.dims, [self.plan.queries.len(), keys]);
+        Task { dims, precision: self.precision, q: &self.q, options: &self.options }
     }
 
     pub(crate) fn executor<'a>(&'a self, ring: &'a Ring) -> Executor<'a> {
         let Ring { group, counters, piece_bytes, .. } = ring;
-        let (plan, dims, precision) = (&*self.plan, self.work(), self.precision);
-        Executor { group, plan, dims, precision, piece_bytes: *piece_bytes, counters }
+        let (plan, Task { dims, precision, .. }) = (&*self.plan, self.task());
+        Executor { group, plan, dims, precision, piece_bytes: piece_bytes * P::PIECES, counters }
     }
 
-    pub(crate) fn on(&self, cpu: &cpu::Cpu) -> Result<cpu::Call<'_>> {
-        cpu::Call::new(cpu, self.work(), self.precision, &self.q, &self.options)
+    /// Gives `pass` the loop that its kernel goes through.
+    fn drive<T>(
+        &self,
+        (ring, spares): (&Ring, &mut Spares<P::Storage>),
+        pass: impl FnOnce(Task<P::Storage>, Drive<P::Storage>) -> T,
+    ) -> T {
+        let executor = self.executor(ring);
+        pass(self.task(), &mut |kernel| executor.run(kernel, &self.keys_and_values, spares))
     }
 
-    /// The output and the log-sum-exp. The call is left with the inputs that its team pooled, in place
-    /// of those that it was given, so the backward pass need not pool them again.
-    pub(crate) fn forward(&mut self, ring: &Ring, workspace: &mut Workspace) -> Result<[Bytes; 2]> {
-        let (plan, Workspace { cpu, spares }) = (self.plan.clone(), workspace);
-        let Some(team) = &plan.team else { return self.attend(ring, cpu, spares) };
+    /// The call is left with the inputs that its team pooled, in place of those that it was given, so
+    /// the backward pass need not pool them again.
+    pub(crate) fn forward(
+        &mut self,
+        ring: &Ring,
+        Workspace { cpu, reserves }: &mut Workspace,
+    ) -> Result<Results<P::Storage>> {
+        let (plan, spares) = (self.plan.clone(), self.processor.spares(reserves));
+        let Some(team) = &plan.team else { return self.attend((ring, spares), cpu, false) };
         let trades = Trades::new(self, team);
         let mut pool = Pool { link: ring.link(), team, spares };
-        if let Some((bias, precision)) = &mut self.options.bias {
-            self.bias_layout = Some(trades.pool_dense(&mut pool, bias, precision.element())?);
+        if let Some((bias, _)) = &mut self.options.bias {
+            self.bias_layout = Some(trades.pool_dense(&mut pool, bias)?);
         }
         if let Some(visible) = &mut self.options.visible {
-            trades.pool_dense(&mut pool, visible, ElementType::U8)?;
+            trades.pool_dense(&mut pool, visible)?;
         }
         if plan.method.strategy == Strategy::PassQ {
             return self.pass_queries(ring, cpu, pool);
@@ -56,34 +66,34 @@ impl Call {
         for (input, trade) in [&mut self.q, k, v].into_iter().zip(&inputs) {
             *input = pool.spread(trade, input)?;
         }
-        let pooled = self.attend(ring, cpu, pool.spares)?.map(Rows::from);
+        let (pooled, kernel) = self.attend((ring, pool.spares), cpu, false)?;
+        let pooled = pooled.map(Rows::from);
         let ([out, lse], [of_out, of_lse]) = (&pooled, trades.outputs());
+        let mut take_back =
+            |trade, pooled| trades.take_back((&self.processor, &mut pool), trade, pooled, false);
         let results = [
-            trades.take_back(&mut pool, &of_out, (out, self.precision), false)?,
-            trades.take_back(&mut pool, &of_lse, (lse, Precision::F32), false)?,
+            take_back(&of_out, (out, self.precision))?,
+            take_back(&of_lse, (lse, Precision::F32))?,
         ];
         self.pooled_results = Some(pooled);
-        Ok(results)
+        Ok((results, kernel))
     }
 
     fn attend(
         &self,
-        ring: &Ring,
-        cpu: &mut cpu::Cpu,
-        spares: &mut Spares<Bytes>,
-    ) -> Result<[Bytes; 2]> {
-        let call = self.on(cpu)?;
-        let mut kernel = Forward::new(cpu, call)?;
-        self.executor(ring).run(&mut kernel, &self.keys_and_values, spares)?;
-        Ok(kernel.into_results())
+        ring: (&Ring, &mut Spares<P::Storage>),
+        cpu: &mut Cpu,
+        partial: bool,
+    ) -> Result<Results<P::Storage>> {
+        self.drive(ring, |task, drive| self.processor.forward(cpu, task, partial, drive))
     }
 
     fn pass_queries(
         &mut self,
         ring: &Ring,
-        cpu: &mut cpu::Cpu,
-        mut pool: Pool<Bytes>,
-    ) -> Result<[Bytes; 2]> {
+        cpu: &mut Cpu,
+        mut pool: Pool<P::Storage>,
+    ) -> Result<Results<P::Storage>> {
         let Dimensions { batch: entries, heads, head_dim, value_dim, .. } = self.dims;
         let stack =
             |element, columns| Stack { entries, heads, format: Format { element, columns } };
@@ -92,47 +102,44 @@ impl Call {
         // A sink counts once.
         self.options.sinks.take_if(|_| pool.team.member > 0);
 
-        let call = self.on(cpu)?;
-        let mut kernel = Forward::partial(cpu, call)?;
-        self.executor(ring).run(&mut kernel, &self.keys_and_values, pool.spares)?;
-        let [partials, _] = kernel.into_results();
+        let ([partials, _], kernel) = self.attend((ring, pool.spares), cpu, true)?;
         let stack = stack(ElementType::F32, PARTIAL + value_dim);
-        cpu::conclude(pool.reduce(&self.plan.rounds, stack, partials)?, &self.dims, self.precision)
+        let partials = pool.reduce(&self.plan.rounds, stack, partials)?;
+        Ok((self.processor.conclude(partials, &self.dims, self.precision)?, kernel))
     }
 
+    /// `upstream` is the output, the log-sum-exp and their gradients.
     pub(crate) fn backward(
         &self,
         ring: &Ring,
-        Workspace { cpu, spares }: &mut Workspace,
-        mut upstream: Upstream,
-    ) -> Result<Gradients> {
+        Workspace { cpu, reserves }: &mut Workspace,
+        upstream: [Rows<P::Storage>; 4],
+    ) -> Result<Gradients<P::Storage>> {
         // Shares of a gradient are summed before they are rounded.
         let shared = self.plan.method.shares_keys(&self.dims);
         let of_keys = if shared { Precision::F32 } else { self.precision };
         let precisions = [self.precision, of_keys, of_keys, Precision::F32, Precision::F32];
-        let mut differentiate = |upstream: &Upstream, spares: &mut Spares<Bytes>| -> Result<_> {
-            let call = self.on(cpu)?;
-            let mut kernel = Backward::new(cpu, call, upstream, (self.wanted, of_keys))?;
-            self.executor(ring).run(&mut kernel, &self.keys_and_values, spares)?;
-            Ok(kernel.into_results())
+        let mut differentiate = |upstream, spares: &mut Spares<P::Storage>| {
+            self.drive((ring, spares), |task, drive| {
+                self.processor.backward(cpu, task, upstream, (self.wanted, of_keys), drive)
+            })
         };
-        let labelled = |gradients: [Option<Bytes>; 5]| {
+        let labelled = |gradients: [Option<P::Storage>; 5]| {
             let mut precisions = precisions.into_iter();
             gradients.map(|gradient| gradient.zip(precisions.next()))
         };
+        let spares = self.processor.spares(reserves);
         let (Some(team), Some(results)) = (&self.plan.team, &self.pooled_results) else {
-            return differentiate(&upstream, spares).map(labelled);
+            return differentiate(upstream, spares).map(labelled);
         };
 
         let trades = Trades::new(self, team);
         let mut pool = Pool { link: ring.link(), team, spares };
-        [upstream.out, upstream.lse] = results.clone();
-        let gradients = [&mut upstream.grad_out, &mut upstream.grad_lse];
-        for (gradient, trade) in gradients.into_iter().zip(trades.outputs()) {
+        let ([out, lse], [.., mut grad_out, mut grad_lse]) = (results.clone(), upstream);
+        for (gradient, trade) in [&mut grad_out, &mut grad_lse].into_iter().zip(trades.outputs()) {
             *gradient = pool.spread(&trade, gradient)?;
         }
-        let mut gradients = differentiate(&upstream, pool.spares)?;
-        drop(upstream);
+        let mut gradients = differentiate([out, lse, grad_out, grad_lse], pool.spares)?;
 
         let [q, k, v] = trades.inputs(of_keys).map(Some);
         let bias = self.bias_layout.as_ref().map(|layout| trades.dense(layout, ElementType::F32));
@@ -142,7 +149,8 @@ impl Call {
             let Some(pooled) = gradient.take() else { continue };
             *gradient = Some(match trade {
                 Some(trade) => {
-                    trades.take_back(&mut pool, &trade, (&pooled.into(), precision), add)?
+                    let pooled = (&pooled.into(), precision);
+                    trades.take_back((&self.processor, &mut pool), &trade, pooled, add)?
                 }
                 None => self.for_all_heads(&pooled)?,
             });
@@ -151,9 +159,11 @@ impl Call {
     }
 
     /// An f32 for each head, from one for each that this rank computes.
-    fn for_all_heads(&self, own: &Bytes) -> Result<Bytes> {
-        let (mut all, heads) = (cpu::zeros(&[self.dims.heads], Precision::F32)?, &self.share.heads);
-        all[4 * heads.start..4 * heads.end].copy_from_slice(&own[..4 * heads.len()]);
+    fn for_all_heads(&self, own: &P::Storage) -> Result<P::Storage> {
+        let mut all = self.processor.zeros(&[self.dims.heads], Precision::F32)?;
+        let place = 4 * self.share.heads.start..4 * self.share.heads.end;
+        let from = Spans::first(place.len());
+        all.copy(&[place], own, &from);
         Ok(all)
     }
 }

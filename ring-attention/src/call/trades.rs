@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use burn::tensor::Bytes;
 use comm_core::ElementType;
 
 use super::Call;
@@ -10,8 +9,9 @@ use crate::{
     Dimensions, Result,
     executor::{Format, Pool, Stack, Trade},
     interval::Interval,
-    kernel::{Dense, Precision, Rows, cpu},
+    kernel::{Dense, Precision, Rows, Storage},
     plan::{Places, Team},
+    processor::Processor,
     strategy::Share,
 };
 
@@ -30,7 +30,7 @@ pub(super) struct DenseLayout {
 }
 
 impl<'a> Trades<'a> {
-    pub(super) fn new(call: &Call, team: &'a Team) -> Self {
+    pub(super) fn new(call: &Call<impl Processor>, team: &'a Team) -> Self {
         let (method, dims) = (call.plan.method, call.dims);
         let share = |member| method.share(&dims, member % method.team);
         Self {
@@ -82,11 +82,10 @@ impl<'a> Trades<'a> {
 
     /// Replaces `dense` by the rows of all members. One that has a single row for all its queries
     /// sends only that, so no array is ever expanded.
-    pub(super) fn pool_dense(
+    pub(super) fn pool_dense<M: Storage>(
         &self,
-        pool: &mut Pool<Bytes>,
-        dense: &mut Dense,
-        element: ElementType,
+        pool: &mut Pool<M>,
+        dense: &mut Dense<M>,
     ) -> Result<DenseLayout> {
         let mut lines = vec![0; self.team.queries.iter().map(|place| place.len()).sum()];
         let (mut places, mut first) = (Places::new(), 0);
@@ -99,23 +98,24 @@ impl<'a> Trades<'a> {
             first += rows;
         }
         let layout = DenseLayout { shape: dense.shape, places };
-        let trade = self.dense(&layout, element);
+        let trade = self.dense(&layout, dense.element);
         let shape = [dense.shape[0], trade.shares[self.team.member].len(), first, dense.shape[3]];
-        *dense = Dense { rows: pool.spread(&trade, &dense.rows)?, shape, lines: Some(lines) };
+        let rows = pool.spread(&trade, &dense.rows)?;
+        *dense = Dense { rows, element: dense.element, shape, lines: Some(lines) };
         Ok(layout)
     }
 
     /// This member's own rows, of all heads, from what the team computed.
-    pub(super) fn take_back(
+    pub(super) fn take_back<P: Processor>(
         &self,
-        pool: &mut Pool<Bytes>,
+        (processor, pool): (&P, &mut Pool<P::Storage>),
         trade: &Trade,
-        (pooled, precision): (&Rows<Bytes>, Precision),
+        (pooled, precision): (&Rows<P::Storage>, Precision),
         add: bool,
-    ) -> Result<Bytes> {
+    ) -> Result<P::Storage> {
         let (Stack { entries, heads, format }, own) =
             (trade.stack, &trade.places[self.team.member]);
-        let mut held = cpu::zeros(&[entries, heads, own.len(), format.columns], precision)?;
+        let mut held = processor.zeros(&[entries, heads, own.len(), format.columns], precision)?;
         pool.collect(trade, pooled, (&mut held, add))?;
         Ok(held)
     }

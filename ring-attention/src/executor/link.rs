@@ -5,9 +5,9 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use comm_core::{Batch, CommError, Communicator, Descriptor, ElementType, Group, Landing, Message};
+use comm_core::{Batch, Communicator, Descriptor, ElementType, Group};
 
-use super::{Counters, Spares};
+use super::{Counters, Depot, Spares};
 use crate::{Result, kernel::Storage};
 
 /// Not that of any turn of the loop.
@@ -63,7 +63,7 @@ impl Link<'_> {
         sends: impl IntoIterator<Item = (usize, Spans)>,
         receives: impl IntoIterator<Item = (usize, usize)>,
         spares: &mut Spares<M>,
-        mut arrived: impl FnMut(usize, &M) -> Result<()>,
+        mut arrived: impl FnMut(usize, &M, &dyn Depot<M>) -> Result<()>,
     ) -> Result<()> {
         let describe = |bytes: usize| {
             Descriptor::new(element, [bytes / element.size()]).map(|plain| plain.tagged(TAG))
@@ -71,31 +71,24 @@ impl Link<'_> {
         let (mut batch, mut awaited) = (Batch::new().about("rows that change hands"), Vec::new());
         for (number, (peer, bytes)) in receives.into_iter().enumerate() {
             if bytes > 0 {
-                let front = 0..bytes;
-                let landing = Landing::new(describe(bytes)?, spares.take(bytes)?, [front])?;
-                batch = batch.recv_into(peer, landing);
+                batch = batch.recv_into(peer, spares.landing(describe(bytes)?)?);
                 awaited.push(number);
             }
         }
         for (peer, spans) in sends.into_iter().filter(|(_, spans)| !spans.is_empty()) {
             self.counters.bytes_sent.fetch_add(spans.bytes() as u64, Relaxed);
-            let message = Message::new(describe(spans.bytes())?, source.clone(), spans.0)?;
+            let (descriptor, spans) = (describe(spans.bytes())?, &mut spans.0.into_iter());
+            let message = spares.depot.message(descriptor, source.clone(), spans)?;
             batch = batch.send_unbuffered(peer, message);
         }
+        spares.depot.settle(self.group)?;
         let request = self.group.post(batch);
         let mut messages = self.counters.waiting(|| request.wait())?.into_iter();
         for number in awaited {
-            let memory = landed(&mut messages)?;
-            arrived(number, &memory)?;
+            let memory = spares.landed(&mut messages)?;
+            arrived(number, &memory, &*spares.depot)?;
             spares.reclaim(memory);
         }
         Ok(())
     }
-}
-
-/// The memory that the next of a batch's `messages` landed in.
-pub(super) fn landed<M: Storage>(messages: &mut impl Iterator<Item = Message>) -> Result<Arc<M>> {
-    let text = "the transport did not fill the memory that it was given";
-    let memory = messages.next().and_then(Message::into_memory);
-    Ok(memory.ok_or_else(|| CommError::Serialization(text.into()))?)
 }

@@ -21,7 +21,7 @@ pub(crate) use link::{Link, Spans};
 pub(crate) use piece::Format;
 use piece::{Held, Piece};
 pub(crate) use pool::{Pool, Stack, Trade};
-pub(crate) use spares::Spares;
+pub(crate) use spares::{Depot, Spares};
 use tally::Tally;
 
 use crate::{
@@ -69,7 +69,7 @@ type Visit<'a, M> = (&'a Step, Vec<Held<'a, M>>);
 impl Executor<'_> {
     /// Takes `kernel` through every block that this rank's queries see. `own` is the rank's keys and
     /// values, for each of the plan's tours. A kernel that needs sums takes only one tour.
-    pub(crate) fn run<K: Kernel>(
+    pub(crate) fn run<K: Kernel + ?Sized>(
         &self,
         kernel: &mut K,
         own: &[[Rows<K::Storage>; 2]],
@@ -82,8 +82,9 @@ impl Executor<'_> {
             let piece = Piece::new(self, units.clone(), kernel.needs().positions);
             kernel.begin(units)?;
             let mut tallies = [None, None];
-            for (tour, own) in self.plan.tours.iter().zip(own) {
-                tallies = self.run_tour((&piece, tour), kernel, own, spares)?;
+            for (number, (tour, own)) in (1..).zip(self.plan.tours.iter().zip(own)) {
+                let last = number == self.plan.tours.len();
+                tallies = self.run_tour((&piece, tour, last), kernel, own, spares)?;
             }
             kernel.finish(tallies.each_mut().map(|tally| tally.as_mut().map(Tally::home)))?;
             tallies.into_iter().flatten().for_each(|tally| tally.recycle(spares));
@@ -91,9 +92,9 @@ impl Executor<'_> {
         Ok(())
     }
 
-    fn run_tour<'a, K: Kernel>(
+    fn run_tour<'a, K: Kernel + ?Sized>(
         &self,
-        (piece, tour): (&'a Piece<'a>, &'a Tour),
+        (piece, tour, last_tour): (&'a Piece<'a>, &'a Tour, bool),
         kernel: &mut K,
         own: &[Rows<K::Storage>; 2],
         spares: &mut Spares<K::Storage>,
@@ -113,13 +114,15 @@ impl Executor<'_> {
         };
         let mut tallies = [tally(0)?, tally(1)?];
         let mut received: Vec<Visit<K::Storage>> = Vec::new();
+        let queues = spares.depot.queues();
 
         // Gradients leave one turn after their step. So that the last of them also travel during
         // compute, half of the rank's own keys wait for a turn at the end.
         let (turns, keys) = (tour.turns(), tour.home().shard.len());
         let extra = turns > 1 && needs.sums.contains(&true);
         let split = if extra { keys / 2 } else { keys };
-        for turn in 0..turns + usize::from(extra) {
+        let end = turns + usize::from(extra);
+        for turn in 0..end {
             let (visits, only) = match turn {
                 0 => (&home[..], Some(Interval::new(0, split))),
                 _ if turn < turns => (&received[..], None),
@@ -133,26 +136,34 @@ impl Executor<'_> {
                 }
                 for ((_, arrays), parcel) in [(&visits[0], &next.relay), (&home[0], &next.supply)] {
                     for (array, parcel) in arrays.iter().zip(parcel.iter().cycle()) {
-                        batch = piece.send(batch, array, parcel, turn)?;
+                        batch = piece.send(batch, array, parcel, turn, spares)?;
                     }
                 }
             }
             for tally in tallies.iter_mut().flatten() {
                 batch = tally.begin_turn(batch, turn, spares)?;
             }
-            let request = self.group.post(batch);
+            let mut post = |batch| -> Result<_> {
+                spares.depot.settle(self.group)?;
+                Ok(self.group.post(batch))
+            };
+            let posted = if queues { Err(batch) } else { Ok(post(batch)?) };
 
             for (index, (step, arrays)) in visits.iter().enumerate() {
                 let [k, v] = &arrays[..] else { continue };
                 let sums = tallies.each_mut().map(|tally| Some(tally.as_mut()?.sums(index)));
-                piece
-                    .with_block([k, v], step, only, |block| kernel.update(block, sums, &monitor))?;
+                let last = last_tour && turn + 1 == end && index + 1 == visits.len();
+                piece.with_block([k, v], step, (only, last), |block| {
+                    kernel.update(block, sums, &monitor)
+                })?;
             }
 
+            let request = posted.or_else(post)?;
             let mut arrived = self.counters.waiting(|| request.wait())?.into_iter();
             received.drain(..).flat_map(|(_, arrays)| arrays).for_each(|used| spares.keep(used));
             for next in tour.borrowed(turn + 1) {
-                let arrays = formats.map(|format| piece.arrived(&mut arrived, format, &next.block));
+                let arrays =
+                    formats.map(|format| piece.arrived(&mut arrived, format, &next.block, spares));
                 let arrays = arrays.into_iter().filter_map(Result::transpose);
                 received.push((next, arrays.collect::<Result<_>>()?));
             }

@@ -2,9 +2,9 @@
 
 use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
-use comm_core::{Batch, Descriptor, ElementType, Landing, Message};
+use comm_core::{Batch, Descriptor, ElementType, Message};
 
-use super::{Executor, Spares, link::landed};
+use super::{Executor, Spares};
 use crate::{
     Result,
     interval::{Interval, Packed},
@@ -107,9 +107,7 @@ impl<'a> Piece<'a> {
         spares: &mut Spares<M>,
     ) -> Result<Batch> {
         let Some(descriptor) = self.descriptor(format, parcel, turn)? else { return Ok(batch) };
-        let front = 0..descriptor.bytes();
-        Ok(batch
-            .recv_into(parcel.peer, Landing::new(descriptor, spares.take(front.end)?, [front])?))
+        Ok(batch.recv_into(parcel.peer, spares.landing(descriptor)?))
     }
 
     /// Takes what [`receive`](Self::receive) asked for from the front of a batch's `messages`.
@@ -118,11 +116,12 @@ impl<'a> Piece<'a> {
         messages: &mut impl Iterator<Item = Message>,
         format: Format,
         parcel: &'a Parcel,
+        spares: &mut Spares<M>,
     ) -> Result<Option<Held<'a, M>>> {
         if self.count(&parcel.rows) == 0 {
             return Ok(None);
         }
-        let memory = landed(messages)?;
+        let memory = spares.landed(messages)?;
         Ok(Some(Held { array: Rows { memory, offset: 0 }, format, rows: &parcel.rows }))
     }
 
@@ -133,6 +132,7 @@ impl<'a> Piece<'a> {
         held: &Held<M>,
         parcel: &Parcel,
         turn: usize,
+        spares: &mut Spares<M>,
     ) -> Result<Batch> {
         let Some(descriptor) = self.descriptor(held.format, parcel, turn)? else {
             return Ok(batch);
@@ -140,8 +140,8 @@ impl<'a> Piece<'a> {
         self.executor.counters.bytes_sent.fetch_add(descriptor.bytes() as u64, Relaxed);
         let Rows { memory, offset } = held.array.clone();
         let spans = self.spans(held.format, held.rows, &parcel.rows);
-        let spans = spans.map(|span| offset + span.start..offset + span.end);
-        Ok(batch.send_unbuffered(parcel.peer, Message::new(descriptor, memory, spans)?))
+        let spans = &mut spans.map(|span| offset + span.start..offset + span.end);
+        Ok(batch.send_unbuffered(parcel.peer, spares.depot.message(descriptor, memory, spans)?))
     }
 
     /// Calls `work` with a step's keys and values as a kernel sees them, cut to `only` some rows.
@@ -149,7 +149,7 @@ impl<'a> Piece<'a> {
         &self,
         [keys, values]: [&Held<M>; 2],
         step: &Step,
-        only: Option<Interval<Packed>>,
+        (only, last): (Option<Interval<Packed>>, bool),
         work: impl FnOnce(&Block<M>) -> T,
     ) -> T {
         let (plan, first) = (self.executor.plan, self.variant(self.units.start));
@@ -166,6 +166,6 @@ impl<'a> Piece<'a> {
             let (ranges, positions) = &variants[variant - first];
             Unit { rows, ranges, positions }
         });
-        work(&Block { keys: &keys.array, values: &values.array, units: units.collect() })
+        work(&Block { keys: &keys.array, values: &values.array, units: units.collect(), last })
     }
 }

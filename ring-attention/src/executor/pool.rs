@@ -102,7 +102,7 @@ impl<M: Storage> Pool<'_, M> {
             others.iter().map(|&other| (first + other, from(other))),
             others.iter().zip(&targets).map(|(other, spans)| (first + other, spans.bytes())),
             self.spares,
-            |number, arrived| {
+            |number, arrived, _| {
                 put(&targets[number], arrived);
                 Ok(())
             },
@@ -113,7 +113,7 @@ impl<M: Storage> Pool<'_, M> {
     pub(crate) fn spread(&mut self, trade: &Trade, held: &Rows<M>) -> Result<Rows<M>> {
         let member = self.team.member;
         let stack = Stack { heads: trade.shares[member].len(), ..trade.stack };
-        let mut pooled = M::allocate(stack.bytes(trade.length()))?;
+        let mut pooled = self.spares.depot.allocate(stack.bytes(trade.length()))?;
         let (from, to) = (trade.held(member, held.offset), trade.pooled(member, 0));
         pooled.copy(&to(member), &held.memory, &from(member));
         self.all_to_all((held, stack.format), (from, to), |to, arrived| {
@@ -172,7 +172,7 @@ impl<M: Storage> Pool<'_, M> {
             [(*to, packed)],
             [(*from, received.bytes())],
             self.spares,
-            |_, arrived| {
+            |_, arrived, _| {
                 put(all, &received, arrived);
                 Ok(())
             },
@@ -193,7 +193,7 @@ impl<M: Storage> Pool<'_, M> {
         own: &Rows<M>,
     ) -> Result<Rows<M>> {
         let (length, place) = (self.length(), &self.team.queries[self.team.member]);
-        let mut all = M::allocate(stack.bytes(length))?;
+        let mut all = self.spares.depot.allocate(stack.bytes(length))?;
         let whole = own.offset..own.offset + stack.bytes(place.len());
         all.copy(&stack.rows(length, place), &own.memory, &[whole]);
         for Round { onward, inward } in rounds {
@@ -212,7 +212,7 @@ impl<M: Storage> Pool<'_, M> {
             })?;
         }
         let place = stack.rows(self.length(), &self.team.queries[self.team.member]);
-        let mut own = M::allocate(place.bytes())?;
+        let mut own = self.spares.depot.allocate(place.bytes())?;
         own.copy(&Spans::first(place.bytes()), &all, &place);
         Ok(own)
     }

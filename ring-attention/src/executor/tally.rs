@@ -73,7 +73,7 @@ impl<'a, M: Storage> Tally<'a, M> {
         for (before, leaving) in &self.leaving {
             let onward = steps.first().and_then(|step| step.relay.as_ref());
             for parcel in onward.into_iter().chain(&before.homeward) {
-                batch = self.piece.send(batch, leaving, parcel, turn)?;
+                batch = self.piece.send(batch, leaving, parcel, turn, spares)?;
             }
         }
         for rows in steps.iter().map(|step| &step.block.rows) {
@@ -92,7 +92,7 @@ impl<'a, M: Storage> Tally<'a, M> {
         let (piece, format, tour) = (self.piece, self.format, self.tour);
         let steps = tour.borrowed(turn);
         for (block, parcel) in self.arrivals(turn) {
-            let Some(arrived) = piece.arrived::<M>(messages, format, parcel)? else { continue };
+            let Some(arrived) = piece.arrived(messages, format, parcel, spares)? else { continue };
             let (target, step) = match block {
                 Some(block) => (self.sums(block), &steps[block]),
                 None => (&mut self.home, tour.home()),

@@ -1,16 +1,19 @@
 //! What the executor needs of a device. A kernel knows nothing of ranks, layouts or kinds of mask.
 
 pub(crate) mod cpu;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) mod gpu;
 mod options;
 
 use std::{ops::Range, sync::Arc};
 
 use comm_core::{ElementType, Memory};
 
+pub(crate) use cpu::Wanted;
 pub(crate) use options::{Alibi, Dense, Dropout, Options, mix};
 
 use crate::{
-    Result,
+    Dimensions, Result,
     interval::{Interval, Packed},
 };
 
@@ -50,11 +53,23 @@ impl<M> Clone for Rows<M> {
     }
 }
 
+/// What both passes of a call work on.
+pub(crate) struct Task<'a, M> {
+    /// Of the heads and queries that this rank computes.
+    pub(crate) dims: Dimensions,
+    pub(crate) precision: Precision,
+    pub(crate) q: &'a Rows<M>,
+    pub(crate) options: &'a Options<M>,
+}
+
 /// Keys and values for the units of the current piece.
 pub(crate) struct Block<'a, M> {
     pub(crate) keys: &'a Rows<M>,
     pub(crate) values: &'a Rows<M>,
     pub(crate) units: Vec<Unit<'a>>,
+    /// Whether no further block of this piece follows. False is always safe.
+    #[allow(dead_code)]
+    pub(crate) last: bool,
 }
 
 /// One K/V head of one batch entry, within a block.
@@ -84,13 +99,11 @@ pub(crate) type Monitor<'a> = &'a (dyn Fn(u64) -> Result<()> + Sync);
 
 /// A partial result is a query's f32 running state over some of the keys: so many statistics, which
 /// are the largest score and the sum of e^(score - that), then the values summed with those weights.
-/// With no keys, the largest score is `f32::MIN`.
+/// With no keys, the largest score is `f32::MIN`. A kernel may put a score near it in its place.
 pub(crate) const PARTIAL: usize = 2;
 
 /// Memory that blocks live in, and all that the executor does to it.
 pub(crate) trait Storage: Memory + Sized {
-    fn allocate(bytes: usize) -> Result<Self>;
-
     fn clear(&mut self, bytes: usize);
 
     /// Adds the f32 values at the start of `source`, in order, to those in the `spans` of bytes.

@@ -3,22 +3,23 @@
 //! Heads and queries are those that the rank computes, which need not be those that it holds.
 
 use burn::tensor::Bytes;
+use comm_core::ElementType;
 
 use super::{Precision, Rows};
 
-pub(crate) struct Options {
+pub(crate) struct Options<M = Bytes> {
     pub(crate) scale: f32,
     pub(crate) softcap: Option<f32>,
     pub(crate) alibi: Option<Alibi>,
     /// One logit for each head.
     pub(crate) sinks: Option<Vec<f32>>,
-    pub(crate) bias: Option<(Dense, Precision)>,
-    /// A byte for each element.
-    pub(crate) visible: Option<Dense>,
+    pub(crate) bias: Option<(Dense<M>, Precision)>,
+    /// An integer for each element, which on the CPU is a byte.
+    pub(crate) visible: Option<Dense<M>>,
     pub(crate) dropout: Option<Dropout>,
 }
 
-impl Options {
+impl<M> Options<M> {
     /// Whether a score depends on where its key lies in the sequence.
     pub(crate) fn use_positions(&self) -> bool {
         self.alibi.is_some()
@@ -36,14 +37,15 @@ pub(crate) struct Alibi {
 }
 
 /// An array that broadcasts to `[batch, heads, this rank's queries, all keys]`.
-pub(crate) struct Dense {
-    pub(crate) rows: Rows<Bytes>,
+pub(crate) struct Dense<M = Bytes> {
+    pub(crate) rows: Rows<M>,
+    pub(crate) element: ElementType,
     pub(crate) shape: [usize; 4],
     /// Which row each query reads, where the array is put together from those of several ranks.
     pub(crate) lines: Option<Vec<u32>>,
 }
 
-impl Dense {
+impl<M> Dense<M> {
     /// The index of a query's first element, and the step from one key to the next.
     #[inline(always)]
     pub(crate) fn row(&self, mut index: [usize; 3]) -> (usize, usize) {
@@ -77,6 +79,7 @@ pub(crate) struct Dropout {
 }
 
 impl Dropout {
+    pub(crate) const SPREAD: u32 = 0x9e37_79b9;
     pub(crate) const FACTORS: [u32; 2] = [0x21f0_aaad, 0x735a_2d97];
 
     pub(crate) fn query(&self, [entry, head, row]: [usize; 3]) -> [u32; 2] {
@@ -88,7 +91,7 @@ impl Dropout {
 
     #[inline(always)]
     pub(crate) fn key(position: u32) -> u32 {
-        let x = position.wrapping_mul(0x9e37_79b9);
+        let x = position.wrapping_mul(Self::SPREAD);
         x ^ x >> 15
     }
 }

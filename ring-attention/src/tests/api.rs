@@ -5,7 +5,9 @@ use comm_core::{CommError, Communicator, conformance::on_each_rank};
 
 use super::{array::Array, case::Machine};
 use crate::{
-    Attention, Error, Layout, Result, RingAttention, Scores, Sequence, Strategy, Workload, tensor,
+    Attention, Error, Layout, Result, RingAttention, Scores, Sequence, Strategy, Workload,
+    kernel::Precision,
+    processor::{Host, Processor},
 };
 
 fn alone(sequence: Sequence) -> Result<Attention> {
@@ -39,7 +41,7 @@ fn views_give_the_bits_of_copies() {
 fn contiguous_tensors_are_not_copied() {
     let whole = random([4, 3, 9, 8]);
     let [all, again, part] = [whole.clone(), whole.clone(), whole.narrow(0, 1, 2)]
-        .map(|x| tensor::rows("x", x).unwrap());
+        .map(|x| Host.rows("x", x.into_dispatch(), Precision::F32).unwrap());
     assert_eq!([again.memory.as_ptr(), part.memory.as_ptr()], [all.memory.as_ptr(); 2]);
     assert_eq!(part.offset, 3 * 9 * 8 * 4);
 }

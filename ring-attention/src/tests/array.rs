@@ -86,20 +86,29 @@ impl Array {
     /// Asserts that each value is within f32 arithmetic and one rounding to `dtype` of `exact`.
     #[track_caller]
     pub(super) fn assert_near(&self, exact: &Self, dtype: DType, name: &str) {
-        self.assert_near_sums(exact, exact, dtype, name);
+        self.assert_near_weighted(exact, [exact; 2], [dtype, DType::F32], name);
     }
 
     /// The same for sums, whose arithmetic errs by the `sizes` of their terms, if those are larger.
+    /// Where each of the `terms` has a weight that is rounded to the second dtype, that adds its error.
     #[track_caller]
-    pub(super) fn assert_near_sums(&self, exact: &Self, sizes: &Self, dtype: DType, name: &str) {
+    pub(super) fn assert_near_weighted(
+        &self,
+        exact: &Self,
+        [sizes, terms]: [&Self; 2],
+        dtypes: [DType; 2],
+        name: &str,
+    ) {
         assert_eq!(self.shape, exact.shape, "{name}");
-        let rounding = match dtype {
+        let [rounding, of_weights] = dtypes.map(|dtype| match dtype {
             DType::F16 => 2f64.powi(-11),
             DType::BF16 => 2f64.powi(-8),
             _ => 0.0,
-        };
+        });
         for (index, (&got, &exact)) in self.values.iter().zip(&exact.values).enumerate() {
-            let limit = 1e-5 * sizes.values[index].abs().max(1.0) + rounding * exact.abs();
+            let limit = 1e-5 * sizes.values[index].abs().max(1.0)
+                + rounding * exact.abs()
+                + of_weights * terms.values[index].abs();
             let near = got == exact || exact.is_finite() && (got - exact).abs() <= limit;
             assert!(near, "{name}[{index}] is {got}, not {exact}");
         }

@@ -18,7 +18,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug)]
-enum Action {
+pub(super) enum Action {
     Append(Vec<usize>),
     /// Appends so many tokens of NaN to every entry, and truncates them away.
     Draft(usize),
@@ -27,7 +27,12 @@ enum Action {
 }
 
 /// Each layer's case is the whole of what can be appended.
-fn decode(layers: Vec<Case>, config: CacheConfig, actions: Vec<Action>, machine: Machine) {
+pub(super) fn decode(
+    layers: Vec<Case>,
+    config: CacheConfig,
+    actions: Vec<Action>,
+    machine: Machine,
+) {
     let exact: Vec<_> =
         layers.iter().map(|case| reference::solve(case, &case.q)[0].clone()).collect();
     let batch = layers[0].q.shape[0];
@@ -62,7 +67,8 @@ fn decode(layers: Vec<Case>, config: CacheConfig, actions: Vec<Action>, machine:
                 own
             };
             for (case, exact) in layers.iter().zip(&exact) {
-                let [q, k, v] = [&case.q, &case.k, &case.v].map(|x| rows(x).tensor(case.dtype));
+                let [q, k, v] = [&case.q, &case.k, &case.v]
+                    .map(|x| rows(x).tensor(case.dtype).to_device(&case.device));
                 let output = attention.forward_with(q, k, v, &case.plain_scores()).unwrap();
                 let results = [Array::of(output.out), Array::of(output.lse)];
                 let wanted = [(&exact.out, case.dtype), (&exact.lse, DType::F32)];

@@ -1,6 +1,6 @@
 //! A whole job, and running it on any number of ranks.
 
-use burn::tensor::{Bytes, DType, Tensor};
+use burn::tensor::{Bytes, DType, Device, Tensor};
 use comm_core::{
     Collectives, Group, Limits, Reduction,
     conformance::{on_each_rank, unbuffered_groups},
@@ -45,6 +45,10 @@ pub(super) struct Case {
     pub(super) v: Array,
     pub(super) options: Options,
     pub(super) training: Option<Training>,
+    /// Of the inputs. The loss is always on the CPU.
+    pub(super) device: Device,
+    /// What the kernel rounds weights to, before it sums rows with them.
+    pub(super) weights: DType,
 }
 
 /// For the whole sequence.
@@ -120,6 +124,8 @@ impl Case {
             dtype,
             options: Options::default(),
             training: None,
+            device: Device::flex(),
+            weights: DType::F32,
         }
     }
 
@@ -139,7 +145,8 @@ impl Case {
         };
         let [k, v] = [&self.k, &self.v].map(|x| attention.shard_keys(x.tensor(self.dtype), 2).ok());
         let [sinks, bias] = [&options.sinks, &options.bias].map(|array| array.as_ref().map(dense));
-        let mut inputs = [Some(rows(&self.q, self.dtype)), k, v, sinks, bias];
+        let inputs = [Some(rows(&self.q, self.dtype)), k, v, sinks, bias];
+        let mut inputs = inputs.map(|input| Some(input?.to_device(&self.device)));
         let mut upstream = [None, None];
         if let Some(Training { grad_out, grad_lse, wanted }) = &self.training {
             for (input, _) in inputs.iter_mut().zip(wanted).filter(|(_, wanted)| **wanted) {
@@ -159,7 +166,7 @@ impl Case {
         scores = options
             .visible
             .iter()
-            .map(|mask| dense(mask).greater_elem(0))
+            .map(|mask| dense(mask).to_device(&self.device).greater_elem(0))
             .fold(scores, Scores::visible);
         Shard { attention, inputs, scores, upstream }
     }
@@ -206,14 +213,17 @@ impl Case {
             ring.all_reduce(&mut pairs, Reduction::Sum).unwrap();
             assert_eq!(pairs[0], pairs[1]);
 
-            let results = [output.out, output.lse.unsqueeze_dim(3)];
+            let on_cpu = |x: Tensor<4>| x.to_device(&Device::flex());
+            let results = [output.out, output.lse.unsqueeze_dim(3)].map(on_cpu);
             let terms = results.iter().zip(shard.upstream.clone());
             let terms = terms.filter_map(|(result, gradient)| {
                 Some((result.clone() * gradient?).sum().cast(DType::F32))
             });
             let all = terms.reduce(|a, b| a + b).map(|loss| ring.backward(&loss).unwrap());
-            let gradients =
-                shard.inputs.each_ref().map(|input| input.as_ref()?.grad(all.as_ref()?));
+            let gradients = shard
+                .inputs
+                .each_ref()
+                .map(|input| input.as_ref()?.grad(all.as_ref()?).map(on_cpu));
             (case.collect((&ring, attention), results, gradients), output.strategy, ring.stats())
         })
     }
@@ -221,19 +231,21 @@ impl Case {
     #[track_caller]
     pub(super) fn assert_right(&self, got: &Results) {
         let [exact, sizes] = reference::solve(self, &got.out);
-        got.out.assert_near(&exact.out, self.dtype, "out");
+        got.out.assert_near_weighted(
+            &exact.out,
+            [&exact.out, &sizes.out],
+            [self.dtype, self.weights],
+            "out",
+        );
         got.lse.assert_near(&exact.lse, DType::F32, "lse");
         for (input, name) in
             ["grad_q", "grad_k", "grad_v", "grad_sinks", "grad_bias"].into_iter().enumerate()
         {
             match [got, &exact, &sizes].map(|results| &results.gradients[input]) {
                 [Some(got), Some(exact), Some(sizes)] => {
-                    got.assert_near_sums(
-                        exact,
-                        sizes,
-                        if input < 3 { self.dtype } else { DType::F32 },
-                        name,
-                    );
+                    let dtypes =
+                        if input < 3 { [self.dtype, self.weights] } else { [DType::F32; 2] };
+                    got.assert_near_weighted(exact, [sizes; 2], dtypes, name);
                 }
                 [got, exact, _] => assert_eq!(got.is_some(), exact.is_some(), "{name}"),
             }

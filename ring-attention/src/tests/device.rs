@@ -6,10 +6,7 @@ use std::{
     time::Duration,
 };
 
-use burn::{
-    backend::Flex,
-    tensor::{Bytes, DType, Tensor},
-};
+use burn::tensor::{Bytes, DType, Tensor};
 use comm_core::{
     Communicator, ElementType, Memory,
     conformance::{DeviceMemory, on_each_rank},
@@ -24,24 +21,29 @@ use super::{
 use crate::{
     Layout, Result, RingAttention, Sequence,
     call::Call,
-    executor::{Format, Pool, Spares, Stack, Trade},
+    executor::{Depot, Format, Pool, Spares, Stack, Trade},
     kernel::{
-        Block, Kernel, Monitor, Needs, Rows, Storage, Sums,
-        cpu::{Backward, Cpu, Forward, Isa, Upstream},
+        Block, Kernel, Monitor, Needs, Precision, Rows, Storage, Sums, Task,
+        cpu::{self, Backward, Cpu, Forward, Isa, Upstream},
     },
     mask::Mask,
     plan::Plan,
+    processor::{Host, Processor},
     strategy::Method,
     tensor,
 };
 
 type Opaque = DeviceMemory<Bytes>;
 
-impl Storage for Opaque {
-    fn allocate(bytes: usize) -> Result<Self> {
-        Bytes::allocate(bytes).map(DeviceMemory)
-    }
+struct Wall;
 
+impl Depot<Opaque> for Wall {
+    fn allocate(&self, bytes: usize) -> Result<Opaque> {
+        Host.allocate(bytes).map(DeviceMemory)
+    }
+}
+
+impl Storage for Opaque {
     fn clear(&mut self, bytes: usize) {
         self.0.clear(bytes);
     }
@@ -94,7 +96,8 @@ impl<K: Kernel<Storage = Bytes>> Kernel for OnDevice<'_, K> {
         assert!(block.keys.memory.host().is_none() && block.values.memory.host().is_none());
         let [keys, values] = [block.keys, block.values]
             .map(|rows| Rows { memory: Arc::new(copy(&rows.memory.0)), offset: rows.offset });
-        let block = Block { keys: &keys, values: &values, units: block.units.clone() };
+        let block =
+            Block { keys: &keys, values: &values, units: block.units.clone(), last: block.last };
         self.kernel.update(&block, open(sums), monitor)
     }
 
@@ -103,19 +106,24 @@ impl<K: Kernel<Storage = Bytes>> Kernel for OnDevice<'_, K> {
     }
 }
 
+fn precision_of(dtype: DType) -> Precision {
+    tensor::precision("x", dtype).unwrap()
+}
+
 fn run_on_device(case: &Case, ring: &RingAttention, before_update: &mut dyn FnMut()) -> Results {
     let shard = case.shard(ring);
-    let call = Call::new(&shard.attention, shard.qkv().each_ref(), &shard.scores).unwrap();
+    let call = Call::new((&shard.attention, Host), shard.qkv().each_ref(), &shard.scores).unwrap();
     let on_device = |rows: &Rows<Bytes>| Rows {
         memory: Arc::new(DeviceMemory(copy(&rows.memory))),
         offset: rows.offset,
     };
     let (executor, own) =
         (call.executor(&ring.ring), [call.keys_and_values[0].each_ref().map(on_device)]);
-    let (mut cpu, mut spares) = (Cpu::new(Isa::best(), 1).unwrap(), Spares::default());
-    let on_cpu = call.on(&cpu).unwrap();
+    let (mut cpu, mut spares) = (Cpu::new(Isa::best(), 1).unwrap(), Spares::new(Wall));
+    let Task { dims, precision, q, options } = call.task();
+    let on_cpu = cpu::Call::new(&cpu, dims, precision, q, options).unwrap();
     let tensor = |bytes, shape: [usize; 4], dtype| {
-        Tensor::from_primitive::<Flex>(tensor::primitive(bytes, &shape, dtype))
+        Tensor::from_dispatch(Host.tensor((bytes, precision_of(dtype)), &shape, dtype).unwrap())
     };
 
     let mut forward = OnDevice { kernel: Forward::new(&mut cpu, on_cpu).unwrap(), before_update };
@@ -128,7 +136,8 @@ fn run_on_device(case: &Case, ring: &RingAttention, before_update: &mut dyn FnMu
 
     let mut gradients = [const { None }; 5];
     if case.training.is_some() {
-        let rows = |x: &Tensor<4>| tensor::rows("x", x.clone()).unwrap();
+        let rows =
+            |x: &Tensor<4>| Host.rows("x", tensor::detached(x), precision_of(x.dtype())).unwrap();
         let [grad_out, grad_lse] = [0, 1]
             .map(|i| rows(&shard.upstream[i].clone().unwrap_or_else(|| results[i].zeros_like())));
         let upstream =
@@ -169,7 +178,7 @@ fn the_reshuffles_need_no_buffering_and_never_read_a_block() {
         let deals = Layout::Zigzag.deal(&mask, 5);
         let method = Method { strategy: crate::Strategy::PassQ, team: 1 };
         let plan = Plan::new(&mask, (&deals[0], &deals[1..]), method, ring.rank());
-        let (team, spares) = (plan.team.as_ref().unwrap(), &mut Spares::default());
+        let (team, spares) = (plan.team.as_ref().unwrap(), &mut Spares::new(Wall));
         let mut pool = Pool::<Opaque> { link: ring.ring.link(), team, spares };
 
         // Each row is a partial result with a weight of so many, and its head and token as its values.

@@ -10,6 +10,8 @@ mod device;
 mod dropout;
 mod edges;
 mod forecasts;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu;
 mod plans;
 mod random;
 mod reference;

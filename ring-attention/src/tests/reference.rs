@@ -55,7 +55,7 @@ fn kept(rate: f32, [entry, head, query]: [usize; 3], key: usize) -> bool {
         >= (f64::from(rate) * 2f64.powi(32)).floor()
 }
 
-/// The results, and for the gradients, the same sums over the magnitudes of their terms.
+/// The results, and for the output and the gradients, the same sums over the magnitudes of their terms.
 ///
 /// The backward pass starts from the `saved` output, as rounded, which is all that it is given.
 pub(super) fn solve(case: &Case, saved: &Array) -> [Results; 2] {
@@ -81,6 +81,7 @@ pub(super) fn solve(case: &Case, saved: &Array) -> [Results; 2] {
         }
     };
     let mut out = Array::zeros([batch, heads, queries, value_dim]);
+    let mut out_sizes = out.clone();
     let mut lse = Array::zeros([batch, heads, queries, 1]);
 
     for at @ [entry, head, query] in case.q.indices() {
@@ -113,8 +114,10 @@ pub(super) fn solve(case: &Case, saved: &Array) -> [Results; 2] {
         let boost =
             |key| f64::from(kept(options.dropout, at, key)) / (1.0 - f64::from(options.dropout));
         for &(key, score, _) in &scores {
-            for (out, value) in out.row_mut(at).iter_mut().zip(case.v.row([entry, kv_head, key])) {
-                *out += weight(score) * boost(key) * value;
+            let sums = out.row_mut(at).iter_mut().zip(out_sizes.row_mut(at));
+            for ((out, size), value) in sums.zip(case.v.row([entry, kv_head, key])) {
+                let term = weight(score) * boost(key) * value;
+                (*out, *size) = (*out + term, *size + term.abs());
             }
         }
 
@@ -154,13 +157,14 @@ pub(super) fn solve(case: &Case, saved: &Array) -> [Results; 2] {
             }
         }
     }
-    gradients.map(|mut gradients| {
+    let [exact, sizes] = gradients;
+    [(out, exact), (out_sizes, sizes)].map(|(out, mut gradients)| {
         let wanted = case.training.as_ref().map_or([false; 5], |training| training.wanted);
         gradients
             .iter_mut()
             .zip(wanted)
             .filter(|(_, wanted)| !wanted)
             .for_each(|(gradient, _)| *gradient = None);
-        Results { out: out.clone(), lse: lse.clone(), gradients }
+        Results { out, lse: lse.clone(), gradients }
     })
 }

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
-use burn::tensor::{BoolStore, DType, Device, Tensor, TensorData, kind::Basic};
+use burn::backend::{Backend, DTypeUsage, Dispatch};
+use burn::tensor::{Bool, BoolStore, DType, Device, Tensor, TensorData};
 use clap::ValueEnum;
 use half::{bf16, f16};
+use ring_attention::comm_core::Memory;
 
 use crate::failure::{Failure, Result};
 
@@ -116,15 +118,33 @@ impl Array {
         Ok(Self { dtype, shape, bytes: bytes.ok_or_else(failure)? })
     }
 
-    /// Axes that the tensor lacks, at the end, have length 1.
-    pub(crate) fn from_tensor<const D: usize>(tensor: Tensor<D>, dtype: Scalar) -> Self {
+    /// Axes that the tensor lacks, at the end, have length 1. One that was widened is rounded.
+    pub(crate) fn from_tensor<const D: usize>(tensor: Tensor<D>, dtype: Scalar) -> Result<Self> {
         let shape = std::array::from_fn(|axis| tensor.dims().get(axis).copied().unwrap_or(1));
-        Self { dtype, shape, bytes: tensor.into_data().as_bytes().to_vec() }
+        let unread =
+            |error: &dyn fmt::Debug| Failure::other(format!("cannot read a result: {error:?}"));
+        if shape.contains(&0) {
+            return Self::zeros(dtype, shape);
+        }
+        let data = tensor.try_into_data().map_err(|error| unread(&error))?;
+        let held = if data.dtype() == DType::F32 { Scalar::F32 } else { dtype };
+        let bytes = data.bytes().host().ok_or_else(|| unread(&"the device has failed"))?.to_vec();
+        Self { dtype: held, shape, bytes }.convert(dtype)
     }
 
-    pub(crate) fn into_tensor<K: Basic>(self) -> Tensor<4, K> {
-        let data = TensorData::from_bytes_vec(self.bytes, self.shape, self.dtype.burn());
-        Tensor::from_data(data, (&Device::flex(), self.dtype.burn()))
+    /// A dtype that the device cannot put to this `usage` is widened.
+    pub(crate) fn into_tensor(self, device: &Device, usage: DTypeUsage) -> Result<Tensor<4>> {
+        let able = Dispatch::dtype_usage(device.as_dispatch(), self.dtype.burn()).contains(usage);
+        let dtype = if able { self.dtype } else { Scalar::F32 };
+        Ok(Tensor::from_data(self.convert(dtype)?.into_data(), (device, dtype.burn())))
+    }
+
+    pub(crate) fn into_mask(self, device: &Device) -> Tensor<4, Bool> {
+        Tensor::from_data(self.into_data(), device)
+    }
+
+    fn into_data(self) -> TensorData {
+        TensorData::from_bytes_vec(self.bytes, self.shape, self.dtype.burn())
     }
 
     pub(crate) fn convert(self, dtype: Scalar) -> Result<Self> {

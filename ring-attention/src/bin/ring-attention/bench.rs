@@ -15,7 +15,7 @@ use crate::{
     check::check,
     failure::Result,
     flags::BenchFlags,
-    job::Job,
+    job::{Baseline, Job},
     problem::{Masks, Operand, Problem, Selection, Source, placement},
     progress, ranks,
 };
@@ -68,6 +68,8 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
         baseline::admit(problem, ring.world_size())?;
     }
     let theirs = |inputs| baseline::attend(inputs, &problem.flags);
+    let theirs = flags.baseline.then_some::<&Baseline>(&theirs);
+    let device = flags.ranks.device.open(ring.group())?;
     let start = Instant::now();
     let attention = ring.prepare(sequence)?;
     let planning = start.elapsed().as_secs_f64();
@@ -75,9 +77,8 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
     let mut times = Vec::new();
     let (mut bytes_sent, mut wait) = (0, 0.0f64);
     let work = || problem.pairs(ring).saturating_mul(flags.repeat as u64 + 1);
-    let (verdict, rss, strategy) = progress::show(ring, work, || -> Result<_> {
-        let mut job = Job::load(problem, &source, &attention)?;
-        job.baseline = flags.baseline.then_some(&theirs);
+    let (verdict, rss, ran) = progress::show(ring, work, || -> Result<_> {
+        let job = Job::load(problem, &source, (&attention, &device), theirs)?;
         let mut computed = job.compute(ring)?;
         for _ in 0..flags.repeat {
             drop(computed);
@@ -89,14 +90,10 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
             bytes_sent = ring.stats().bytes_sent - before.bytes_sent;
             wait = wait.max((ring.stats().wait - before.wait).as_secs_f64());
         }
-        let (rss, strategy) = (peak_rss(), computed.strategy());
+        let (rss, ran) = (peak_rss(), computed.ran);
         // Threads share a process, whose peak none of them may raise before all have read it.
         ring.barrier()?;
-        Ok((
-            check(ring, &attention, problem, &source, &computed.into_results(problem))?,
-            rss,
-            strategy,
-        ))
+        Ok((check(ring, &attention, problem, &source, &computed.into_results(problem)?)?, rss, ran))
     })?;
 
     let pairs = attention.pairs(dims.batch).saturating_mul(dims.heads as u64);
@@ -118,10 +115,11 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
             "bytes_sent": bytes_sent,
             "wait_seconds": wait,
             "plan_seconds": planning,
-            "kernel": if flags.baseline { "burn" } else { ring.kernel() },
+            "kernel": ran.kernel,
+            "device": ranks::device::name(&device),
             "backend": ring.group().backend(),
             "layout": attention.layout().to_string(),
-            "strategy": strategy.to_string(),
+            "strategy": ran.strategy.to_string(),
             "ranks": ring.world_size(),
             "threads": ring.threads(),
         });
@@ -132,7 +130,7 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
         format!("job     {}", problem.describe()),
         match flags.baseline {
             true => "ran     Burn's own attention".into(),
-            false => format!("ran     {}", placement(ring, &attention, strategy)),
+            false => format!("ran     {}", placement(ring, (&attention, &device), ran)),
         },
         format!("took    {seconds:.4} s, the median of {}: {rate:.1} GFLOP/s", flags.repeat),
         format!("sent    {:.1} MiB; a rank waited {wait:.4} s at most", bytes_sent as f64 / mib),

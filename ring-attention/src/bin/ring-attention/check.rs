@@ -49,7 +49,8 @@ pub(crate) fn check(
         let (token, head) =
             (sample * (tokens - 1) / (samples - 1).max(1), sample % (batch * heads));
         let (entry, head) = (head % batch, head / batch);
-        let exact = Row::compute(problem, source, [entry, head, positions[token]])?;
+        let exact =
+            Row::compute(problem, source, [entry, head, positions[token]], results.weights)?;
         let index = [entry, head, token];
         let of_q =
             results.gradients.get(&Operand::Q).into_iter().flat_map(|array| array.values(index));

@@ -1,6 +1,7 @@
 //! One query's results in f64, with none of the library's masks, plan or kernel.
 
 use crate::{
+    array::Scalar,
     failure::Result,
     problem::{Operand, Problem, Selection, Source},
 };
@@ -105,7 +106,13 @@ impl Sum {
 }
 
 impl Row {
-    pub(crate) fn compute(problem: &Problem, source: &impl Source, at: [usize; 3]) -> Result<Self> {
+    /// For a kernel that rounds its `weights`, and the gradients of its scores, if it does.
+    pub(crate) fn compute(
+        problem: &Problem,
+        source: &impl Source,
+        at: [usize; 3],
+        weights: Option<Scalar>,
+    ) -> Result<Self> {
         let (Problem { dims, flags, dtype, .. }, [entry, head, query]) = (problem, at);
         let reader = Reader { problem, source, at };
         let scale = flags.scale.map_or((dims.head_dim as f64).sqrt().recip(), f64::from);
@@ -157,13 +164,23 @@ impl Row {
         }
 
         let grad_out = reader.own(Operand::GradOut)?;
+        let rounding = |weight: f64| weights.map_or(0.0, |of| of.rounding(weight.abs()));
+        let mut rounded = vec![0.0; dims.value_dim];
         let (mut out, mut products) = (vec![Sum::default(); dims.value_dim], Vec::new());
         reader.each(Operand::V, &keys, |index, v| {
             out.iter_mut().zip(v).for_each(|(out, v)| *out = out.plus(weight(index) * v));
+            // Weights are rounded before they are divided by their total, which is at least 1.
+            rounded
+                .iter_mut()
+                .zip(v)
+                .for_each(|(error, v)| *error += rounding(weight(index)) * v.abs());
             products.push(Sum::dot(&grad_out, v));
         })?;
-        let limit = |sum: &Sum| relative * sum.size + dtype.rounding(sum.value.abs());
-        values.extend(out.iter().map(|out| (out.value, limit(out))));
+        let limit = |(sum, rounded): (&Sum, f64)| {
+            relative * sum.size + rounded + dtype.rounding(sum.value.abs())
+        };
+        let limits: Vec<_> = out.iter().zip(rounded).map(limit).collect();
+        values.extend(out.iter().zip(&limits).map(|(out, &limit)| (out.value, limit)));
         if grad_out.is_empty() {
             return Ok(Self { values });
         }
@@ -172,12 +189,13 @@ impl Row {
         let grad_lse = element(&reader.own(Operand::GradLse)?, 0).unwrap_or(0.0);
         let delta =
             out.iter().zip(&grad_out).map(|(out, grad)| out.value * grad).sum::<f64>() - grad_lse;
-        let slack: f64 = out.iter().zip(&grad_out).map(|(out, grad)| limit(out) * grad.abs()).sum();
+        let slack: f64 = limits.iter().zip(&grad_out).map(|(limit, grad)| limit * grad.abs()).sum();
         let mut of_q = vec![(0.0, 0.0); dims.head_dim];
         reader.each(Operand::K, &keys, |index, k| {
             let (weight, product) = (weight(index), products[index]);
             let slope = weight * (product.value - delta) * scores[index].1;
-            let error = weight * (relative * (product.size + delta.abs()) + slack) * scale.abs();
+            let error = weight * (relative * (product.size + delta.abs()) + slack);
+            let error = (error + rounding(weight * (product.value - delta))) * scale.abs();
             for ((sum, limit), k) in of_q.iter_mut().zip(k) {
                 (*sum, *limit) = (*sum + slope * k, *limit + error * k.abs());
             }

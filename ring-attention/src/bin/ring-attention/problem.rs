@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
+use burn::tensor::Device;
 use ring_attention::{
     Attention, Dimensions, Layout, Rates, RingAttention, Sequence, Strategy, Workload,
     comm_core::Communicator,
@@ -11,6 +12,8 @@ use crate::{
     array::{Array, Scalar},
     failure::Result,
     flags::{JobFlags, LayoutName, StrategyName},
+    job::Ran,
+    ranks::device,
 };
 
 /// The tensors that are read as `[batch, heads, tokens, columns]`, with 1 for an axis that they lack.
@@ -205,14 +208,20 @@ impl Problem {
 }
 
 /// What runs where, in words.
-pub(crate) fn placement(ring: &RingAttention, attention: &Attention, strategy: Strategy) -> String {
+pub(crate) fn placement(
+    ring: &RingAttention,
+    (attention, device): (&Attention, &Device),
+    Ran { strategy, kernel }: Ran,
+) -> String {
     let count = |n: usize, noun: &str| format!("{n} {noun}{}", if n == 1 { "" } else { "s" });
+    let processor = match *device == Device::flex() {
+        true => format!("{} each", count(ring.threads(), "CPU thread")),
+        false => device::name(device),
+    };
     format!(
-        "{} over {}, {} layout, {strategy} strategy, {} kernel on {} each",
+        "{} over {}, {} layout, {strategy} strategy, {kernel} kernel on {processor}",
         count(ring.world_size(), "rank"),
         ring.group().backend(),
         attention.layout(),
-        ring.kernel(),
-        count(ring.threads(), "CPU thread"),
     )
 }

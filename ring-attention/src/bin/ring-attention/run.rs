@@ -37,12 +37,13 @@ fn run_rank(ring: &RingAttention, flags: &RunFlags, input: &Input) -> Result<Opt
         input.remarks.iter().for_each(|remark| crate::note(remark));
     }
     let attention = ring.prepare(problem.sequence())?;
+    let device = flags.ranks.device.open(ring.group())?;
 
     progress::show(
         ring,
         || problem.pairs(ring),
         || {
-            let job = Job::load(problem, input, &attention)?;
+            let job = Job::load(problem, input, (&attention, &device), None)?;
             ring.barrier()?;
             let start = Instant::now();
             let computed = job.compute(ring)?;
@@ -50,8 +51,8 @@ fn run_rank(ring: &RingAttention, flags: &RunFlags, input: &Input) -> Result<Opt
             let seconds = start.elapsed().as_secs_f64();
             drop(job);
 
-            let strategy = computed.strategy();
-            let results = computed.into_results(problem);
+            let ran = computed.ran;
+            let results = computed.into_results(problem)?;
             let verdict = flags
                 .check
                 .then(|| check(ring, &attention, problem, input, &results))
@@ -67,7 +68,7 @@ fn run_rank(ring: &RingAttention, flags: &RunFlags, input: &Input) -> Result<Opt
                     flags.dims,
                     problem.describe()
                 ),
-                format!("ran    {}", placement(ring, &attention, strategy)),
+                format!("ran    {}", placement(ring, (&attention, &device), ran)),
                 format!("took   {seconds:.4} s"),
             ];
             report.extend(verdict.map(|verdict| format!("check  passed: {verdict}")));

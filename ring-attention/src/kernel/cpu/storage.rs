@@ -4,14 +4,10 @@ use burn::tensor::Bytes;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::partial;
-use crate::{Result, error::zeroed, kernel::Storage};
+use crate::kernel::Storage;
 
-/// Only memory from `allocate`, which is whole f32 values, is cleared, added to and merged into.
+/// Only memory that was allocated as f32 values is cleared, added to and merged into.
 impl Storage for Bytes {
-    fn allocate(bytes: usize) -> Result<Self> {
-        Ok(Self::from_elems(zeroed::<f32>(&[bytes.div_ceil(4).max(1)])?))
-    }
-
     fn clear(&mut self, bytes: usize) {
         self[..bytes].fill(0);
     }

@@ -11,7 +11,7 @@ use ring_attention::{
 
 use crate::{
     failure::{Failure, Result},
-    ranks::{self, RankFlags},
+    ranks::{self, DeviceName, RankFlags, device},
 };
 
 pub(super) fn doctor(flags: &RankFlags) -> Result<()> {
@@ -40,6 +40,8 @@ fn machine() -> Result<String> {
         ("version".to_owned(), env!("CARGO_PKG_VERSION").to_owned()),
         ("kernel".into(), format!("{}, with {} cores to use", alone.kernel(), alone.threads())),
     ];
+    let gpus = [("wgpu", DeviceName::Wgpu), ("cuda", DeviceName::Cuda)];
+    facts.extend(gpus.map(|(name, kind)| (name.to_owned(), devices(kind))));
     facts.extend(backends.map(backend));
     facts.push(("/dev/shm".into(), shm_size()));
     facts.push((
@@ -48,6 +50,14 @@ fn machine() -> Result<String> {
     ));
     facts.extend(network().into_iter().map(|(name, fact)| (name.to_owned(), fact)));
     Ok(facts.iter().map(|(name, fact)| format!("{name:11}{fact}")).collect::<Vec<_>>().join("\n"))
+}
+
+fn devices(kind: DeviceName) -> String {
+    match kind.devices() {
+        Ok((all, false)) => format!("{} × {}", all.len(), device::name(&all[0])),
+        Ok((all, true)) => format!("no GPU, only software: {}", device::name(&all[0])),
+        Err(error) => format!("no: {error}"),
+    }
 }
 
 fn nccl() -> Result<String> {

@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
+use super::DeviceName;
 use crate::flags::up_to;
 
 #[derive(Args)]
@@ -18,8 +19,8 @@ pub(crate) struct RankFlags {
     #[arg(long, value_name = "N", value_parser = up_to(4096))]
     pub(crate) threads: Option<usize>,
     /// Where the kernel runs
-    #[arg(long, default_value = "cpu", value_parser = ["cpu"])]
-    pub(crate) device: String,
+    #[arg(long, default_value = "cpu")]
+    pub(crate) device: DeviceName,
     /// The longest wait for the job to form, or for a peer that shows no sign of life
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     pub(crate) timeout: Duration,

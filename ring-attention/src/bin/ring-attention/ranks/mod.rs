@@ -2,11 +2,13 @@
 
 #[cfg(feature = "tcp")]
 mod children;
+pub(crate) mod device;
 mod flags;
 mod peers;
 
 use std::thread;
 
+pub(crate) use device::DeviceName;
 pub(crate) use flags::{BackendName, RankFlags, seconds};
 use ring_attention::{Backend, Builder, RingAttention, comm_core::Communicator};
 
@@ -27,6 +29,7 @@ pub(crate) fn run(
         BackendName::Nccl => Backend::Nccl,
     };
     backend.check()?;
+    flags.device.check()?;
     let builder = RingAttention::builder().backend(backend).timeout(flags.timeout);
     let builder = flags.threads.into_iter().fold(builder, Builder::threads);
 

@@ -1,0 +1,211 @@
+//! The backward pass. Each gradient has a sweep of its own, by cubes that own its rows, so every sum
+//! has one writer and a fixed order.
+
+use std::ops::Range;
+
+use cubecl::prelude::CubeDim;
+
+use super::{
+    Buffer, Gpu,
+    code::{
+        arrays,
+        differentiate::{Of, differentiate},
+    },
+    float,
+    pass::Pass,
+    tables::{Owner, Table, pairs},
+    wait,
+};
+use crate::{
+    Dimensions, Result,
+    error::zeroed,
+    kernel::{Block, Dense, Kernel, Monitor, Needs, Precision, Rows, Sums, Task, Wanted},
+};
+
+pub(crate) struct Backward<'a> {
+    pass: Pass<'a>,
+    wanted: Wanted,
+    /// Of the gradients of k and v.
+    of_keys: Precision,
+    grad_out: Rows<Buffer>,
+    grad_lse: Rows<Buffer>,
+    /// For each query, its log-sum-exp and the δ that its scores' gradients subtract.
+    statistics: Buffer,
+    /// The f32 gradients of the piece's queries.
+    state: Option<Buffer>,
+    /// Of q, k and v, and of a bias that has an element for each key.
+    gradients: [Option<Buffer>; 4],
+}
+
+impl<'a> Backward<'a> {
+    /// `upstream` is the output, the log-sum-exp and their gradients, each a whole buffer.
+    pub(crate) fn new(
+        gpu: &'a Gpu,
+        task: Task<'a, Buffer>,
+        [out, lse, grad_out, grad_lse]: [Rows<Buffer>; 4],
+        (wanted, of_keys): (Wanted, Precision),
+    ) -> Result<Self> {
+        let Dimensions { batch, heads, kv_heads, queries, keys, head_dim, value_dim } = task.dims;
+        let allocate = |wanted: bool, shape: [usize; 4], of: Precision| {
+            wanted.then(|| gpu.allocate(&shape, of.element().size())).transpose()
+        };
+        let bias = task.options.bias.as_ref().filter(|(bias, _)| wanted.bias && bias.shape[3] != 1);
+        let gradients = [
+            allocate(wanted.q, [batch, heads, queries, head_dim], task.precision)?,
+            allocate(wanted.k, [batch, kv_heads, keys, head_dim], of_keys)?,
+            allocate(wanted.v, [batch, kv_heads, keys, value_dim], of_keys)?,
+            bias.map(|(bias, _)| gpu.zeros(&bias.shape, Precision::F32)).transpose()?,
+        ];
+
+        let (rows, element) = (batch * heads * queries, task.precision.element().size());
+        let (statistics, (cubes, threads)) = (gpu.allocate(&[rows, 2], 4)?, gpu.spread(rows));
+        arrays::statistics::launch(
+            &gpu.client,
+            cubes,
+            threads,
+            out.memory.of(element),
+            lse.memory.of(4),
+            grad_out.memory.of(element),
+            grad_lse.memory.of(4),
+            statistics.of(4),
+            rows,
+            value_dim,
+            float(task.precision),
+        );
+        let pass = Pass::new(gpu, task)?;
+        Ok(Self { pass, wanted, of_keys, grad_out, grad_lse, statistics, state: None, gradients })
+    }
+
+    /// The gradients of q, k and v, then of the sinks and the bias, which are f32.
+    pub(crate) fn into_results(self) -> Result<[Option<Buffer>; 5]> {
+        let bias = self.pass.task.options.bias.as_ref().map(|(bias, _)| bias);
+        let flat = bias.filter(|bias| self.wanted.bias && bias.shape[3] == 1);
+        let [sinks, flat] = match self.wanted.sinks || flat.is_some() {
+            true => self.row_gradients(flat)?,
+            false => [None, None],
+        };
+        let [q, k, v, bias] = self.gradients;
+        Ok([q, k, v, sinks, bias.or(flat)])
+    }
+
+    /// The gradients that follow from each row's statistics alone, which the host sums: of the sinks,
+    /// and of a bias with one element for all the keys of a query.
+    fn row_gradients(&self, flat: Option<&Dense<Buffer>>) -> Result<[Option<Buffer>; 2]> {
+        let Pass { gpu, task: Task { dims, options, .. }, .. } = &self.pass;
+        let arrays = [&self.statistics, &self.grad_lse.memory].map(|array| array.handle.clone());
+        let read = wait(gpu.client.read_async(arrays.into()), || Ok(()))?;
+        let [statistics, grad_lse] =
+            [0, 1].map(|i| bytemuck::pod_collect_to_vec::<u8, f32>(&read[i]));
+        let mut sinks = vec![0.0f64; dims.heads];
+        let mut bias = zeroed::<f64>(&flat.map_or([0; 4], |bias| bias.shape))?;
+        let rows = 0..dims.batch * dims.heads * dims.queries;
+        for ((row, &[lse, delta]), grad_lse) in rows.zip(statistics.as_chunks().0).zip(grad_lse) {
+            let (entry, head) = (row / dims.queries / dims.heads, row / dims.queries % dims.heads);
+            let sink = options.sinks.as_ref().map_or(0.0, |sinks| (sinks[head] - lse).exp());
+            sinks[head] -= f64::from(sink * delta);
+            // A row's score gradients add up to what the sink does not take.
+            if let Some(flat) = flat.filter(|_| lse != f32::INFINITY) {
+                bias[flat.row([entry, head, row % dims.queries]).0] +=
+                    f64::from(grad_lse + sink * delta);
+            }
+        }
+        let upload = |sums: &[f64]| gpu.upload(&Vec::from_iter(sums.iter().map(|&sum| sum as f32)));
+        Ok([
+            self.wanted.sinks.then(|| upload(&sinks)).transpose()?,
+            flat.map(|_| upload(&bias)).transpose()?,
+        ])
+    }
+
+    /// Adds a block's share of one gradient to its `sums`.
+    fn sweep(&self, of: Of, block: &Block<Buffer>, sums: &Buffer) -> Result<()> {
+        let pass @ Pass { gpu, task, .. } = &self.pass;
+        let (queries, keys) = ([task.q, &self.grad_out], [block.keys, block.values]);
+        let (owner, own, others, rows) = match of {
+            Of::Queries => (Owner::Queries, queries, keys, pass.unit_rows()),
+            _ => (Owner::Keys, keys, queries, usize::MAX),
+        };
+        let tiling = &pass.tiling(rows, of == Of::Bias)?;
+        let table = Table::new(&block.units, owner, tiling.rows, tiling.group);
+        let words = gpu.upload(&table.words)?;
+
+        // Units that share elements of the bias take turns.
+        let whole = [task.dims.batch, task.dims.heads];
+        let shared = task.options.bias.as_ref().is_some_and(|(bias, _)| bias.shape[..2] != whole);
+        let together = if of == Of::Bias && shared { 1 } else { block.units.len() };
+        for first in (0..block.units.len()).step_by(together) {
+            let (cubes, layout) =
+                pass.layout((block, first..first + together), (&table, &words), 1);
+            differentiate::launch(
+                &gpu.client,
+                cubes,
+                CubeDim::new_1d(tiling.threads() as u32),
+                tiling.vector,
+                pass.input(own[0], tiling),
+                pass.input(own[1], tiling),
+                pass.input(others[0], tiling),
+                pass.input(others[1], tiling),
+                self.statistics.of(4),
+                pass.scoring(),
+                layout,
+                sums.of(4),
+                of,
+                *tiling,
+                pass.types(tiling),
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Kernel for Backward<'_> {
+    type Storage = Buffer;
+
+    fn needs(&self) -> Needs {
+        let positions = self.pass.task.options.use_positions();
+        Needs { positions, sums: [self.wanted.k, self.wanted.v] }
+    }
+
+    fn begin(&mut self, units: Range<usize>) -> Result<()> {
+        self.pass.begin(units)?;
+        let shape = [self.pass.rows().len(), self.pass.task.dims.head_dim];
+        self.state =
+            self.wanted.q.then(|| self.pass.gpu.zeros(&shape, Precision::F32)).transpose()?;
+        Ok(())
+    }
+
+    fn update(
+        &mut self,
+        block: &Block<Buffer>,
+        sums: Sums<Buffer>,
+        monitor: Monitor,
+    ) -> Result<()> {
+        let pairs = pairs(&block.units, self.pass.task.dims.group());
+        if pairs == 0 {
+            return Ok(());
+        }
+        let [of_k, of_v] = sums.map(|sums| sums.map(|sums| &*sums));
+        let targets = [self.state.as_ref(), of_k, of_v, self.gradients[3].as_ref()];
+        for (of, sums) in [Of::Queries, Of::Keys, Of::Values, Of::Bias].into_iter().zip(targets) {
+            sums.map(|sums| self.sweep(of, block, sums)).transpose()?;
+        }
+        self.pass.gpu.start()?;
+        monitor(pairs)
+    }
+
+    fn finish(&mut self, sums: Sums<Buffer>) -> Result<()> {
+        let Task { dims, precision, .. } = self.pass.task;
+        let [of_k, of_v] = sums.map(|sums| sums.map(|sums| &*sums));
+        let arrays = [
+            (self.state.as_ref(), self.pass.unit_rows() * dims.head_dim, precision),
+            (of_k, dims.keys * dims.head_dim, self.of_keys),
+            (of_v, dims.keys * dims.value_dim, self.of_keys),
+        ];
+        for (gradient, (sums, each, precision)) in self.gradients.iter_mut().zip(arrays) {
+            if let (Some(gradient), Some(sums)) = (gradient, sums) {
+                let piece = &self.pass.piece;
+                gradient.narrow((piece.start * each, piece.len() * each), sums, precision);
+            }
+        }
+        Ok(())
+    }
+}

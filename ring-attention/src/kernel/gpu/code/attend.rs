@@ -1,0 +1,128 @@
+//! The forward kernel.
+
+use cubecl::prelude::*;
+
+use super::{
+    block::{Layout, row, share},
+    products::{Own, Sums, slot, square},
+    scores::{Scoring, is_hidden},
+    tile::Tile,
+};
+use crate::kernel::{PARTIAL, gpu::tiling::Tiling};
+
+/// Matrix fragments are slow to scale, so a row's weights stay under an earlier maximum until a score
+/// is this much higher. They are then at most e⁵, which f16 holds.
+const SLACK: f32 = 5.0;
+
+/// Writes the [partial results](PARTIAL) of a piece over a block, as `[split][row]`.
+#[cube(launch)]
+pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
+    q: &[Vector<E, N>],
+    k: &[Vector<E, N>],
+    v: &[Vector<E, N>],
+    scoring: &Scoring<B, V>,
+    layout: &Layout,
+    parts: &mut [f32],
+    #[comptime] tiling: Tiling,
+    #[define(E, T, B, V)] _types: [ElemType; 4],
+) {
+    if layout.is_spare() {
+        terminate!();
+    }
+    let matrices = comptime!(tiling.side > 0);
+    let positions = comptime!(scoring.on.use_positions());
+    let visit = layout.visit(true, tiling);
+    let (first, end) = layout.sweep(&visit);
+    let query = visit.first + row(tiling);
+    let (low, high) = layout.range(&visit, query);
+    let place = visit.queries.locate(query) - layout.origin;
+    let facts = scoring.facts(place);
+
+    let mut keys = Tile::<T, N>::new(tiling.head_dim, tiling);
+    let mut values = Tile::<T, N>::new(tiling.value_dim, tiling);
+    let mut scratch = square::<f32>(matrices, tiling);
+    let mut weights = square::<T>(true, tiling);
+    let mut lanes = Shared::<[f32]>::new_slice(comptime!(tiling.threads()));
+    // One more than the start of the last tile in which any row had to scale its sums.
+    let mut outgrown = Shared::<[u32]>::new_slice(1usize);
+    outgrown[0] = 0;
+    sync_cube();
+    let own = Own::<T>::new::<E, N>(q, &visit.queries, visit.first, &mut keys);
+    let mut sums = Sums::<N>::new(tiling.value_dim, tiling);
+    let mut top = f32::NEG_INFINITY.runtime();
+    let mut total = 0.0f32;
+
+    let mut start = first;
+    while start < end {
+        keys.fill::<E>(k, &visit.keys, start, false);
+        values.fill::<E>(v, &visit.values, start, true);
+        sync_cube();
+
+        let mut scores = own.times::<E, N>(q, &keys, &mut scratch);
+        let stop = min(min(end, high), start + tiling.span);
+        let mut highest = f32::NEG_INFINITY.runtime();
+        for index in 0..comptime!(tiling.scores()) {
+            let key = start + share(index, tiling);
+            let position = layout.position(&visit, key, positions);
+            let (score, _) =
+                scoring.score(scores[index], low <= key && key < stop, &facts, position);
+            scores[index] = score;
+            highest = max(highest, score);
+        }
+
+        let bound = top + comptime!(if matrices { SLACK } else { 0.0f32 });
+        if comptime!(matrices) {
+            if highest > bound && !is_hidden(top) {
+                outgrown[0] = start as u32 + 1;
+            }
+        }
+        if comptime!(matrices || tiling.lanes > 1) {
+            lanes[UNIT_POS as usize] = highest;
+            sync_cube();
+            for lane in 0..tiling.lanes {
+                highest = max(highest, lanes[lane * tiling.rows + row(tiling)]);
+            }
+        }
+        let factor = select(highest > bound && !is_hidden(top), f32::exp(top - highest), 1.0f32);
+        top = select(highest > bound, highest, top);
+        total *= factor;
+        if comptime!(matrices) {
+            if outgrown[0] == start as u32 + 1 {
+                sums.scale(factor, &mut scratch);
+            }
+        } else {
+            sums.scale(factor, &mut scratch);
+        }
+
+        for index in 0..comptime!(tiling.scores()) {
+            let key = share(index, tiling);
+            let hidden = is_hidden(scores[index]);
+            let weight = f32::exp(scores[index] - top);
+            total += select(hidden, 0.0f32, weight);
+            let kept =
+                scoring.kept(weight, &facts, layout.position(&visit, start + key, positions));
+            let kept = select(hidden, 0.0f32, values.spoil(kept, start, slot(index, tiling)));
+            if key < tiling.span {
+                weights[key * comptime!(tiling.pitch()) + row(tiling)] = T::cast_from(kept);
+            }
+        }
+        sync_cube();
+        sums.add::<T>(&weights, &values);
+        sync_cube();
+        start += tiling.span;
+    }
+
+    let real = query < visit.queries.count;
+    let rows = (layout.end_unit - layout.first_unit) * visit.queries.count;
+    let at = (visit.split * rows + place) * comptime!(PARTIAL + tiling.value_dim);
+    lanes[UNIT_POS as usize] = total;
+    sync_cube();
+    if real && share(0usize, tiling) == 0 {
+        for lane in 1..tiling.lanes {
+            total += lanes[lane * tiling.rows + row(tiling)];
+        }
+        parts[at] = select(is_hidden(top), f32::MIN, top);
+        parts[at + 1] = total;
+    }
+    sums.write(parts, at + PARTIAL, real, scoring.boost, &mut scratch, false);
+}

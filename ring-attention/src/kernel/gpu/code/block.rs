@@ -1,0 +1,145 @@
+//! Which rows a cube and a thread work on, and where they lie.
+
+use cubecl::prelude::*;
+
+use crate::kernel::gpu::tiling::Tiling;
+
+/// The words of a table for each unit: its first key, how many it has, and where the table has its
+/// queries' ranges, its keys' positions and its cubes' sweeps.
+pub const HEADER: usize = 5;
+
+/// A launch over a block. Each unit has so many tiles, and each of those so many cubes.
+#[derive(CubeType, CubeLaunch)]
+pub struct Layout {
+    pub table: Box<[u32]>,
+    pub first_unit: usize,
+    pub end_unit: usize,
+    pub tiles: usize,
+    pub splits: usize,
+    /// Of one head.
+    pub queries: usize,
+    /// The piece's first row of queries, and the block's first of keys and of values.
+    pub origin: usize,
+    pub first_key: usize,
+    pub first_value: usize,
+}
+
+/// A unit's rows of an array. The heads of a query count as neighbours, so a tile has few queries.
+#[derive(CubeType, Clone)]
+#[expand(derive(Clone))]
+pub struct Rows {
+    pub first: usize,
+    pub count: usize,
+    /// From one head to the next.
+    pub stride: usize,
+    #[cube(comptime)]
+    pub group: usize,
+}
+
+#[cube]
+impl Rows {
+    /// A row past the last stands for the last.
+    pub fn within(&self, row: usize) -> usize {
+        min(row, self.count - 1)
+    }
+
+    /// The row's number in the array.
+    pub fn locate(&self, row: usize) -> usize {
+        let row = self.within(row);
+        self.first + row % self.group * self.stride + row / self.group
+    }
+}
+
+/// A cube's share of a launch.
+#[derive(CubeType)]
+pub struct Visit {
+    pub queries: Rows,
+    pub keys: Rows,
+    pub values: Rows,
+    /// The cube's first row.
+    pub first: usize,
+    pub split: usize,
+    /// Where the unit's header is.
+    header: usize,
+    tile: usize,
+}
+
+#[cube]
+impl Layout {
+    pub fn is_spare(&self) -> bool {
+        CUBE_POS >= (self.end_unit - self.first_unit) * self.tiles * self.splits
+    }
+
+    /// Under a causal mask the last queries have the most work, so with `backwards` they start first.
+    pub fn visit(&self, #[comptime] backwards: bool, #[comptime] tiling: Tiling) -> Visit {
+        let unit = self.first_unit + CUBE_POS / self.splits / self.tiles;
+        let mut tile = CUBE_POS / self.splits % self.tiles;
+        if comptime!(backwards) {
+            tile = self.tiles - 1 - tile;
+        }
+        let header = unit * HEADER;
+        let key = self.table[header] as usize;
+        let keys = self.table[header + 1] as usize;
+        let rows = self.queries * tiling.group;
+        Visit {
+            queries: Rows {
+                first: self.origin + unit * rows,
+                count: rows,
+                stride: self.queries,
+                group: tiling.group,
+            },
+            keys: Rows { first: self.first_key + key, count: keys, stride: keys, group: 1usize },
+            values: Rows {
+                first: self.first_value + key,
+                count: keys,
+                stride: keys,
+                group: 1usize,
+            },
+            first: tile * tiling.rows,
+            split: CUBE_POS % self.splits,
+            header,
+            tile,
+        }
+    }
+
+    /// The rows of the other kind that the cube sweeps over.
+    pub fn sweep(&self, visit: &Visit) -> (usize, usize) {
+        let at = self.table[visit.header + 4] as usize + 2 * visit.tile;
+        let start = self.table[at] as usize;
+        let end = self.table[at + 1] as usize;
+        let share = (end - start + self.splits - 1) / self.splits;
+        (min(start + visit.split * share, end), min(start + (visit.split + 1) * share, end))
+    }
+
+    /// The keys that a row of queries sees.
+    pub fn range(&self, visit: &Visit, row: usize) -> (usize, usize) {
+        let query = visit.queries.within(row) / visit.queries.group;
+        let at = self.table[visit.header + 2] as usize + 2 * query;
+        (self.table[at] as usize, self.table[at + 1] as usize)
+    }
+
+    /// A key's global position. The table has them only if an option needs them.
+    pub fn position(&self, visit: &Visit, key: usize, #[comptime] needed: bool) -> u32 {
+        let mut position = 0u32;
+        if comptime!(needed) {
+            position = self.table[self.table[visit.header + 3] as usize + visit.keys.within(key)];
+        }
+        position
+    }
+}
+
+/// This thread's row of the cube.
+#[cube]
+pub fn row(#[comptime] tiling: Tiling) -> usize {
+    UNIT_POS as usize % tiling.rows
+}
+
+/// The `index`th of the things that this thread has, of those that its row's lanes share.
+#[cube]
+pub fn share(index: usize, #[comptime] tiling: Tiling) -> usize {
+    let mut at = index * tiling.lanes;
+    if comptime!(tiling.lanes > 1) {
+        at += UNIT_POS as usize / tiling.rows;
+    }
+    at
+}

@@ -1,0 +1,202 @@
+//! The backward kernel.
+
+use cubecl::prelude::*;
+
+use super::{
+    block::{Layout, Rows, Visit, row, share},
+    products::{Own, Sums, slot, square},
+    scores::{Facts, Scoring, is_hidden},
+    tile::Tile,
+};
+use crate::kernel::gpu::tiling::Tiling;
+
+/// The gradient that a launch makes. Cubes own queries for the first, and keys for the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Of {
+    Queries,
+    Keys,
+    Values,
+    Bias,
+}
+
+/// What the kernel reads of a row of queries.
+#[derive(CubeType)]
+struct Query {
+    low: usize,
+    high: usize,
+    lse: f32,
+    delta: f32,
+    facts: Facts,
+}
+
+#[cube]
+fn query<B: Float, V: Int>(
+    row: usize,
+    visit: &Visit,
+    layout: &Layout,
+    statistics: &[f32],
+    scoring: &Scoring<B, V>,
+) -> Query {
+    let (low, high) = layout.range(visit, row);
+    let place = visit.queries.locate(row);
+    let facts = scoring.facts(place - layout.origin);
+    Query { low, high, lse: statistics[2 * place], delta: statistics[2 * place + 1], facts }
+}
+
+/// The pair's weight for the values' gradient, or else the gradient of its score; and whether it is
+/// hidden. `product` is q·k, and `upstream` the output's gradient times v.
+#[cube]
+fn weigh<B: Float, V: Int>(
+    product: f32,
+    upstream: f32,
+    query: &Query,
+    key: usize,
+    position: u32,
+    scoring: &Scoring<B, V>,
+    #[comptime] of: Of,
+) -> (f32, bool) {
+    let in_range = query.low <= key && key < query.high;
+    let (score, rate) = scoring.score(product, in_range, &query.facts, position);
+    let mut weight = f32::exp(score - query.lse);
+    if comptime!(of == Of::Values) {
+        weight = scoring.kept(weight, &query.facts, position);
+    } else {
+        weight *= scoring.kept(upstream * scoring.boost, &query.facts, position) - query.delta;
+    }
+    if comptime!(of == Of::Queries || of == Of::Keys) {
+        weight *= rate;
+    }
+    (weight, is_hidden(score))
+}
+
+/// Adds a block's share of one gradient to `target`. The `scored` arrays are q and k, and the
+/// `valued` ones the output's gradient and v.
+#[cube(launch)]
+pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
+    own_scored: &[Vector<E, N>],
+    own_valued: &[Vector<E, N>],
+    scored: &[Vector<E, N>],
+    valued: &[Vector<E, N>],
+    statistics: &[f32],
+    scoring: &Scoring<B, V>,
+    layout: &Layout,
+    target: &mut [f32],
+    #[comptime] of: Of,
+    #[comptime] tiling: Tiling,
+    #[define(E, T, B, V)] _types: [ElemType; 4],
+) {
+    if layout.is_spare() {
+        terminate!();
+    }
+    let by_query = comptime!(of == Of::Queries);
+    let of_values = comptime!(of == Of::Values);
+    let positions = comptime!(scoring.on.use_positions());
+    let visit = layout.visit(by_query, tiling);
+    let own_rows = rows(&visit, by_query, false);
+    if visit.first >= own_rows.count {
+        terminate!();
+    }
+    let (first, end) = layout.sweep(&visit);
+    if first == end {
+        terminate!();
+    }
+    let own = visit.first + row(tiling);
+    let real = own < own_rows.count;
+    let own_query = query::<B, V>(own, &visit, layout, statistics, scoring);
+    let own_position = layout.position(&visit, own, positions);
+
+    let mut scored_tile = Tile::<T, N>::new(tiling.head_dim, tiling);
+    let mut valued_tile = Tile::<T, N>::new(tiling.value_dim, tiling);
+    let mut scratch = square::<f32>(comptime!(tiling.side > 0), tiling);
+    let mut weights = square::<T>(true, tiling);
+    sync_cube();
+    let scorer = Own::<T>::new::<E, N>(own_scored, &own_rows, visit.first, &mut scored_tile);
+    let valued_rows = rows(&visit, by_query, true);
+    let valuer = Own::<T>::new::<E, N>(own_valued, &valued_rows, visit.first, &mut valued_tile);
+    let columns = comptime!(if of_values { tiling.value_dim } else { tiling.head_dim });
+    let mut sums = Sums::<N>::new(columns, tiling);
+
+    let mut start = first;
+    while start < end {
+        let weighs_scored = comptime!(of == Of::Queries || of == Of::Keys);
+        scored_tile.fill::<E>(
+            scored,
+            &rows(&visit, comptime!(!by_query), false),
+            start,
+            weighs_scored,
+        );
+        valued_tile.fill::<E>(valued, &rows(&visit, comptime!(!by_query), true), start, of_values);
+        sync_cube();
+
+        let products = scorer.times::<E, N>(own_scored, &scored_tile, &mut scratch);
+        let upstream = if comptime!(of_values) {
+            Array::<f32>::new(comptime!(tiling.scores()))
+        } else {
+            if comptime!(tiling.side > 0) {
+                sync_cube();
+            }
+            valuer.times::<E, N>(own_valued, &valued_tile, &mut scratch)
+        };
+
+        for index in 0..comptime!(tiling.scores()) {
+            let other = start + share(index, tiling);
+            let mut pull = 0.0f32;
+            if comptime!(!of_values) {
+                pull = upstream[index];
+            }
+            let (weight, hidden) = if comptime!(by_query) {
+                let position = layout.position(&visit, other, positions);
+                weigh::<B, V>(products[index], pull, &own_query, other, position, scoring, of)
+            } else {
+                let query = query::<B, V>(other, &visit, layout, statistics, scoring);
+                weigh::<B, V>(products[index], pull, &query, own, own_position, scoring, of)
+            };
+            let weight = if comptime!(of_values) {
+                valued_tile.spoil(weight, start, slot(index, tiling))
+            } else {
+                scored_tile.spoil(weight, start, slot(index, tiling))
+            };
+            if share(index, tiling) < tiling.span {
+                weights[share(index, tiling) * comptime!(tiling.pitch()) + row(tiling)] =
+                    T::cast_from(select(hidden || other >= end, 0.0f32, weight));
+            }
+        }
+        sync_cube();
+
+        if comptime!(of == Of::Bias) {
+            // Queries may share an element, so one thread adds for all of its key's.
+            if real && share(0usize, tiling) == 0 {
+                for other in 0..min(tiling.span, end - start) {
+                    let facts = scoring.facts(visit.queries.locate(start + other) - layout.origin);
+                    let weight = weights[other * comptime!(tiling.pitch()) + row(tiling)];
+                    target[facts.bias + own_position as usize] += f32::cast_from(weight);
+                }
+            }
+        } else if comptime!(of_values) {
+            sums.add::<T>(&weights, &valued_tile);
+        } else {
+            sums.add::<T>(&weights, &scored_tile);
+        }
+        sync_cube();
+        start += tiling.span;
+    }
+
+    if comptime!(of != Of::Bias) {
+        let origin = if comptime!(by_query) { layout.origin } else { layout.first_key };
+        let factor = if comptime!(of_values) { scoring.boost } else { scoring.scale };
+        let at = (own_rows.locate(own) - origin) * columns;
+        sums.write(target, at, real, factor, &mut scratch, true);
+    }
+}
+
+/// The unit's rows of q and the output's gradient; or of k, or if `valued` of v.
+#[cube]
+fn rows(visit: &Visit, #[comptime] of_queries: bool, #[comptime] valued: bool) -> Rows {
+    if comptime!(of_queries) {
+        visit.queries.clone()
+    } else if comptime!(valued) {
+        visit.values.clone()
+    } else {
+        visit.keys.clone()
+    }
+}

@@ -1,0 +1,20 @@
+//! What runs on the device.
+//!
+//! A cube of threads owns some rows, queries or keys, and sweeps over the other kind a tile at a
+//! time: it multiplies its rows by the tile, turns the products into weights, and adds the weighted
+//! rows of the tile to its sums. Only [`products`] knows whether matrix units do the multiplying.
+//!
+//! Only loops over registers are unrolled here. CubeCL is slow to compile long kernels, and drivers
+//! unroll the rest as they see fit.
+
+// CubeCL's subset of Rust has no iterators over arrays, and takes each buffer as an argument. Its
+// macros make items that are `pub`.
+#![allow(clippy::needless_range_loop, clippy::too_many_arguments, unreachable_pub)]
+
+pub(super) mod arrays;
+pub(super) mod attend;
+pub(super) mod block;
+pub(super) mod differentiate;
+mod products;
+pub(super) mod scores;
+mod tile;

@@ -1,0 +1,125 @@
+//! The shape of a kernel's work, which is fixed when it is compiled for a device.
+
+use cubecl::ir::{DeviceProperties, features::MmaConfig};
+
+use super::float;
+use crate::{Dimensions, Error, Result, kernel::Precision};
+
+/// The most rows in a cube, and the most threads.
+const ROWS: usize = 64;
+const THREADS: usize = 256;
+/// What a thread keeps in registers: scores, and without matrix units, columns of the sums.
+const SCORES: usize = 16;
+const COLUMNS: usize = 64;
+/// The widest head whose sums a plane can keep in matrix fragments.
+const MATRIX_COLUMNS: usize = 256;
+
+/// A cube of threads owns some rows, queries or keys, and sweeps over tiles of the other kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tiling {
+    pub(super) rows: usize,
+    /// The threads that share each of those.
+    pub(super) lanes: usize,
+    /// The rows of a tile.
+    pub(super) span: usize,
+    /// The elements that are read at once.
+    pub(super) vector: usize,
+    /// The side of the matrix units' squares, or 0 if they are not used. A plane has one row of them.
+    pub(super) side: usize,
+    pub(super) head_dim: usize,
+    pub(super) value_dim: usize,
+    /// Query heads per K/V head.
+    pub(super) group: usize,
+}
+
+impl Tiling {
+    /// For cubes that share `rows` between them. The matrix units may be used on `matrices` of that
+    /// precision.
+    pub(super) fn choose(
+        device: &DeviceProperties,
+        dims: &Dimensions,
+        rows: usize,
+        matrices: Option<Precision>,
+    ) -> Result<Self> {
+        let (Dimensions { head_dim, value_dim, .. }, hardware) = (*dims, &device.hardware);
+        let widest = head_dim.max(value_dim);
+        let threads = THREADS.min(1 << hardware.max_units_per_cube.max(1).ilog2());
+        let vector = if (head_dim | value_dim) % 4 == 0 { 4 } else { 1 };
+        let shape = |rows: usize, lanes: usize, side| {
+            let (rows, span) = (rows.min(threads / lanes), (SCORES * lanes).min(ROWS));
+            Self { rows, lanes, span, vector, side, head_dim, value_dim, group: dims.group() }
+        };
+
+        // Where planes may be smaller than the largest, several compute the same squares.
+        let plane = hardware.plane_size_max as usize;
+        let side = matrices.filter(|_| widest <= MATRIX_COLUMNS).and_then(|of| side(device, of));
+        let side = side.filter(|&side| side <= rows.min(plane) && plane <= threads);
+        let with_matrices = side.map(|side| shape(ROWS, plane / side, side));
+
+        // A few queries, as in decoding, have many threads each.
+        let few = [4, 16].into_iter().find(|&few| rows <= few).unwrap_or(ROWS);
+        let lanes = widest.div_ceil(COLUMNS).next_power_of_two().max(ROWS / few).min(threads);
+
+        let smaller = |tiling: &Self| match tiling {
+            Self { span, side, .. } if span > side.max(&1) => {
+                Some(Self { span: span / 2, ..*tiling })
+            }
+            _ => None,
+        };
+        let room = hardware.max_shared_memory_size;
+        let candidates = with_matrices.into_iter().chain([shape(few, lanes, 0)]);
+        let mut candidates =
+            candidates.flat_map(|first| std::iter::successors(Some(first), smaller));
+        candidates.find(|tiling| tiling.shared_bytes() <= room).ok_or_else(|| {
+            Error::Unsupported(format!(
+                "heads of {head_dim} and {value_dim} do not fit this GPU's {room} bytes of shared memory"
+            ))
+        })
+    }
+
+    pub(super) fn name(&self) -> &'static str {
+        if self.side > 0 { "cmma" } else { "tiles" }
+    }
+
+    pub(super) fn threads(&self) -> usize {
+        self.rows * self.lanes
+    }
+
+    /// A thread's scores in each tile.
+    pub(super) fn scores(&self) -> usize {
+        self.span.div_ceil(self.lanes)
+    }
+
+    /// The elements in a row of a tile, of which those past `columns` are 0.
+    pub(super) fn padded(&self, columns: usize) -> usize {
+        columns.next_multiple_of(self.side.max(1))
+    }
+
+    /// From one such row to the next, so that they fall in different banks.
+    pub(super) fn stride(&self, columns: usize) -> usize {
+        self.padded(columns) + if self.side > 0 { 8 } else { self.vector }
+    }
+
+    /// The same for scores, which lie as `[row of the tile][row of the cube]`.
+    pub(super) fn pitch(&self) -> usize {
+        self.rows + if self.side > 0 { 8 } else { 0 }
+    }
+
+    fn shared_bytes(&self) -> usize {
+        let (element, scratch) = if self.side > 0 { (2, 4) } else { (4, 0) };
+        let tiles = self.stride(self.head_dim) + self.stride(self.value_dim);
+        // With two marks for each row of a tile, a maximum for each thread, and room for alignment.
+        self.span * (tiles * element + self.pitch() * (element + scratch) + 8)
+            + 4 * self.threads()
+            + 256
+    }
+}
+
+/// The side of the largest squares of 16-bit numbers that the device multiplies into f32.
+fn side(device: &DeviceProperties, precision: Precision) -> Option<usize> {
+    let (input, sum) = (float(precision), float(Precision::F32));
+    let square =
+        |side| MmaConfig { a_type: input, b_type: input, cd_type: sum, m: side, n: side, k: side };
+    let known = |&side: &u32| device.features.matmul.cmma.contains(&square(side));
+    [16, 8].into_iter().find(known).filter(|_| input != sum).map(|side| side as usize)
+}

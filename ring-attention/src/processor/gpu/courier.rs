@@ -1,0 +1,184 @@
+//! How blocks get from one GPU to another.
+
+use std::{
+    future::poll_fn,
+    mem,
+    ops::Range,
+    sync::{Arc, OnceLock},
+    task::{Context, Poll, Waker},
+};
+
+use burn::{
+    backend::CubeDevice,
+    tensor::{AllocationProperty, Bytes},
+};
+use comm_core::{Descriptor, Group, Landing, Memory, Message};
+use cubecl::{future::DynFut, server::ServerError};
+
+#[cfg(all(feature = "cuda", feature = "nccl"))]
+use super::direct::Direct;
+use crate::{
+    Result,
+    error::zeroed,
+    executor::{Depot, Spans},
+    kernel::{
+        Storage,
+        gpu::{Buffer, Gpu, wait},
+    },
+};
+
+#[derive(Clone)]
+pub(super) enum Route {
+    /// Through host memory, which every transport carries.
+    Staged,
+    #[cfg(all(feature = "cuda", feature = "nccl"))]
+    Direct(Direct),
+}
+
+impl Route {
+    pub(super) fn new(_device: &CubeDevice, _job: &Group) -> Self {
+        #[cfg(all(feature = "cuda", feature = "nccl"))]
+        if let Some(direct) = Direct::new(_device, _job) {
+            return Self::Direct(direct);
+        }
+        Self::Staged
+    }
+
+    pub(super) fn words(&self) -> &'static str {
+        match self {
+            Self::Staged => ", on GPUs, through host memory",
+            #[cfg(all(feature = "cuda", feature = "nccl"))]
+            Self::Direct(_) => ", on GPUs, from device to device",
+        }
+    }
+}
+
+pub(super) struct Courier {
+    gpu: Gpu,
+    route: Route,
+    /// What the device must do before the next batch is posted. Each has its place in the queue, so
+    /// none waits for a kernel that starts later.
+    awaited: Vec<DynFut<Result<(), ServerError>>>,
+}
+
+/// Rows on their way to the host, where they land in CubeCL's own pool of buffers.
+struct Download {
+    size: usize,
+    bytes: OnceLock<Bytes>,
+}
+
+impl Download {
+    /// Puts the copy in the device's queue, and returns the wait for it.
+    fn start(self: Arc<Self>, source: Buffer) -> DynFut<Result<(), ServerError>> {
+        let mut copy = Box::pin(async move {
+            // A read borrows its client, so it has to be made in here, which then pauses once.
+            let (read, mut paused) = (source.gpu.client.read_async(vec![source.handle]), false);
+            poll_fn(
+                |_| if mem::replace(&mut paused, true) { Poll::Ready(()) } else { Poll::Pending },
+            )
+            .await;
+            read.await?.into_iter().for_each(|bytes| drop(self.bytes.set(bytes)));
+            Ok(())
+        });
+        drop(copy.as_mut().poll(&mut Context::from_waker(Waker::noop())));
+        copy
+    }
+}
+
+impl Memory for Download {
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn host(&self) -> Option<&[u8]> {
+        self.bytes.get()?.host()
+    }
+}
+
+/// A buffer's stage, for as long as the device reads it.
+struct Upload(Arc<Vec<u8>>, usize);
+
+impl AsRef<[u8]> for Upload {
+    fn as_ref(&self) -> &[u8] {
+        &self.0[..self.1]
+    }
+}
+
+impl Courier {
+    pub(super) fn new(gpu: Gpu, route: Route) -> Self {
+        Self { gpu, route, awaited: Vec::new() }
+    }
+}
+
+impl Depot<Buffer> for Courier {
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        self.gpu.allocate(&[bytes], 1)
+    }
+
+    fn message(
+        &mut self,
+        descriptor: Descriptor,
+        memory: Arc<Buffer>,
+        spans: &mut dyn Iterator<Item = Range<usize>>,
+    ) -> Result<Message> {
+        match &self.route {
+            #[cfg(all(feature = "cuda", feature = "nccl"))]
+            Route::Direct(direct) => {
+                self.awaited.push(self.gpu.client.sync_buffers([&memory.handle]));
+                Ok(Message::new(descriptor, Arc::new(direct.lend(memory)?), spans)?)
+            }
+            Route::Staged if memory.staged => Ok(Message::new(descriptor, memory, spans)?),
+            Route::Staged => {
+                let (size, all) = (descriptor.bytes(), Spans::first(descriptor.bytes()));
+                let mut packed = self.allocate(size)?;
+                packed.copy(&all, &memory, &spans.collect::<Spans>());
+                let download = Arc::new(Download { size, bytes: OnceLock::new() });
+                self.awaited.push(download.clone().start(packed));
+                Ok(Message::new(descriptor, download, all.iter().cloned())?)
+            }
+        }
+    }
+
+    fn landing(&mut self, descriptor: Descriptor, mut memory: Buffer) -> Result<Landing> {
+        let front = 0..descriptor.bytes();
+        match &self.route {
+            #[cfg(all(feature = "cuda", feature = "nccl"))]
+            Route::Direct(direct) => {
+                // A kernel in the queue may have yet to read what the memory held before.
+                self.awaited.push(self.gpu.client.sync());
+                Ok(Landing::new(descriptor, direct.lend(Arc::new(memory))?, [front])?)
+            }
+            Route::Staged => {
+                let size = memory.size();
+                if Arc::get_mut(&mut memory.stage).is_none_or(|stage| stage.len() < size) {
+                    memory.stage = Arc::new(zeroed(&[size])?);
+                }
+                memory.staged = true;
+                Ok(Landing::new(descriptor, memory, [front])?)
+            }
+        }
+    }
+
+    fn landed(&mut self, message: Message) -> Option<Arc<Buffer>> {
+        match &self.route {
+            #[cfg(all(feature = "cuda", feature = "nccl"))]
+            Route::Direct(_) => Direct::returned(message),
+            Route::Staged => {
+                let (size, memory) =
+                    (message.descriptor().bytes(), message.into_memory::<Buffer>()?);
+                let stage = bytes::Bytes::from_owner(Upload(memory.stage.clone(), size));
+                let stage = Bytes::from_shared(stage, AllocationProperty::Native);
+                self.gpu.client.write(&memory.handle, stage);
+                Some(memory)
+            }
+        }
+    }
+
+    fn queues(&self) -> bool {
+        true
+    }
+
+    fn settle(&mut self, job: &Group) -> Result<()> {
+        self.awaited.drain(..).try_for_each(|work| wait(work, || Ok(job.check()?)))
+    }
+}

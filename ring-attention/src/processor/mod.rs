@@ -1,0 +1,110 @@
+//! The devices that attention runs on. Each joins Burn's tensors to its kernels and to the transport.
+
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu;
+mod host;
+
+use burn::{
+    backend::DispatchTensor,
+    tensor::{Bytes, DType},
+};
+use comm_core::ElementType;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) use gpu::OnGpu;
+pub(crate) use host::Host;
+
+use crate::{
+    Dimensions, Result,
+    executor::Spares,
+    kernel::{Kernel, Precision, Rows, Storage, Task, Wanted, cpu::Cpu},
+};
+
+/// Takes a kernel through all the blocks of a pass.
+pub(crate) type Drive<'a, M> = &'a mut dyn FnMut(&mut dyn Kernel<Storage = M>) -> Result<()>;
+
+/// A rank's spare memory, on each kind of device.
+pub(crate) struct Reserves {
+    host: Spares<Bytes>,
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    gpu: Option<gpu::Reserve>,
+}
+
+impl Default for Reserves {
+    fn default() -> Self {
+        Self {
+            host: Spares::new(Host),
+            #[cfg(any(feature = "cuda", feature = "wgpu"))]
+            gpu: None,
+        }
+    }
+}
+
+/// One device. The tensors that it is given are on it, and do not use autodiff.
+pub(crate) trait Processor: Clone + Send + Sync + 'static {
+    type Storage: Storage;
+
+    /// How many times the usual size its pieces are.
+    const PIECES: usize;
+
+    /// Where the call runs and how its blocks travel, for the ranks to compare.
+    fn words(&self) -> &'static str;
+
+    fn spares<'a>(&self, reserves: &'a mut Reserves) -> &'a mut Spares<Self::Storage>;
+
+    /// What a tensor of `dtype` is held in during a call.
+    fn precision(&self, name: &str, dtype: DType) -> Result<Precision>;
+
+    fn rows(
+        &self,
+        name: &str,
+        tensor: DispatchTensor,
+        precision: Precision,
+    ) -> Result<Rows<Self::Storage>>;
+
+    /// The rows of a tensor of bools, and the integers that stand for them.
+    fn flags(
+        &self,
+        name: &str,
+        tensor: DispatchTensor,
+    ) -> Result<(Rows<Self::Storage>, ElementType)>;
+
+    /// Undoes [`rows`](Self::rows), for memory from [`zeros`](Self::zeros) or from a pass.
+    fn tensor(
+        &self,
+        values: (Self::Storage, Precision),
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<DispatchTensor>;
+
+    fn zeros(&self, shape: &[usize], precision: Precision) -> Result<Self::Storage>;
+
+    /// The output and the log-sum-exp, or else [partial results](crate::kernel::PARTIAL) and
+    /// nothing; and the name of the kernel that ran.
+    fn forward(
+        &self,
+        cpu: &mut Cpu,
+        task: Task<Self::Storage>,
+        partial: bool,
+        drive: Drive<Self::Storage>,
+    ) -> Result<([Self::Storage; 2], &'static str)>;
+
+    /// The output and the log-sum-exp, from partial results over all the keys.
+    fn conclude(
+        &self,
+        partials: Self::Storage,
+        dims: &Dimensions,
+        precision: Precision,
+    ) -> Result<[Self::Storage; 2]>;
+
+    /// The gradients of q, k, v, the sinks and the bias. `upstream` is the output, the log-sum-exp
+    /// and their gradients. Those of k and v have the precision that comes with `wanted`, and the
+    /// last two are f32.
+    fn backward(
+        &self,
+        cpu: &mut Cpu,
+        task: Task<Self::Storage>,
+        upstream: [Rows<Self::Storage>; 4],
+        wanted: (Wanted, Precision),
+        drive: Drive<Self::Storage>,
+    ) -> Result<[Option<Self::Storage>; 5]>;
+}

@@ -1,0 +1,219 @@
+//! The GPU kernels, on the default device: a card, or a software driver.
+//!
+//! Each head size, dtype and set of options is a kernel to compile, so the cases are few.
+
+use burn::tensor::{DType, Device, Tensor};
+use comm_core::{CommError, Communicator, Group, conformance::on_each_rank};
+use proptest::prelude::*;
+
+use super::{
+    api::refused,
+    array::Array,
+    cache::{Action, decode},
+    case::{Case, Machine, Options},
+    edges::means,
+    random::{cases, machines},
+    reference, seeded,
+};
+use crate::{
+    CacheConfig, Error, Layout, Scores, Sequence, Strategy,
+    kernel::Precision,
+    processor::{OnGpu, Processor},
+};
+
+fn device() -> Device {
+    #[cfg(feature = "wgpu")]
+    return Device::wgpu(burn::tensor::DeviceKind::DefaultDevice);
+    #[cfg(not(feature = "wgpu"))]
+    return Device::cuda(0);
+}
+
+fn processor() -> OnGpu {
+    OnGpu::of(&device(), &Group::solo()).unwrap()
+}
+
+/// Matrix units take weights in the dtype of the inputs, unless those are widened.
+fn on_gpu(case: Case) -> Case {
+    let widened = processor().precision("q", case.dtype).unwrap() == Precision::F32;
+    Case { device: device(), weights: if widened { DType::F32 } else { case.dtype }, ..case }
+}
+
+#[track_caller]
+fn assert_right(case: Case, machine: Machine) {
+    let case = on_gpu(case);
+    case.assert_right(&case.run(machine.rings()));
+}
+
+fn causal(tokens: usize, sizes: [usize; 5], dtype: DType) -> Case {
+    Case::random(Sequence::new(tokens).causal().strategy(Strategy::Ring), sizes, dtype, 1)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..seeded(20) })]
+
+    #[test]
+    fn random_jobs_match_plain_attention(case in cases(), machine in machines()) {
+        assert_right(case, machine);
+    }
+}
+
+#[test]
+fn every_option_works_under_every_strategy() {
+    let dense = |shape, seed| Array::random(shape, DType::F32, seed);
+    let options = Options {
+        softcap: Some(5.0),
+        slopes: Some(vec![0.1, 0.2, 0.05, 0.3]),
+        sinks: Some(dense([1, 1, 1, 4], 1)),
+        bias: Some(dense([1, 4, 1, 75], 2)),
+        visible: Some(dense([2, 1, 75, 75], 3).map(|x| f64::from(x > -1.0))),
+        dropout: 0.3,
+        scale: None,
+    };
+    for (dtype, strategies) in
+        [(DType::F16, &Strategy::FIXED[..]), (DType::BF16, &[Strategy::Ring])]
+    {
+        for &strategy in strategies {
+            let mut case = Case { options: options.clone(), ..causal(75, [2, 4, 2, 20, 7], dtype) };
+            case.sequence = case.sequence.strategy(strategy).layout(Layout::Zigzag);
+            let case = if strategy == Strategy::PassQ { case } else { case.trained() };
+            assert_right(case, Machine { piece_bytes: 1, ..Machine::with_ranks(4) });
+        }
+    }
+}
+
+#[test]
+fn sixteen_bit_inputs_use_the_matrix_units() {
+    let ring = Machine::with_ranks(1).rings().remove(0);
+    for (dtype, kernel) in [(DType::F16, "cmma"), (DType::F32, "tiles")] {
+        let case = on_gpu(causal(100, [1, 2, 1, 32, 32], dtype));
+        let shard = case.shard(&ring);
+        let [q, k, v] = shard.qkv();
+        let output = shard.attention.forward_with(q, k, v, &shard.scores).unwrap();
+        assert_eq!(output.kernel, kernel);
+    }
+
+    // The second weight, e^-2^-13, is 1 in f16. Only weights that are rounded so make these cancel.
+    let mut case = on_gpu(Case { dtype: DType::F16, ..means(Sequence::new(2).queries(32)) });
+    case.q.values.fill(1.0);
+    (case.k.values[1], case.v) = (-(2f64.powi(-13)), Array::column(&[1024.0, -1024.0]));
+    assert_eq!(reference::solve(&case, &case.q)[0].out.values[0] as f32, 0.0625);
+    assert_eq!(case.run(Machine::with_ranks(1).rings()).out.values, [0.0; 32]);
+}
+
+#[test]
+fn scores_that_keep_rising_scale_the_sums() {
+    for dtype in [DType::F16, DType::F32] {
+        let mut case = causal(100, [1, 2, 1, 32, 32], dtype).trained();
+        for at @ [.., key] in case.k.indices() {
+            case.k.row_mut(at)[0] = key as f64;
+        }
+        assert_right(case, Machine::with_ranks(1));
+    }
+}
+
+#[test]
+fn a_decode_step_splits_the_keys() {
+    let mut case = causal(3000, [2, 2, 1, 32, 32], DType::F32);
+    case = Case::random(
+        case.sequence.queries(1).key_lengths([3000, 700]),
+        [2, 2, 1, 32, 32],
+        case.dtype,
+        1,
+    );
+    assert_right(case.clone(), Machine::with_ranks(1));
+    case.options.sinks = Some(Array::random([1, 1, 1, 2], DType::F32, 2));
+    case.sequence = case.sequence.strategy(Strategy::PassQ);
+    assert_right(case, Machine::with_ranks(2));
+}
+
+#[test]
+fn a_cache_decodes_on_the_device() {
+    let layer = on_gpu(causal(40, [2, 2, 1, 32, 32], DType::F32));
+    let steps = [[30, 19], [1, 1], [1, 0]].map(|counts| Action::Append(counts.into()));
+    let actions = [&steps[..], &[Action::Draft(3)], &steps[1..]].concat();
+    let config = CacheConfig { first_page: 4, ..CacheConfig::new(1) };
+    decode(vec![layer], config, actions, Machine::with_ranks(3));
+}
+
+#[test]
+fn what_a_hidden_key_holds_changes_no_bit() {
+    for dtype in [DType::F16, DType::F32] {
+        let case = on_gpu(causal(100, [1, 2, 1, 32, 32], dtype).trained());
+        let mut poisoned = case.clone();
+        poisoned.k.row_mut([0, 0, 70]).fill(f64::NAN);
+        poisoned.v.row_mut([0, 0, 41])[3] = f64::INFINITY;
+        let [clean, again, got] =
+            [&case, &case, &poisoned].map(|case| case.run(Machine::with_ranks(2).rings()));
+        assert_eq!(again.bits(), clean.bits());
+        let of_q = clean.gradients[0].iter().zip(&got.gradients[0]);
+        for (clean, got) in of_q.chain([(&clean.out, &got.out)]) {
+            for at @ [.., query] in clean.indices() {
+                match query {
+                    ..41 => assert_eq!(got.row(at), clean.row(at)),
+                    _ => assert!(!got.row(at)[3].is_finite(), "{at:?}"),
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn extreme_scores_and_sizes_work() {
+    let (lowest, highest) = (f64::from(f32::MIN), f64::from(f32::MAX));
+    for logits in [[0.0, 200.0], [lowest, lowest], [lowest, highest], [highest, highest]] {
+        let (q, k) = (Array::column(&[1.0]), Array::column(&logits));
+        assert_right(Case { q, k, ..means(Sequence::new(2).queries(1)) }, Machine::with_ranks(2));
+    }
+    for sequence in [Sequence::new(0).queries(2), Sequence::new(2).queries(4).causal()] {
+        assert_right(means(sequence).trained(), Machine::with_ranks(3));
+    }
+    for sizes in [[1, 2, 1, 1024, 1024], [0, 2, 1, 4, 4]] {
+        assert_right(causal(20, sizes, DType::F32), Machine::with_ranks(2));
+    }
+}
+
+#[test]
+fn views_give_what_copies_give() {
+    let attention = Machine::with_ranks(1).rings()[0].prepare(Sequence::new(100).causal()).unwrap();
+    let whole = Array::random([3, 100, 2, 32], DType::F32, 1).tensor(DType::F32);
+    let attend = |whole: Tensor<4>| {
+        let x = whole.narrow(0, 1, 1).swap_dims(1, 2);
+        Array::of(
+            attention.forward(x.clone(), x.clone().narrow(1, 1, 1), x.narrow(1, 0, 1)).unwrap(),
+        )
+    };
+    attend(whole.clone().to_device(&device())).assert_near(&attend(whole), DType::F32, "out");
+}
+
+#[test]
+fn tensors_on_two_devices_are_refused() {
+    let ring = Machine::with_ranks(1).rings().remove(0);
+    let attention = ring.prepare(Sequence::new(1)).unwrap();
+    let [cpu, gpu] = [Device::flex(), device()].map(|on| move || Tensor::<4>::ones([1; 4], &on));
+    refused(attention.forward(cpu(), gpu(), cpu()), "k is on");
+    refused(attention.forward(gpu(), gpu(), cpu()), "v is on");
+    refused(attention.forward_with(gpu(), gpu(), gpu(), &Scores::new().bias(cpu())), "bias is on");
+
+    let mut cache = ring.cache(CacheConfig::new(1)).unwrap();
+    cache.append(1).unwrap().forward(cpu(), cpu(), cpu()).unwrap();
+    refused(cache.append(1).unwrap().forward(gpu(), gpu(), gpu()), "layer 0 of the cache is on");
+}
+
+#[test]
+fn ranks_on_different_kinds_of_device_are_told_so() {
+    on_each_rank(Machine::with_ranks(2).rings(), |ring| {
+        let x = Tensor::ones([1; 4], &[Device::flex(), device()][ring.rank()]);
+        let error = ring.prepare(Sequence::new(2)).unwrap().forward(x.clone(), x.clone(), x);
+        let error = error.unwrap_err();
+        assert!(matches!(error, Error::Comm(CommError::Mismatch { .. })), "{error}");
+        assert!(error.to_string().contains("on GPUs"), "{error}");
+    });
+}
+
+#[test]
+fn an_array_past_the_limit_is_refused_before_it_is_made() {
+    let attention = Machine::with_ranks(1).rings()[0].prepare(Sequence::new(1 << 20)).unwrap();
+    let x = Tensor::<4>::ones([1; 4], &device()).expand([1, 1, 1 << 20, 1024]);
+    let error = attention.forward(x.clone(), x.clone(), x).unwrap_err();
+    assert!(matches!(&error, Error::Exhausted(text) if text.contains("limit")), "{error}");
+}

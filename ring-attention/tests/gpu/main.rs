@@ -1,0 +1,89 @@
+//! Training, and the program, on a wgpu device: a card, or a software driver.
+#![cfg(test)]
+
+use std::process::Command;
+
+use burn::{
+    module::Module,
+    nn::{Linear, LinearConfig},
+    optim::{GradientsParams, SgdConfig},
+    tensor::{Bool, Device, DeviceKind, Distribution, Tensor, TensorData},
+};
+use ring_attention::{
+    Backend, Layout, RingAttention, SelfAttention, SelfAttentionConfig, Sequence,
+    comm_core::conformance::on_each_rank,
+};
+use serde_json::Value;
+
+const TOKENS: usize = 48;
+const WIDTH: usize = 16;
+
+#[derive(Module, Debug)]
+struct Model {
+    attention: SelfAttention,
+    head: Linear,
+}
+
+/// The losses of a few steps on two ranks, in which `model` learns the first column of its `input`.
+fn train(model: &Model, input: &TensorData, device: Device) -> Vec<f64> {
+    let rings = RingAttention::builder().backend(Backend::Tcp).build_local(2).unwrap();
+    let ranks = rings.into_iter().map(|ring| (ring, model.clone().fork(&device), input.clone()));
+    let mut losses = on_each_rank(ranks.collect(), move |(ring, model, input)| {
+        let mut model = ring.replicate(&model).unwrap();
+        let attention =
+            ring.prepare(Sequence::new(TOKENS).causal().layout(Layout::Zigzag)).unwrap();
+        let x = attention.shard(Tensor::<3>::from_data(input, &device), 1).unwrap();
+        let (mut optimiser, mut losses) = (SgdConfig::new().init(), Vec::new());
+        for _ in 0..6 {
+            let guess = model.head.forward(model.attention.forward(x.clone(), &attention).unwrap());
+            let errors = (guess - x.clone().narrow(2, 0, 1)).square();
+            let counted = Tensor::<3, Bool>::full(errors.shape(), true, &device);
+            let loss = ring.mean_loss(errors, counted).unwrap();
+            losses.push(loss.mean);
+            let mut gradients = ring.backward(&loss.share).unwrap();
+            ring.sum_gradients(&model, &mut gradients).unwrap();
+            let gradients = GradientsParams::from_grads(gradients, &model);
+            model = optimiser.step(0.2, model, gradients);
+        }
+        losses
+    });
+    assert_eq!(losses[0], losses[1]);
+    losses.remove(0)
+}
+
+#[test]
+fn a_model_trains_over_two_ranks_with_the_losses_of_the_cpu() {
+    let cpu = Device::flex().autodiff();
+    cpu.seed(1);
+    let config = SelfAttentionConfig::new(WIDTH, 2).kv_heads(1).rotary(100.0);
+    let model = Model {
+        attention: config.init(&cpu).unwrap(),
+        head: LinearConfig::new(WIDTH, 1).init(&cpu),
+    };
+    // Burn draws weights on first use. Drawn now, they are the same in every copy.
+    let model = model.fork(&cpu);
+    let input = Tensor::<3>::random([2, TOKENS, WIDTH], Distribution::Normal(0.5, 1.0), &cpu);
+
+    let [expected, got] = [cpu, Device::wgpu(DeviceKind::DefaultDevice).autodiff()]
+        .map(|device| train(&model, &input.to_data(), device));
+    assert!(expected[5] < 0.9 * expected[0], "{expected:?}");
+    assert!(got.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 2e-5), "{got:?}, {expected:?}");
+}
+
+/// The program checks its own results against f64.
+#[test]
+fn the_program_runs_on_the_device_and_says_what_ran() {
+    for (flags, kernel) in
+        [("--dtype f16 --backend shm --backward", "cmma"), ("--queries 1", "tiles")]
+    {
+        let job =
+            "bench --json --device wgpu --ranks 2 --tokens 96 --heads 2 --head-dim 16 --causal";
+        let mut program = Command::new(env!("CARGO_BIN_EXE_ring-attention"));
+        program.args(job.split(' ').chain(flags.split(' ')));
+        let output = on_each_rank(vec![program], |mut program| program.output().unwrap()).remove(0);
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(report["kernel"], kernel);
+        assert_ne!(report["device"], "cpu");
+    }
+}
