@@ -42,7 +42,7 @@ use crate::Result;
 
 /// A rank's compute threads, and the memory that they reuse from call to call.
 pub(crate) struct Cpu {
-    isa: Isa,
+    pub(crate) isa: Isa,
     /// The most tiles in a unit that the decode kernel takes.
     pub(crate) decode_tiles: usize,
     workers: Workers,
