@@ -59,7 +59,9 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
 
 impl Flags {
     fn python(&self) -> Result<PathBuf> {
-        self.python.clone().map_or_else(|| shell::python_with("peers-venv", "torch numpy"), Ok)
+        self.python
+            .clone()
+            .map_or_else(|| shell::python_with("peers-venv", "torch numpy onnx onnxruntime"), Ok)
     }
 }
 

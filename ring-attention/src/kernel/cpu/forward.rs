@@ -126,7 +126,7 @@ impl Kernel for Forward<'_> {
             let piece = (self.piece.clone(), std::mem::take(&mut self.fresh));
             return decode::update(self.cpu, &call, piece, visits, monitor);
         }
-        self.sweep(visits, false, monitor)
+        self.sweep(visits, block.last, monitor)
     }
 
     fn finish(&mut self, _: Sums<Bytes>) -> Result<()> {

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{
     job::Job,
-    limits::fma_peak,
+    limits::{fma_peak, product_peak},
     peer::{PYTORCH, Peer},
     plot::{self, Bars},
     turns::alternate,
@@ -32,13 +32,15 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     );
     println!("| --- | --- | --- | --- | --- | --- | --- | --- |");
     let (mut ratios, mut shares, mut bars) = (Vec::new(), Vec::new(), Vec::new());
+    let mut products = Vec::new();
     for (heads, tokens, head_dim) in SHAPES {
         for job in Job::new(heads, tokens, head_dim).variants() {
             let at_peak = &mut || Ok(job.flops() / fma_peak());
-            let [least, ours, theirs] = alternate(
-                flags.rounds,
-                [at_peak, &mut || job.seconds(""), &mut || peer.pytorch(job)],
-            )?;
+            let bare = &mut || Ok(job.flops() / product_peak());
+            let (ours, theirs) = (&mut || job.seconds(""), &mut || peer.pytorch(job));
+            let [bare, least, ours, theirs] =
+                alternate(flags.rounds, [bare, at_peak, ours, theirs])?;
+            products.push(least.over(&bare).median());
             let (ratio, share) = (theirs.over(&ours), least.over(&ours));
             let rates = [ours, theirs, least].map(|times| job.flops() / times.median() / 1e9);
             let ([heads, kv_heads], passes) = (heads, job.passes());
@@ -52,15 +54,18 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             bars.push(Bars { group: passes, shape, rates, ratio: ratio.median() });
         }
     }
-    let [(ratio, least_ratio), (share, least_share)] = [ratios, shares].map(|all| {
-        let mean = all.iter().map(|x| x.ln()).sum::<f64>() / all.len() as f64;
-        (mean.exp(), all.into_iter().fold(f64::INFINITY, f64::min))
-    });
+    let [(ratio, least_ratio), (share, least_share), (product, _)] = [ratios, shares, products]
+        .map(|all| {
+            let mean = all.iter().map(|x| x.ln()).sum::<f64>() / all.len() as f64;
+            (mean.exp(), all.into_iter().fold(f64::INFINITY, f64::min))
+        });
     println!(
         "\nGeometric mean beside PyTorch: {ratio:.2}×, the least {least_ratio:.2}× (target: 1.2×, none \
-         below 1×). Forward share of the peak: {:.0}%, the least {:.0}% (target: 80%).",
+         below 1×). Forward share of the peak: {:.0}%, the least {:.0}% (target: 80%). A bare \
+         matrix product reached {:.0}%.",
         100.0 * share,
-        100.0 * least_share
+        100.0 * least_share,
+        100.0 * product
     );
     let picture = shell::target().join("attention.svg");
     fs::write(&picture, plot::draw(&bars))?;

@@ -43,6 +43,36 @@ pub(super) fn fma_peak() -> f64 {
     })
 }
 
+/// The same for the inner loop of a matrix product, which also loads its factors, from the nearest
+/// cache. It falls below the peak when another hardware thread shares the core.
+pub(super) fn product_peak() -> f64 {
+    const STEPS: usize = 96;
+    #[inline(always)]
+    fn product<S: Simd>(simd: S, factors: &[[f32; 6]; STEPS], lanes: &[f32; 32 * STEPS]) -> usize {
+        const TURNS: usize = 1000;
+        let (len, mut sums) = (S::f32s::LEN, [[S::f32s::splat(simd, 0.0); 2]; 6]);
+        for _ in 0..TURNS {
+            let steps = black_box(factors).as_chunks::<4>().0.iter();
+            for (factors, lanes) in steps.zip(black_box(lanes).chunks_exact(8 * len)) {
+                for (step, factors) in factors.iter().enumerate() {
+                    let left = S::f32s::from_slice(simd, &lanes[2 * step * len..][..len]);
+                    let right = S::f32s::from_slice(simd, &lanes[(2 * step + 1) * len..][..len]);
+                    for (sums, &factor) in sums.iter_mut().zip(factors) {
+                        *sums = [left.mul_add(factor, sums[0]), right.mul_add(factor, sums[1])];
+                    }
+                }
+            }
+        }
+        black_box(sums);
+        2 * TURNS * STEPS * 12 * len
+    }
+    /// A load across two cache lines would count double.
+    #[repr(align(64))]
+    struct Lanes([f32; 32 * STEPS]);
+    let (factors, lanes) = ([[0.3; 6]; STEPS], Lanes([0.7; 32 * STEPS]));
+    rate(SECONDS, || dispatch!(Level::new(), simd => product(simd, &factors, &lanes.0)))
+}
+
 /// Bytes per second that are read from `memory`, in the best of several numbers of streams.
 pub(super) fn read_bandwidth(memory: &[f32]) -> f64 {
     #[inline(always)]

@@ -20,7 +20,7 @@ pub(super) fn draw(all: &[Bars]) -> String {
     let groups = all.iter().take_while(|bars| bars.shape == all[0].shape).count().max(1);
     let bottom = TOP + ROW * all.len().div_ceil(groups) as f64;
     let most = all.iter().flat_map(|bars| bars.rates).fold(1.0, f64::max);
-    let (scale, tick) = ((PANEL - 55.0) / most, (most / 100.0).round().max(1.0) * 25.0);
+    let (scale, tick) = ((PANEL - 30.0) / most, (most / 100.0).round().max(1.0) * 25.0);
 
     let text = |x: f64, y: f64, anchor: &str, words: &str| {
         format!(r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}">{words}</text>"#)
@@ -67,7 +67,10 @@ pub(super) fn draw(all: &[Bars]) -> String {
             bar([x, y, rates[0] * scale, 12.0], COLOURS[0]),
             bar([x, y + 12.0, rates[1] * scale, 12.0], COLOURS[1]),
             bar([x + rates[2] * scale, y, 2.0, 24.0], COLOURS[2]),
-            text(x + PANEL - 10.0, y + 16.0, "end", &format!("{ratio:.2}×")),
+            format!(
+                r##"<g fill="#fff" font-size="10">{}</g>"##,
+                text(x + rates[0] * scale - 3.0, y + 10.0, "end", &format!("{ratio:.2}×"))
+            ),
         ]);
     }
     parts.join("\n") + "\n</svg>\n"
