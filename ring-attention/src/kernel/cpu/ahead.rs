@@ -5,35 +5,48 @@ use fearless_simd::Simd;
 /// Bytes in a cache line.
 const LINE: usize = 64;
 
+/// Parts of an array that are fetched side by side, because a core gets more from several streams.
+const STREAMS: usize = 2;
+
 /// Asks for the next chunk of keys and of values, little by little, while this one is worked on.
 ///
-/// The halves of each are fetched in turn, because a core gets more from four streams than from one.
 /// The addresses are only hints, and may lie past the end.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead {
-    streams: [*const i8; 4],
-    /// log₂ of how many times the products read each byte.
-    slowdown: u32,
+    /// For each array, the next address in its first stream, and the bytes from stream to stream.
+    arrays: [(*const i8, usize); 2],
+    /// The bytes that the products read between two bursts, and that are left until the next.
+    period: isize,
+    left: isize,
 }
 
 impl Ahead {
-    /// Each array starts at the current chunk, which has so many elements, and is read so many times.
+    /// Each array starts at the current chunk, which has so many elements. In the course of it,
+    /// [`follow`](Self::follow) will be told of its bytes so many times over.
     #[inline(always)]
-    pub(super) fn new<T>(arrays: [(&[T], usize); 2], reads: usize) -> Self {
-        let half = |(array, len): (&[T], usize), number: usize| {
-            array.as_ptr().wrapping_add(len + number * len / 2).cast()
+    pub(super) fn new<T>(arrays: [(&[T], usize); 2], reads: f32) -> Self {
+        let next = |(array, len): (&[T], usize)| {
+            (array.as_ptr().wrapping_add(len).cast(), len * size_of::<T>() / STREAMS)
         };
-        let streams = std::array::from_fn(|stream| half(arrays[stream % 2], stream / 2));
-        Self { streams, slowdown: reads.ilog2() }
+        Self {
+            arrays: arrays.map(next),
+            period: ((2 * STREAMS * LINE) as f32 * reads) as isize,
+            left: 0,
+        }
     }
 
     /// Keeps pace with a product that reads so many bytes.
     #[inline(always)]
     pub(super) fn follow<S: Simd>(&mut self, simd: S, bytes: usize) {
-        for _ in 0..bytes.div_ceil(LINE) {
-            let [next, b, c, d] = self.streams;
-            prefetch(simd, next);
-            self.streams = [b, c, d, next.wrapping_add(bytes.min(LINE) >> self.slowdown)];
+        self.left -= bytes as isize;
+        while self.left < 0 {
+            self.left += self.period;
+            for (next, apart) in &mut self.arrays {
+                for stream in 0..STREAMS {
+                    prefetch(simd, next.wrapping_add(stream * *apart));
+                }
+                *next = next.wrapping_add(LINE);
+            }
         }
     }
 }

@@ -115,7 +115,7 @@ impl Vectorised for (Band<'_>, &mut [f32]) {
                 math::multiply::<S, ROWS>(simd, keys, queries, scores, ahead);
                 spot.adjust(simd, scores, &mut []);
                 sight.hide(simd, seen, scores, f32::NEG_INFINITY);
-                let keep = softmax::weigh(simd, scores, statistics);
+                let keep = softmax::weigh(simd, scores, statistics, drop);
                 spot.drop_out(simd, scores);
                 softmax::add_weighted::<S, ROWS>(
                     simd,

@@ -36,7 +36,9 @@ pub(super) const TILES: usize = 2;
 /// Keys per task.
 const PART: usize = 2048;
 /// Keys per turn of the softmax.
-const CHUNK: usize = 32;
+const CHUNK: usize = 64;
+/// About the bytes that a product reads in the time of one key's softmax.
+const SOFTMAX_BYTES: usize = 128;
 
 /// Folds a block into the running state of a `piece`.
 pub(super) fn update<'a>(
@@ -142,6 +144,10 @@ impl Part<'_> {
         softmax::reset(statistics, width, std::iter::empty());
         scores.fill(0.0);
         sums.fill(0.0);
+        // Memory must not lie idle during the softmax, so that too is given a part of the fetching.
+        let row_bytes = (head_dim + value_dim) * size_of::<T>();
+        let reads =
+            count.div_ceil(stream::QUERIES) as f32 + SOFTMAX_BYTES as f32 / row_bytes as f32;
 
         for first in (span.start()..span.end()).step_by(CHUNK) {
             let seen = sight.within(Interval::new(first, first + CHUNK));
@@ -152,13 +158,20 @@ impl Part<'_> {
             let (keys, values) = (&keys[row * head_dim..], &values[row * value_dim..]);
             let spot = Spot::new(visit, tile, seen);
             let chunks = [(keys, CHUNK * head_dim), (values, CHUNK * value_dim)];
-            let ahead = &mut Ahead::new(chunks, count.div_ceil(stream::QUERIES));
+            let ahead = &mut Ahead::new(chunks, reads);
 
             stream::scores(simd, (keys, head_dim), queries, scores, ahead);
             spot.adjust(simd, scores, &mut []);
             sight.hide(simd, seen, scores, f32::NEG_INFINITY);
             let mut keep = [0.0; MAX_WIDTH];
-            math::store::<S>(softmax::weigh(simd, scores, statistics), &mut keep);
+            let factors = softmax::weigh(
+                simd,
+                scores,
+                statistics,
+                #[inline(always)]
+                |rows| ahead.follow(simd, rows * SOFTMAX_BYTES),
+            );
+            math::store::<S>(factors, &mut keep);
             spot.drop_out(simd, scores);
 
             // Zero times NaN is NaN, so a query must not even touch the values that it does not see.

@@ -36,17 +36,24 @@ pub(super) fn conclude(state: &[f32], width: usize, lane: usize) -> (f32, f32) {
 }
 
 /// Turns `scores` into weights under the new maximum, and updates the [`STATISTICS`]. Returns the
-/// factor that brings earlier sums under that maximum.
+/// factor that brings earlier sums under that maximum. `meanwhile` is told of the rows as they go.
 #[inline(always)]
-pub(super) fn weigh<S: Simd>(simd: S, scores: &mut [f32], statistics: &mut [f32]) -> Lanes<S> {
+pub(super) fn weigh<S: Simd>(
+    simd: S,
+    scores: &mut [f32],
+    statistics: &mut [f32],
+    mut meanwhile: impl FnMut(usize),
+) -> Lanes<S> {
     #[inline(always)]
     fn weigh_rows<S: Simd, const N: usize>(
         simd: S,
         scores: &mut [f32],
         max: Lanes<S>,
         total: &mut Lanes<S>,
+        meanwhile: &mut impl FnMut(usize),
     ) {
         for scores in scores.chunks_exact_mut(N * S::f32s::LEN) {
+            meanwhile(N / VECTORS);
             let mut weights = vectors::<S, N>(simd, scores);
             for i in 0..N {
                 weights[i] -= max[i % VECTORS];
@@ -82,8 +89,8 @@ pub(super) fn weigh<S: Simd>(simd: S, scores: &mut [f32], statistics: &mut [f32]
         #[inline(always)]
         || {
             let mut sum = splat(simd, 0.0);
-            weigh_rows::<S, PAIR>(simd, scores, max, &mut sum);
-            weigh_rows::<S, VECTORS>(simd, &mut scores[paired..], max, &mut sum);
+            weigh_rows::<S, PAIR>(simd, scores, max, &mut sum, &mut meanwhile);
+            weigh_rows::<S, VECTORS>(simd, &mut scores[paired..], max, &mut sum, &mut meanwhile);
             total = sum;
         },
     );

@@ -1,6 +1,8 @@
 //! Ranks, documents, decoding, dtypes, options, links, windows and memory, each beside its target.
 
-use anyhow::Result;
+use std::thread;
+
+use anyhow::{Context, Result};
 
 use super::{
     job::{Job, Report},
@@ -80,11 +82,24 @@ impl Table {
         for job in [forward, forward.backward()] {
             let on = |backend| move || job.seconds(&format!("--ranks 2 --backend {backend}"));
             let half = &mut || Ok(job.seconds("")? / 2.0);
-            let [shm, ideal, tcp] = alternate(self.rounds, [&mut on("shm"), half, &mut on("tcp")])?;
+            // What the machine itself loses when both of its cores are busy.
+            let apart = &mut || {
+                thread::scope(|scope| {
+                    let other = scope.spawn(|| job.seconds(""));
+                    let own = job.seconds("")?;
+                    Ok(own.max(other.join().ok().context("a thread panicked")??) / 2.0)
+                })
+            };
+            let [shm, ideal, tcp, apart] =
+                alternate(self.rounds, [&mut on("shm"), half, &mut on("tcp"), apart])?;
             for (backend, times) in [("shm", shm), ("tcp", tcp)] {
                 let name = format!("Two ranks over {backend}, 16384 tokens, {}", job.passes());
                 row(&name, "twice one rank's speed", ideal.over(&times), Target::Share(0.9));
             }
+            let share = ideal.over(&apart);
+            println!(
+                "| The slower of two unconnected copies of that job | one alone | {share:#} | | |"
+            );
         }
         Ok(())
     }
