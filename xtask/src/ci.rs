@@ -3,7 +3,7 @@ use std::{collections::BTreeSet, env};
 use anyhow::{Result, ensure};
 
 use crate::{
-    fuzz,
+    fuzz, gpu_ci,
     shell::{self, cargo},
 };
 
@@ -16,9 +16,13 @@ pub(crate) struct Flags {
     /// network namespaces (which needs root), and with messages over 4 GiB
     #[arg(long)]
     cluster: bool,
+    /// Also test the GPU kernels on lavapipe (which it installs with micromamba), and lint the features
+    /// `wgpu` and `cuda`
+    #[arg(long)]
+    gpu: bool,
 }
 
-/// Each is linted. The whole workspace, with every feature, comes on top.
+/// Each is linted. The whole workspace, with every feature but the GPU kernels, comes on top.
 const FEATURE_SETS: [&str; 13] = [
     "-p comm-core --no-default-features",
     "-p comm-core --no-default-features --features collectives",
@@ -41,12 +45,12 @@ const CORE_CRATES: usize = 24;
 pub(crate) fn run(flags: &Flags) -> Result<()> {
     shell::run(&mut cargo("fmt --all --check"))?;
     shell::run(&mut cargo(
-        "clippy --locked --workspace --all-targets --all-features -- -D warnings",
+        "clippy --locked --workspace --all-targets --features ring-attention/nccl,fuzz/libfuzzer -- -D warnings",
     ))?;
     for set in FEATURE_SETS {
         shell::run(&mut cargo(&format!("clippy --locked {set} -- -D warnings")))?;
     }
-    let mut doc = cargo("doc --locked --workspace --all-features --no-deps");
+    let mut doc = cargo("doc --locked --workspace --features ring-attention/nccl --no-deps");
     shell::run(doc.env("RUSTDOCFLAGS", "-D warnings"))?;
     check_dependencies()?;
 
@@ -66,6 +70,9 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     for backend in ["", "--features shm", "--features tcp"] {
         let set = format!("-p ring-attention --no-default-features {backend}");
         shell::run(&mut cargo(&format!("test --locked {set} --test backends")))?;
+    }
+    if flags.gpu {
+        gpu_ci::run()?;
     }
     if flags.cluster { test_as_a_cluster() } else { Ok(()) }
 }
@@ -96,7 +103,7 @@ fn check_dependencies() -> Result<()> {
     let core = crates("-p comm-core --no-default-features")?;
     ensure!(core.len() <= CORE_CRATES, "comm-core alone needs {} crates: {core:?}", core.len());
     let default = crates("-p ring-attention")?;
-    for gpu in ["comm-nccl", "cudarc", "wgpu"] {
+    for gpu in ["comm-nccl", "cubecl", "cudarc", "wgpu"] {
         ensure!(!default.contains(gpu), "the default build of ring-attention compiles {gpu}");
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! A bundle that checks the NCCL backend on a machine that has a GPU and no Rust.
+//! A bundle that checks the kernels and the NCCL backend on a machine that has a GPU and no Rust.
 
 use std::fs;
 
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::shell::{self, cargo};
 
-const BINARIES: [&str; 3] = ["conformance", "typed", "ring-attention"];
+const BINARIES: [&str; 5] = ["conformance", "typed", "ring_attention", "gpu", "ring-attention"];
 
 pub(crate) fn run() -> Result<()> {
     let folder = shell::target().join("gpu-check");
@@ -15,7 +15,8 @@ pub(crate) fn run() -> Result<()> {
     let mut copied = 0;
     for build in [
         "test --no-run -p comm-nccl --test conformance --test typed",
-        "build -p ring-attention --features nccl",
+        // The second test needs the program, which is therefore built too.
+        "test --no-run -p ring-attention --features nccl,wgpu --lib --test gpu",
     ] {
         let words = format!("{build} --locked --release --message-format json-render-diagnostics");
         for line in shell::output(&mut cargo(&words))?.lines() {
@@ -29,6 +30,8 @@ pub(crate) fn run() -> Result<()> {
     }
     ensure!(copied == BINARIES.len(), "cargo did not build all of {BINARIES:?}");
     fs::copy(shell::root().join("xtask/gpu-check.sh"), folder.join("run"))?;
+    let peer = "gpu_attention.py";
+    fs::copy(shell::root().join("xtask/peers").join(peer), folder.join(peer))?;
     shell::run(
         shell::command("tar", "-czf gpu-check.tar.gz gpu-check").current_dir(shell::target()),
     )?;

@@ -5,6 +5,7 @@ mod bench;
 mod ci;
 mod fuzz;
 mod gpu_check;
+mod gpu_ci;
 mod shell;
 
 use clap::Parser;
@@ -18,7 +19,7 @@ enum Task {
     Bench(bench::Flags),
     /// Fuzz the wire and handshake parsers
     Fuzz(fuzz::Flags),
-    /// Build a bundle that checks the NCCL backend on a machine with a GPU and no Rust
+    /// Build a bundle that checks the kernels and NCCL on a machine with a GPU and no Rust
     GpuCheck,
 }
 

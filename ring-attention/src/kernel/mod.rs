@@ -68,7 +68,6 @@ pub(crate) struct Block<'a, M> {
     pub(crate) values: &'a Rows<M>,
     pub(crate) units: Vec<Unit<'a>>,
     /// Whether no further block of this piece follows. False is always safe.
-    #[allow(dead_code)]
     pub(crate) last: bool,
 }
 

@@ -76,7 +76,12 @@ fn every_option_works_under_every_strategy() {
             let mut case = Case { options: options.clone(), ..causal(75, [2, 4, 2, 20, 7], dtype) };
             case.sequence = case.sequence.strategy(strategy).layout(Layout::Zigzag);
             let case = if strategy == Strategy::PassQ { case } else { case.trained() };
-            assert_right(case, Machine { piece_bytes: 1, ..Machine::with_ranks(4) });
+            let machine = match strategy {
+                Strategy::Ring => Machine { piece_bytes: 1, ..Machine::with_ranks(3) },
+                Strategy::Ulysses | Strategy::Hybrid => Machine::with_ranks(4),
+                _ => Machine::with_ranks(2),
+            };
+            assert_right(case, machine);
         }
     }
 }

@@ -11,8 +11,8 @@ const THREADS: usize = 256;
 /// What a thread keeps in registers: scores, and without matrix units, columns of the sums.
 const SCORES: usize = 16;
 const COLUMNS: usize = 64;
-/// The widest head whose sums a plane can keep in matrix fragments.
-const MATRIX_COLUMNS: usize = 256;
+/// The most matrix fragments across a head. More do not fit in registers, and take minutes to compile.
+const FRAGMENTS: usize = 16;
 
 /// A cube of threads owns some rows, queries or keys, and sweeps over tiles of the other kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,8 +52,10 @@ impl Tiling {
 
         // Where planes may be smaller than the largest, several compute the same squares.
         let plane = hardware.plane_size_max as usize;
-        let side = matrices.filter(|_| widest <= MATRIX_COLUMNS).and_then(|of| side(device, of));
-        let side = side.filter(|&side| side <= rows.min(plane) && plane <= threads);
+        let side =
+            matrices.and_then(|of| side(device, of)).filter(|side| widest <= FRAGMENTS * side);
+        let side =
+            side.filter(|&side| side <= rows.min(plane) && plane <= threads.min(side * side));
         let with_matrices = side.map(|side| shape(ROWS, plane / side, side));
 
         // A few queries, as in decoding, have many threads each.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use burn::backend::CubeDevice;
 use comm_core::{Group, Memory, Message};
 use comm_nccl::{DeviceBuffer, cudarc::driver::CudaContext};
-use cubecl::{Runtime, cuda::CudaRuntime};
+use cubecl::cuda::CudaRuntime;
+use cubecl_runtime::runtime::Runtime;
 
 use crate::{Result, kernel::gpu::Buffer};
 

@@ -47,8 +47,8 @@ impl OnGpu {
 impl Processor for OnGpu {
     type Storage = Buffer;
 
-    /// A launch must fill the device many times over.
-    const PIECES: usize = 8;
+    /// A launch must fill the device many times over, and some devices allow only 128 MiB in an array.
+    const PIECES: usize = 6;
 
     fn words(&self) -> &'static str {
         self.route.words()

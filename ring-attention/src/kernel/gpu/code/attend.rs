@@ -4,8 +4,9 @@ use cubecl::prelude::*;
 
 use super::{
     block::{Layout, row, share},
-    products::{Own, Sums, slot, square},
+    products::{Own, slot, square},
     scores::{Scoring, is_hidden},
+    sums::Sums,
     tile::Tile,
 };
 use crate::kernel::{PARTIAL, gpu::tiling::Tiling};

@@ -4,8 +4,9 @@ use cubecl::prelude::*;
 
 use super::{
     block::{Layout, Rows, Visit, row, share},
-    products::{Own, Sums, slot, square},
+    products::{Own, slot, square},
     scores::{Facts, Scoring, is_hidden},
+    sums::Sums,
     tile::Tile,
 };
 use crate::kernel::gpu::tiling::Tiling;

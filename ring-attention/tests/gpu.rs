@@ -52,7 +52,7 @@ fn train(model: &Model, input: &TensorData, device: Device) -> Vec<f64> {
 }
 
 #[test]
-fn a_model_trains_over_two_ranks_with_the_losses_of_the_cpu() {
+fn a_model_trains_on_a_gpu_over_two_ranks_with_the_losses_of_the_cpu() {
     let cpu = Device::flex().autodiff();
     cpu.seed(1);
     let config = SelfAttentionConfig::new(WIDTH, 2).kv_heads(1).rotary(100.0);
@@ -72,7 +72,7 @@ fn a_model_trains_over_two_ranks_with_the_losses_of_the_cpu() {
 
 /// The program checks its own results against f64.
 #[test]
-fn the_program_runs_on_the_device_and_says_what_ran() {
+fn the_program_runs_on_a_gpu_and_says_what_ran() {
     for (flags, kernel) in
         [("--dtype f16 --backend shm --backward", "cmma"), ("--queries 1", "tiles")]
     {
