@@ -6,7 +6,7 @@ use burn::{
     nn::{Embedding, EmbeddingConfig, Linear, LinearConfig},
     optim::{GradientsParams, SgdConfig},
     tensor::{
-        Bool, Device, Int, Tensor, TensorData,
+        Bool, DType, Device, Int, Tensor, TensorData,
         activation::{gelu, log_softmax},
         module::attention,
         ops::AttentionModuleOptions,
@@ -231,6 +231,42 @@ fn gradients_are_summed_once_even_if_tied_or_missing_on_a_rank() {
 }
 
 #[test]
+fn gradients_of_any_size_and_precision_each_get_their_own_sum() {
+    on_each_rank(rings(2), |ring| {
+        // The large one ends a message, and the f64 one travels apart.
+        let kinds = [(3, DType::F32), (2, DType::F64), (1 << 20, DType::F32), (5, DType::F32)];
+        let module = kinds
+            .map(|(size, dtype)| Param::from_tensor(Tensor::<1>::ones([size], (&device(), dtype))));
+        let terms = module.iter().zip(1..).map(|(param, place)| {
+            (param.val().sum() * (place * (1 + ring.rank() as i32))).cast(DType::F32)
+        });
+        let mut gradients = terms.reduce(|a, b| a + b).unwrap().backward();
+        ring.sum_gradients(&module, &mut gradients).unwrap();
+        for ((param, (size, dtype)), place) in module.iter().zip(kinds).zip(1..) {
+            let sum = param.val().grad(&gradients).unwrap().into_data();
+            assert_eq!(sum.dtype(), dtype);
+            assert!(sum.iter::<f64>().eq(vec![f64::from(3 * place); size]));
+        }
+    });
+}
+
+#[test]
+fn a_layer_refuses_a_projection_that_was_loaded_the_wrong_way_round() {
+    on_each_rank(rings(2), |ring| {
+        let zeros = |shape: [usize; 2]| Linear {
+            weight: Param::from_tensor(Tensor::zeros(shape, &device())),
+            bias: None,
+        };
+        let mut layer = SelfAttentionConfig::new(8, 4).kv_heads(2).init(&device()).unwrap();
+        [layer.query, layer.key, layer.value, layer.output] =
+            [[8, 8], [4, 8], [8, 4], [8, 8]].map(zeros);
+        let attention = ring.prepare(Sequence::new(2)).unwrap();
+        let error = layer.forward(Tensor::zeros([1, 1, 8], &device()), &attention).unwrap_err();
+        assert!(error.to_string().contains("[4, 8]"), "{error}");
+    });
+}
+
+#[test]
 fn a_layer_refuses_bad_settings() {
     let config = SelfAttentionConfig::new;
     for bad in [
@@ -239,6 +275,8 @@ fn a_layer_refuses_bad_settings() {
         config(8, 4).kv_heads(3),
         config(12, 4).rotary(1e4),
         config(8, 4).dropout(1.0),
+        config(8, 2).rotary_frequencies([1.0]),
+        config(8, 2).rotary_frequencies([1.0, f64::NAN]),
     ] {
         assert!(matches!(bad.init(&device()), Err(Error::InvalidInput(_))), "{bad:?}");
     }

@@ -1,9 +1,10 @@
 use burn::{
     module::Module,
     nn::{Linear, LinearConfig},
-    tensor::{Device, Tensor, TensorData},
+    tensor::{Device, Tensor},
 };
 
+use super::rotary::{Rotary, rotate, rotation};
 use crate::{Attention, Dimensions, Result, Scores, error::require};
 
 /// The settings of a [`SelfAttention`].
@@ -14,7 +15,7 @@ pub struct SelfAttentionConfig {
     heads: usize,
     kv_heads: usize,
     head_dim: Option<usize>,
-    rotary_base: Option<f64>,
+    rotary: Option<Rotary>,
     bias: bool,
     dropout: f32,
 }
@@ -22,8 +23,8 @@ pub struct SelfAttentionConfig {
 impl SelfAttentionConfig {
     /// A layer of this width and this many heads, with no rotary embedding, bias or dropout.
     pub fn new(d_model: usize, heads: usize) -> Self {
-        let (head_dim, rotary_base) = (None, None);
-        Self { d_model, heads, kv_heads: heads, head_dim, rotary_base, bias: false, dropout: 0.0 }
+        let (head_dim, rotary) = (None, None);
+        Self { d_model, heads, kv_heads: heads, head_dim, rotary, bias: false, dropout: 0.0 }
     }
 
     /// Fewer heads of keys and values than of queries.
@@ -41,7 +42,14 @@ impl SelfAttentionConfig {
     /// Rotates queries and keys by their global positions. As in Llama, column i of a head is paired
     /// with column i + size / 2, and turns by `base`^(-2i / size) per token.
     pub fn rotary(mut self, base: f64) -> Self {
-        self.rotary_base = Some(base);
+        self.rotary = Some(Rotary::Base(base));
+        self
+    }
+
+    /// [`rotary`](Self::rotary), with the radians per token of each of the size / 2 pairs. It serves
+    /// models that scale them for a longer context, as Llama 3 does.
+    pub fn rotary_frequencies(mut self, frequencies: impl Into<Vec<f64>>) -> Self {
+        self.rotary = Some(Rotary::Frequencies(frequencies.into()));
         self
     }
 
@@ -59,7 +67,7 @@ impl SelfAttentionConfig {
 
     /// A layer with random weights.
     pub fn init(&self, device: &Device) -> Result<SelfAttention> {
-        let Self { d_model, heads, kv_heads, rotary_base, dropout, .. } = *self;
+        let Self { d_model, heads, kv_heads, dropout, .. } = *self;
         require!(d_model > 0, "d_model is 0");
         require!(
             self.head_dim.is_some() || d_model.is_multiple_of(heads),
@@ -75,16 +83,7 @@ impl SelfAttentionConfig {
             (0.0..1.0).contains(&dropout),
             "dropout is {dropout}, but must be from 0 to below 1"
         );
-        if let Some(base) = rotary_base {
-            require!(
-                head_dim.is_multiple_of(2),
-                "rotary embedding needs an even head size, not {head_dim}"
-            );
-            require!(
-                base.is_normal() && base > 0.0,
-                "the rotary base is {base}, but must be above 0"
-            );
-        }
+        let frequencies = self.rotary.as_ref().map(|it| it.frequencies(head_dim)).transpose()?;
         let linear = |from, to| LinearConfig::new(from, to).with_bias(self.bias).init(device);
         Ok(SelfAttention {
             query: linear(d_model, heads * head_dim),
@@ -92,7 +91,7 @@ impl SelfAttentionConfig {
             value: linear(d_model, kv_heads * head_dim),
             output: linear(heads * head_dim, d_model),
             head_dim,
-            rotary_base,
+            frequencies,
             dropout,
         })
     }
@@ -100,6 +99,8 @@ impl SelfAttentionConfig {
 
 /// A transformer's attention layer over a split sequence: the projections, grouped heads, and rotary
 /// embedding at global positions.
+///
+/// To load a checkpoint, replace the projections with others of the same shapes, with or without a bias.
 #[derive(Module, Debug)]
 pub struct SelfAttention {
     /// The projection to queries.
@@ -112,7 +113,7 @@ pub struct SelfAttention {
     pub output: Linear,
     head_dim: usize,
     #[module(skip)]
-    rotary_base: Option<f64>,
+    frequencies: Option<Vec<f64>>,
     #[module(skip)]
     dropout: f32,
 }
@@ -132,22 +133,26 @@ impl SelfAttention {
         scores: Scores,
     ) -> Result<Tensor<3>> {
         let positions = self.check(&x, attention).map_err(|error| attention.ring.refuse(error))?;
-        let [batch, tokens, _] = x.dims();
+        // As a matrix: on more axes, Burn copies a weight that is stored transposed at every call.
+        let [batch, tokens, d_model] = x.dims();
+        let rows = reshape(x.clone(), [batch * tokens, d_model]);
         let split = |projection: &Linear| {
-            let projected = projection.forward(x.clone());
-            let heads = projected.dims()[2] / self.head_dim;
+            let projected = projection.forward(rows.clone());
+            let heads = projected.dims()[1] / self.head_dim;
             reshape(projected, [batch, tokens, heads, self.head_dim]).swap_dims(1, 2)
         };
         let [mut q, mut k, v] = [&self.query, &self.key, &self.value].map(split);
-        if let Some(base) = self.rotary_base.filter(|_| tokens > 0) {
-            let turns = rotation(&positions, self.head_dim, base, &x);
+        if let Some(frequencies) = self.frequencies.as_ref().filter(|_| tokens > 0) {
+            let turns = rotation(&positions, frequencies, &x);
             [q, k] = [q, k].map(|heads| rotate(heads, turns.clone()));
         }
         let training = self.dropout > 0.0 && x.is_autodiff();
         let scores = if training { scores.dropout(self.dropout) } else { scores };
         let out = attention.forward_with(q, k, v, &scores)?.out.swap_dims(1, 2);
         let width = out.dims()[2] * self.head_dim;
-        Ok(self.output.forward(reshape(out, [batch, tokens, width])))
+        let out = self.output.forward(reshape(out, [batch * tokens, width]));
+        let width = out.dims()[1];
+        Ok(reshape(out, [batch, tokens, width]))
     }
 
     /// Returns the positions of the tokens: one list for all entries, or in a cache one for each.
@@ -162,6 +167,15 @@ impl SelfAttention {
         require!(
             shape[1..] == [own, d_model],
             "x has shape {shape:?}, but this rank's shard is [batch, {own}, {d_model}]"
+        );
+        let [q, k, v, out] =
+            [&self.query, &self.key, &self.value, &self.output].map(|it| it.weight.dims());
+        let whole_heads = |[from, to]: [usize; 2]| from == d_model && to % self.head_dim == 0;
+        require!(
+            [q, k, v].into_iter().all(whole_heads) && out[0] == q[1],
+            "the projections have shapes {q:?}, {k:?}, {v:?} and {out:?}, which do not fit a width \
+             of {d_model} and heads of {}: each is [from, to]",
+            self.head_dim
         );
         let (given, expected) = (x.dtype(), weight.dtype());
         require!(
@@ -178,26 +192,4 @@ impl SelfAttention {
 /// Burn's `reshape` reads a length of 0 in an array as "keep this axis", but not in a `Shape`.
 fn reshape<const FROM: usize, const TO: usize>(x: Tensor<FROM>, shape: [usize; TO]) -> Tensor<TO> {
     x.reshape(burn::tensor::Shape::new(shape))
-}
-
-/// The cosines and sines, `[lists, 1, tokens, size / 2]`. The angles are worked out in f64, because f32
-/// would be off by whole degrees a million tokens in.
-fn rotation(positions: &[Vec<usize>], size: usize, base: f64, like: &Tensor<3>) -> [Tensor<4>; 2] {
-    let rates: Vec<_> =
-        (0..size / 2).map(|pair| base.powf(-2.0 * pair as f64 / size as f64)).collect();
-    let angles = positions
-        .iter()
-        .flatten()
-        .flat_map(|&position| rates.iter().map(move |rate| position as f64 * rate));
-    let (sin, cos): (Vec<_>, Vec<_>) = angles.map(f64::sin_cos).unzip();
-    [cos, sin].map(|values| {
-        let data = TensorData::new(values, [positions.len(), 1, positions[0].len(), size / 2]);
-        Tensor::from_data(data, (&like.device(), like.dtype()))
-    })
-}
-
-fn rotate(heads: Tensor<4>, [cos, sin]: [Tensor<4>; 2]) -> Tensor<4> {
-    let half = heads.dims()[3] / 2;
-    let (a, b) = (heads.clone().narrow(3, 0, half), heads.narrow(3, half, half));
-    Tensor::cat(vec![a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin], 3)
 }

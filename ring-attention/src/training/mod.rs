@@ -1,8 +1,10 @@
 //! What a model needs around attention to train on a split sequence.
 
+mod gradients;
 mod layer;
 mod loss;
 mod parameters;
+mod rotary;
 
 pub use layer::{SelfAttention, SelfAttentionConfig};
 pub use loss::{Loss, NextTokens};

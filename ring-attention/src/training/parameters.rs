@@ -1,16 +1,14 @@
 //! Keeping a module's parameters the same on every rank.
 
-use std::{
-    any::Any,
-    collections::{HashMap, HashSet},
-};
+use std::{any::Any, collections::HashMap};
 
 use burn::{
     module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId},
-    tensor::{DType, Gradients, Tensor, TensorData},
+    tensor::{Gradients, Tensor, TensorData},
 };
-use comm_core::{Collectives, CommError, Element, Group, Reduction};
+use comm_core::{Collectives, CommError, Group};
 
+use super::gradients;
 use crate::{Result, RingAttention, mask::fingerprint};
 
 /// Each parameter's shape and dtype, and whether it needs gradients.
@@ -50,10 +48,7 @@ impl RingAttention {
     /// bits on each. It is collective. Call it between the backward pass and the optimiser's step.
     pub fn sum_gradients<M: Module>(&self, module: &M, gradients: &mut Gradients) -> Result<()> {
         self.ring.together(Ok(format!("a sum of the gradients of {}", describe(module))), |_, _| {
-            let mut visitor =
-                Sum { group: &self.ring.group, gradients, seen: HashSet::new(), outcome: Ok(()) };
-            module.visit(&mut visitor);
-            visitor.outcome
+            gradients::sum(&self.ring.group, module, gradients)
         })
     }
 }
@@ -95,46 +90,5 @@ impl ModuleMapper for Replicate<'_> {
                 }
             }
         })
-    }
-}
-
-struct Sum<'a> {
-    group: &'a Group,
-    gradients: &'a mut Gradients,
-    seen: HashSet<ParamId>,
-    outcome: Result<()>,
-}
-
-impl Sum<'_> {
-    fn add<const D: usize, T: Element + burn::tensor::Element>(
-        &mut self,
-        param: &Tensor<D>,
-    ) -> Result<()> {
-        let own = param.grad(self.gradients).map(|own| own.into_data().convert::<T>());
-        let mut values = vec![T::zeroed(); param.shape().num_elements()];
-        if let Some(own) = &own {
-            bytemuck::cast_slice_mut(&mut values).copy_from_slice(own.as_bytes());
-        }
-        // One more value says whether any rank has a gradient: a parameter that none used gets none.
-        values.push(T::from_elem(u8::from(own.is_some())));
-        self.group.all_reduce(&mut values, Reduction::Sum)?;
-        if values.pop() != Some(T::zeroed()) {
-            let device = param.device().without_autodiff();
-            let sum =
-                Tensor::from_data(TensorData::new(values, param.shape()), (&device, param.dtype()));
-            param.grad_replace(self.gradients, sum);
-        }
-        Ok(())
-    }
-}
-
-impl ModuleVisitor for Sum<'_> {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if self.outcome.is_ok() && param.is_require_grad() && self.seen.insert(param.id) {
-            let param = param.base();
-            let wide = param.dtype() == DType::F64;
-            self.outcome =
-                if wide { self.add::<D, f64>(&param) } else { self.add::<D, f32>(&param) };
-        }
     }
 }
