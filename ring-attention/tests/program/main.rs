@@ -1,6 +1,7 @@
 //! The built program, through files and flags alone.
 #![cfg(test)]
 
+mod about;
 mod bench;
 mod files;
 mod plan;

@@ -4,6 +4,7 @@ mod array;
 mod bench;
 mod check;
 mod comm;
+mod completions;
 mod exact;
 mod failure;
 mod file;
@@ -34,6 +35,7 @@ fn main() -> ExitCode {
         Command::Bench(flags) => bench::bench(&flags),
         Command::Plan(flags) => plan::plan(&flags),
         Command::Comm(command) => command.run(),
+        Command::Completions(flags) => completions::print(&flags),
     };
     outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }
