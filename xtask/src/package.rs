@@ -1,0 +1,128 @@
+//! What a user does with a release, done outside the checkout. Nothing is published.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::shell::{self, cargo};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const CRATES: [&str; 5] = ["comm-core", "comm-nccl", "comm-shm", "comm-tcp", "ring-attention"];
+
+/// The workspace's debug profile. Packages have none, and with the same one all the builds here share
+/// their dependencies.
+const PROFILE: &str = r#"
+[profile.dev]
+debug = "line-tables-only"
+package."*".debug = false
+package.gemm-f16.opt-level = 2
+"#;
+
+pub(crate) fn run() -> Result<()> {
+    let outside = Outside(TempDir::new()?);
+    fs::write(outside.path("profile.toml"), PROFILE)?;
+    let mut package = outside.cargo("package --locked --workspace --allow-dirty");
+    shell::run(package.current_dir(shell::root()))?;
+
+    // The patch stands in for crates.io.
+    let mut patch = String::from("[patch.crates-io]\n");
+    for name in CRATES {
+        patch += &format!("{name}.path = {}\n", json!(outside.unpack(name)?));
+    }
+    let from_packages = outside.path("patch.toml");
+    fs::write(&from_packages, patch)?;
+    let mut install = outside.cargo("install --debug --root from-packages --path");
+    install.arg(outside.package("ring-attention")).arg("--config").arg(&from_packages);
+    shell::run(&mut install)?;
+    outside.try_program("from-packages")?;
+    for name in CRATES {
+        let mut run = outside.new_crate(name, |dependencies| dependencies.into())?;
+        shell::run(run.arg("--config").arg(&from_packages))?;
+    }
+
+    let url = outside.snapshot()?;
+    let mut install = outside.cargo("install --debug --locked --root from-git ring-attention");
+    shell::run(install.arg("--git").arg(&url))?;
+    outside.try_program("from-git")?;
+    let by_git = format!("ring-attention = {{ git = {} }} #", json!(url));
+    let edit = |dependencies: &str| dependencies.replace("ring-attention =", &by_git);
+    shell::run(&mut outside.new_crate("ring-attention", edit)?)
+}
+
+/// A folder outside the checkout.
+struct Outside(TempDir);
+
+impl Outside {
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn package(&self, name: &str) -> PathBuf {
+        self.path(&format!("{name}-{VERSION}"))
+    }
+
+    fn cargo(&self, words: &str) -> Command {
+        let mut cargo = cargo("--config");
+        cargo.arg(self.path("profile.toml")).args(words.split_whitespace());
+        cargo.current_dir(self.0.path()).env("CARGO_TARGET_DIR", builds());
+        cargo
+    }
+
+    fn unpack(&self, name: &str) -> Result<PathBuf> {
+        let archive = builds().join(format!("package/{name}-{VERSION}.crate"));
+        // With new times, so that nothing built from an earlier package counts as fresh.
+        shell::run(shell::command("tar", "-xzmf").arg(archive).current_dir(self.0.path()))?;
+        for file in ["README.md", "LICENSE-APACHE", "LICENSE-MIT"] {
+            ensure!(self.package(name).join(file).is_file(), "the package {name} has no {file}");
+        }
+        Ok(self.package(name))
+    }
+
+    /// The URL of a new repository that has the working tree as its one commit.
+    fn snapshot(&self) -> Result<String> {
+        let repository = self.path("repository.git");
+        shell::run(shell::command("git", "init --quiet --bare -b main").arg(&repository))?;
+        for words in ["add --all", "commit --quiet --no-gpg-sign --no-verify -m Snapshot"] {
+            let identity = "-c user.name=xtask -c user.email=xtask@localhost";
+            let mut git = shell::command("git", &format!("{identity} --work-tree . {words}"));
+            shell::run(git.env("GIT_DIR", &repository).env_remove("GIT_INDEX_FILE"))?;
+        }
+        Ok(format!("file://{}", repository.display()))
+    }
+
+    fn try_program(&self, root: &str) -> Result<()> {
+        let program = self.path(root).join("bin/ring-attention");
+        let version = shell::output(&mut shell::command(&program, "--version"))?;
+        ensure!(version.trim() == format!("ring-attention {VERSION}"), "it says {version}");
+        let mut run = shell::command(&program, "run --causal --ranks 2 --backend tcp --check");
+        run.arg("samples/smollm2-256.safetensors").arg("--output").arg(self.path("out"));
+        shell::run(run.current_dir(self.package("ring-attention")))
+    }
+
+    /// Makes a crate of the dependencies and the program in a package's README, and returns the
+    /// command that runs it.
+    fn new_crate(&self, name: &str, edit: impl Fn(&str) -> String) -> Result<Command> {
+        let readme = fs::read_to_string(self.package(name).join("README.md"))?;
+        let block = |language: &str| {
+            let start = readme.split_once(&format!("```{language}\n"));
+            let block = start.and_then(|(_, rest)| rest.split("```").next());
+            block.with_context(|| format!("the README of {name} has no {language} block"))
+        };
+        let folder = self.path(&format!("uses-{name}"));
+        fs::create_dir_all(folder.join("src"))?;
+        let head = format!("[package]\nname = \"uses-{name}\"\nedition = \"2024\"\n\n");
+        fs::write(folder.join("Cargo.toml"), head + &edit(block("toml")?))?;
+        fs::write(folder.join("src/main.rs"), block("rust")?)?;
+        // The versions that are built already.
+        fs::copy(shell::root().join("Cargo.lock"), folder.join("Cargo.lock"))?;
+        let mut run = self.cargo("run");
+        run.current_dir(folder);
+        Ok(run)
+    }
+}
+
+fn builds() -> PathBuf {
+    shell::target().join("package-check")
+}
