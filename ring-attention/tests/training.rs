@@ -250,16 +250,34 @@ fn gradients_of_any_size_and_precision_each_get_their_own_sum() {
     });
 }
 
+/// A layer whose projections have these shapes.
+fn with_zeros(shapes: [[usize; 2]; 4]) -> SelfAttention {
+    let zeros = |shape: [usize; 2]| Linear {
+        weight: Param::from_tensor(Tensor::zeros(shape, &device())),
+        bias: None,
+    };
+    let mut layer = SelfAttentionConfig::new(8, 4).kv_heads(2).init(&device()).unwrap();
+    [layer.query, layer.key, layer.value, layer.output] = shapes.map(zeros);
+    layer
+}
+
+#[test]
+fn a_layer_takes_no_tokens_and_no_entries() {
+    on_each_rank(rings(2), |ring| {
+        let layer = with_zeros([[8, 8], [8, 4], [8, 4], [8, 8]]);
+        let attention = ring.prepare(Sequence::new(1)).unwrap();
+        for batch in [0, 1, 3] {
+            let shape = [batch, attention.positions().len(), 8];
+            let out = layer.forward(Tensor::zeros(shape, &device()), &attention).unwrap();
+            assert_eq!(out.dims(), shape);
+        }
+    });
+}
+
 #[test]
 fn a_layer_refuses_a_projection_that_was_loaded_the_wrong_way_round() {
     on_each_rank(rings(2), |ring| {
-        let zeros = |shape: [usize; 2]| Linear {
-            weight: Param::from_tensor(Tensor::zeros(shape, &device())),
-            bias: None,
-        };
-        let mut layer = SelfAttentionConfig::new(8, 4).kv_heads(2).init(&device()).unwrap();
-        [layer.query, layer.key, layer.value, layer.output] =
-            [[8, 8], [4, 8], [8, 4], [8, 8]].map(zeros);
+        let layer = with_zeros([[8, 8], [4, 8], [8, 4], [8, 8]]);
         let attention = ring.prepare(Sequence::new(2)).unwrap();
         let error = layer.forward(Tensor::zeros([1, 1, 8], &device()), &attention).unwrap_err();
         assert!(error.to_string().contains("[4, 8]"), "{error}");

@@ -47,8 +47,10 @@ impl Llama {
         bar: &ProgressBar,
     ) -> Result<Tensor<2>> {
         let mut x: Tensor<2> = self.embedding.forward(tokens).squeeze_dim(0);
+        // A rank may have no tokens, and then `unsqueeze_dim` panics.
+        let batched = [1, -1, x.dims()[1] as isize];
         for block in &self.blocks {
-            let normed = block.attention_norm.forward(x.clone()).unsqueeze_dim(0);
+            let normed = block.attention_norm.forward(x.clone()).reshape(batched);
             // The only step that looks beyond this rank's tokens.
             x = x + block.attention.forward(normed, attention)?.squeeze_dim(0);
             x = in_pieces(x, MLP_ROWS, |x, _| block.mlp(x));

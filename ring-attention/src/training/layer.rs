@@ -133,13 +133,12 @@ impl SelfAttention {
         scores: Scores,
     ) -> Result<Tensor<3>> {
         let positions = self.check(&x, attention).map_err(|error| attention.ring.refuse(error))?;
-        // As a matrix: on more axes, Burn copies a weight that is stored transposed at every call.
-        let [batch, tokens, d_model] = x.dims();
-        let rows = reshape(x.clone(), [batch * tokens, d_model]);
+        // Burn's `reshape` reads a length of 0 as "keep this axis", so these two stay in their places.
+        let [batch, tokens, _] = x.dims();
         let split = |projection: &Linear| {
-            let projected = projection.forward(rows.clone());
-            let heads = projected.dims()[1] / self.head_dim;
-            reshape(projected, [batch, tokens, heads, self.head_dim]).swap_dims(1, 2)
+            let projected = project(projection, x.clone());
+            let heads = projected.dims()[2] / self.head_dim;
+            projected.reshape([batch, tokens, heads, self.head_dim]).swap_dims(1, 2)
         };
         let [mut q, mut k, v] = [&self.query, &self.key, &self.value].map(split);
         if let Some(frequencies) = self.frequencies.as_ref().filter(|_| tokens > 0) {
@@ -150,9 +149,7 @@ impl SelfAttention {
         let scores = if training { scores.dropout(self.dropout) } else { scores };
         let out = attention.forward_with(q, k, v, &scores)?.out.swap_dims(1, 2);
         let width = out.dims()[2] * self.head_dim;
-        let out = self.output.forward(reshape(out, [batch * tokens, width]));
-        let width = out.dims()[1];
-        Ok(reshape(out, [batch, tokens, width]))
+        Ok(project(&self.output, out.reshape([batch, tokens, width])))
     }
 
     /// Returns the positions of the tokens: one list for all entries, or in a cache one for each.
@@ -170,9 +167,10 @@ impl SelfAttention {
         );
         let [q, k, v, out] =
             [&self.query, &self.key, &self.value, &self.output].map(|it| it.weight.dims());
-        let whole_heads = |[from, to]: [usize; 2]| from == d_model && to % self.head_dim == 0;
+        let whole_heads =
+            |[from, to]: [usize; 2]| from == d_model && to > 0 && to % self.head_dim == 0;
         require!(
-            [q, k, v].into_iter().all(whole_heads) && out[0] == q[1],
+            [q, k, v].into_iter().all(whole_heads) && out[0] == q[1] && out[1] > 0,
             "the projections have shapes {q:?}, {k:?}, {v:?} and {out:?}, which do not fit a width \
              of {d_model} and heads of {}: each is [from, to]",
             self.head_dim
@@ -189,7 +187,13 @@ impl SelfAttention {
     }
 }
 
-/// Burn's `reshape` reads a length of 0 in an array as "keep this axis", but not in a `Shape`.
-fn reshape<const FROM: usize, const TO: usize>(x: Tensor<FROM>, shape: [usize; TO]) -> Tensor<TO> {
-    x.reshape(burn::tensor::Shape::new(shape))
+/// As a matrix, because on more axes Burn copies a weight that is stored transposed, at every call.
+fn project(linear: &Linear, x: Tensor<3>) -> Tensor<3> {
+    let [batch, _, from] = x.dims().map(|length| length as isize);
+    if batch == 0 {
+        return linear.forward(x);
+    }
+    let rows = linear.forward(x.reshape([-1, from]));
+    let to = rows.dims()[1] as isize;
+    rows.reshape([batch, -1, to])
 }
