@@ -21,11 +21,14 @@ pub(super) struct Sides {
 }
 
 impl Sides {
-    pub(super) fn new(python: &Path, profile: &str, text: PathBuf) -> Result<Self> {
-        // The whole workspace, so that a debug build has the features of the tests and reuses theirs.
-        let build = format!("build --locked --profile {profile} --workspace --example llama");
-        shell::run(&mut cargo(&build))?;
-        let folder = if profile == "dev" { "debug" } else { profile };
+    pub(super) fn new(python: &Path, release: bool, text: PathBuf) -> Result<Self> {
+        // A debug build of the whole workspace has the features of the tests, and reuses their crates.
+        let (flags, folder) = if release {
+            ("--release -p ring-attention", "release")
+        } else {
+            ("--workspace", "debug")
+        };
+        shell::run(&mut cargo(&format!("build --locked {flags} --example llama")))?;
         let example = shell::target().join(folder).join("examples/llama");
         Ok(Self { example, python: python.into(), text })
     }
