@@ -22,7 +22,7 @@ pub struct Dimensions {
 
 impl Dimensions {
     /// The largest head size.
-    pub const MAX_HEAD_DIM: usize = 1024;
+    pub(crate) const MAX_HEAD_DIM: usize = 1024;
     /// The most heads in all: the batch size times the heads of `q`.
     pub const MAX_HEADS: usize = 1 << 24;
 

@@ -6,6 +6,7 @@ mod ci;
 mod fuzz;
 mod gpu_check;
 mod gpu_ci;
+mod package;
 mod shell;
 
 use clap::Parser;
@@ -21,6 +22,8 @@ enum Task {
     Fuzz(fuzz::Flags),
     /// Build a bundle that checks the kernels and NCCL on a machine with a GPU and no Rust
     GpuCheck,
+    /// Package the crates, then install the program and use the library outside the checkout
+    Package,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -29,5 +32,6 @@ fn main() -> anyhow::Result<()> {
         Task::Bench(flags) => bench::run(&flags),
         Task::Fuzz(flags) => fuzz::run(&flags),
         Task::GpuCheck => gpu_check::run(),
+        Task::Package => package::run(),
     }
 }

@@ -14,8 +14,7 @@ pub struct CacheConfig {
 }
 
 impl CacheConfig {
-    /// The most layers.
-    pub const MAX_LAYERS: usize = 1 << 16;
+    const MAX_LAYERS: usize = 1 << 16;
 
     /// For a model with so many layers of causal attention, and a batch of one.
     pub fn new(layers: usize) -> Self {

@@ -4,6 +4,7 @@
 mod attention;
 mod choice;
 mod comm;
+pub(crate) mod llama;
 
 use std::path::PathBuf;
 
@@ -12,11 +13,14 @@ use clap::ValueEnum;
 
 use crate::shell::{self, cargo};
 
+/// The Python packages that the benchmarks and CI compare with.
+pub(crate) const PEERS: &str = "torch numpy transformers";
+
 #[derive(clap::Args)]
 pub(crate) struct Flags {
     /// The tables to print [default: all]
     tables: Vec<Table>,
-    /// A Python that has torch [default: install one under the target folder]
+    /// A Python that has torch and transformers [default: install one under the target folder]
     #[arg(long)]
     python: Option<PathBuf>,
     /// The folder of llama.cpp's libggml.so [default: leave llama.cpp out]
@@ -39,6 +43,12 @@ enum Table {
     Engines,
     /// What auto chooses on two ranks, against every fixed layout and strategy
     Choice,
+    /// The Llama example's losses and tokens beside those of transformers
+    LlamaResults,
+    /// The same on a tiny random model of each kind that it supports
+    LlamaKinds,
+    /// Its time and peak memory beside those of transformers
+    Llama,
 }
 
 pub(crate) fn run(flags: &Flags) -> Result<()> {
@@ -51,6 +61,9 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             Table::Targets => attention::targets::run(flags)?,
             Table::Engines => attention::engines::run(flags)?,
             Table::Choice => choice::run(flags)?,
+            Table::LlamaResults => llama::results(flags)?,
+            Table::LlamaKinds => llama::check_tiny_models(&flags.python()?, true)?,
+            Table::Llama => llama::speed(flags)?,
         }
         println!();
     }
@@ -59,9 +72,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
 
 impl Flags {
     fn python(&self) -> Result<PathBuf> {
-        self.python
-            .clone()
-            .map_or_else(|| shell::python_with("peers-venv", "torch numpy onnx onnxruntime"), Ok)
+        self.python.clone().map_or_else(|| shell::python_with("peers-venv", PEERS), Ok)
     }
 }
 

@@ -22,6 +22,8 @@ pub(crate) enum Command {
     Plan(PlanFlags),
     #[command(flatten)]
     Comm(comm::Command),
+    /// Print a script that has a shell complete this program's commands and flags
+    Completions(crate::completions::Flags),
 }
 
 #[derive(Args)]
