@@ -94,6 +94,14 @@ impl Dropout {
         let x = position.wrapping_mul(Self::SPREAD);
         x ^ x >> 15
     }
+
+    /// Whether the weight of a [`query`](Self::query) on the key at `position` is dropped.
+    #[inline(always)]
+    pub(crate) fn drops(&self, [a, b]: [u32; 2], position: u32) -> bool {
+        let x = a.wrapping_add(Self::key(position));
+        let x = (x ^ x >> 16).wrapping_mul(Self::FACTORS[0]) ^ b;
+        (x ^ x >> 15).wrapping_mul(Self::FACTORS[1]) < self.threshold
+    }
 }
 
 /// Folds a word into a hash.

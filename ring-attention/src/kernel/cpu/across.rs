@@ -3,9 +3,7 @@
 
 use std::ops::Range;
 
-use fearless_simd::Simd;
-
-use super::{blocking::Blocking, isa::width, math};
+use super::{blocking::Blocking, isa::width, math, simd::Simd};
 
 /// dK from dS and Q, or dV from P and dO.
 pub(super) struct Across<'a> {

@@ -1,8 +1,9 @@
 //! The score options, on one tile's scores for a run of keys. One that is off costs one test per run.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-
-use fearless_simd::prelude::*;
+use std::{
+    hint::select_unpredictable,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
 
 use super::{
     Call,
@@ -10,11 +11,9 @@ use super::{
     functions::tanh,
     isa::{MAX_WIDTH, PAIR, VECTORS, width},
     math::{apart, put, vectors},
+    simd::{Simd, Vector},
 };
-use crate::{
-    interval::{Interval, Packed},
-    kernel::Dropout,
-};
+use crate::interval::{Interval, Packed};
 
 /// Where some scores, `[key][lane]`, lie in the whole job.
 #[derive(Clone, Copy)]
@@ -42,7 +41,7 @@ impl<'a> Spot<'a> {
     /// softcap's derivative.
     #[inline(always)]
     pub(super) fn adjust<S: Simd>(&self, simd: S, scores: &mut [f32], slopes: &mut [f32]) {
-        let (options, width, len) = (self.call.options, width::<S>(), S::f32s::LEN);
+        let (options, width, len) = (self.call.options, width::<S>(), S::LEN);
         if let Some(cap) = options.softcap {
             let paired = scores.len() - scores.len() % (2 * width);
             apart(
@@ -64,18 +63,23 @@ impl<'a> Spot<'a> {
             }
         }
         if let Some(alibi) = &options.alibi {
-            let (mut slopes, mut places) = ([0.0; MAX_WIDTH], [0; MAX_WIDTH]);
+            let (mut slopes, mut places) = ([0.0; MAX_WIDTH], [0i32; MAX_WIDTH]);
             for (lane, [entry, head, row]) in self.lanes() {
                 slopes[lane] = -alibi.slopes[head];
                 places[lane] = alibi.places[entry.min(alibi.places.len() - 1)][row];
             }
             for (row, &key) in scores.chunks_exact_mut(width).zip(self.keys) {
                 for (i, vector) in row.chunks_exact_mut(len).enumerate() {
-                    let distance =
-                        S::i32s::from_slice(simd, &places[i * len..][..len]) - key as i32;
-                    let slope = S::f32s::from_slice(simd, &slopes[i * len..][..len]);
-                    let distance = distance.to_float::<S::f32s>().abs();
-                    slope.mul_add(distance, S::f32s::from_slice(simd, vector)).store_slice(vector);
+                    let places = &places[i * len..][..len];
+                    let distance = S::Vector::from_fn(
+                        simd,
+                        #[inline(always)]
+                        |lane| (places[lane].wrapping_sub(key as i32) as f32).abs(),
+                    );
+                    let slope = S::Vector::from_slice(simd, &slopes[i * len..][..len]);
+                    slope
+                        .mul_add(distance, S::Vector::from_slice(simd, vector))
+                        .store_slice(vector);
                 }
             }
         }
@@ -85,8 +89,7 @@ impl<'a> Spot<'a> {
                 let (first, step) = dense.row(query);
                 for (row, &key) in scores.chunks_exact_mut(width).zip(self.keys) {
                     let hidden = visible[first + key as usize * step] == 0;
-                    row[lane] =
-                        std::hint::select_unpredictable(hidden, f32::NEG_INFINITY, row[lane]);
+                    row[lane] = select_unpredictable(hidden, f32::NEG_INFINITY, row[lane]);
                 }
             }
         }
@@ -96,19 +99,22 @@ impl<'a> Spot<'a> {
     #[inline(always)]
     pub(super) fn drop_out<S: Simd>(&self, simd: S, weights: &mut [f32]) {
         let Some(dropout) = &self.call.options.dropout else { return };
-        let (mut first, mut second, len) = ([0; MAX_WIDTH], [0; MAX_WIDTH], S::f32s::LEN);
+        let (mut first, mut second, len) = ([0; MAX_WIDTH], [0; MAX_WIDTH], S::LEN);
         for (lane, query) in self.lanes() {
             [first[lane], second[lane]] = dropout.query(query);
         }
-        let zero = S::f32s::splat(simd, 0.0);
         for (row, &key) in weights.chunks_exact_mut(width::<S>()).zip(self.keys) {
             for (i, vector) in row.chunks_exact_mut(len).enumerate() {
-                let x = S::u32s::from_slice(simd, &first[i * len..][..len]) + Dropout::key(key);
-                let x = (x ^ (x >> 16)) * Dropout::FACTORS[0];
-                let x = x ^ S::u32s::from_slice(simd, &second[i * len..][..len]);
-                let x = (x ^ (x >> 15)) * Dropout::FACTORS[1];
-                let kept = S::f32s::from_slice(simd, vector) * dropout.boost;
-                x.simd_lt(dropout.threshold).select(zero, kept).store_slice(vector);
+                let (first, second) = (&first[i * len..][..len], &second[i * len..][..len]);
+                let kept = S::Vector::from_fn(
+                    simd,
+                    #[inline(always)]
+                    |lane| {
+                        let drops = dropout.drops([first[lane], second[lane]], key);
+                        select_unpredictable(drops, 0.0, vector[lane] * dropout.boost)
+                    },
+                );
+                kept.store_slice(vector);
             }
         }
     }
@@ -131,17 +137,18 @@ impl<'a> Spot<'a> {
 /// The softcap, on as many of `scores` as come in `N` vectors. `slopes`, if any, get its derivative.
 #[inline(always)]
 fn squash<S: Simd, const N: usize>(simd: S, cap: f32, scores: &mut [f32], slopes: &mut [f32]) {
-    let mut slopes = slopes.chunks_exact_mut(N * S::f32s::LEN);
-    for scores in scores.chunks_exact_mut(N * S::f32s::LEN) {
+    let mut slopes = slopes.chunks_exact_mut(N * S::LEN);
+    for scores in scores.chunks_exact_mut(N * S::LEN) {
         let mut squashed = tanh(simd, vectors::<S, N>(simd, scores), cap.recip());
         let mut capped = squashed;
         for vector in &mut capped {
-            *vector *= cap;
+            *vector = *vector * S::Vector::splat(simd, cap);
         }
         put::<S, N>(capped, scores);
         if let Some(slopes) = slopes.next() {
             for vector in &mut squashed {
-                *vector = (-*vector).mul_add(*vector, 1.0);
+                let negative = *vector * S::Vector::splat(simd, -1.0);
+                *vector = negative.mul_add(*vector, S::Vector::splat(simd, 1.0));
             }
             put::<S, N>(squashed, slopes);
         }

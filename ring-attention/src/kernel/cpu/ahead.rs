@@ -1,6 +1,6 @@
 //! Prefetching. It does nothing except on x86-64.
 
-use fearless_simd::Simd;
+use super::simd::Simd;
 
 /// Bytes in a cache line.
 const LINE: usize = 64;
@@ -85,7 +85,7 @@ impl Trickle {
 #[inline(always)]
 fn prefetch<S: Simd>(_simd: S, _address: *const i8) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(avx2) = _simd.level().as_avx2() {
+    if let Some(avx2) = fearless_simd::Simd::level(_simd.base()).as_avx2() {
         fearless_simd::kernel!(
             #[inline(always)]
             fn hint(avx2: Avx2, address: *const i8) {

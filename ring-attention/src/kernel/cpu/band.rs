@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use fearless_simd::Simd;
-
 use super::{
     Call,
     adjust::Spot,
@@ -13,6 +11,7 @@ use super::{
     isa::{MAX_WIDTH, Vectorised, width},
     math,
     outlet::Outlet,
+    simd::Simd,
     softmax::{self, Chunk, STATISTICS},
     tile::Sight,
     workers::carve,

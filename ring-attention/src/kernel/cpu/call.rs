@@ -3,9 +3,8 @@
 use std::ops::Range;
 
 use burn::tensor::Bytes;
-use fearless_simd::Simd;
 
-use super::{Cpu, floats::Floats, tile::Tiling};
+use super::{Cpu, floats::Floats, simd::Simd, tile::Tiling};
 use crate::{
     Dimensions, Result,
     interval::{Interval, Packed},

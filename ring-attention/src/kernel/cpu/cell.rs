@@ -12,8 +12,6 @@
 
 use std::{ops::Range, sync::atomic::AtomicU32};
 
-use fearless_simd::prelude::*;
-
 use super::{
     Call,
     across::Across,
@@ -25,6 +23,7 @@ use super::{
     functions::exp,
     isa::{PAIR, VECTORS, Vectorised, width},
     math::{self, load, put, vectors},
+    simd::Simd,
     softmax::{self, Chunk},
     tile::Sight,
     workers::carve,
@@ -321,11 +320,11 @@ fn differentiate<S: Simd>(simd: S, statistics: &[f32], weights: &mut [f32], slop
     #[inline(always)]
     fn rows<S: Simd, const N: usize>(simd: S, statistics: &[f32], [p, dp]: [&mut [f32]; 2]) {
         let (lse, delta) = (load(simd, statistics), load(simd, &statistics[width::<S>()..]));
-        let len = N * S::f32s::LEN;
+        let len = N * S::LEN;
         for (weights, slopes) in p.chunks_exact_mut(len).zip(dp.chunks_exact_mut(len)) {
             let mut scores = vectors::<S, N>(simd, weights);
             for i in 0..N {
-                scores[i] -= lse[i % VECTORS];
+                scores[i] = scores[i] - lse[i % VECTORS];
             }
             let (weight, mut slope) = (exp(simd, scores), vectors::<S, N>(simd, slopes));
             for i in 0..N {

@@ -8,8 +8,6 @@
 
 use std::ops::Range;
 
-use fearless_simd::Simd;
-
 use super::{
     Call, Cpu,
     adjust::Spot,
@@ -19,6 +17,7 @@ use super::{
     floats::Floats,
     isa::{MAX_WIDTH, Vectorised, width},
     math, partial,
+    simd::Simd,
     softmax::{self, STATISTICS},
     stored::Stored,
     stream,

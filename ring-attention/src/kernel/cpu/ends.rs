@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
-use fearless_simd::Simd;
-
 use super::{
     Call,
     cell::{STATISTICS, state_len},
     floats::Floats,
     isa::{Vectorised, width},
     outlet::Outlet,
+    simd::Simd,
     workers::carve,
 };
 

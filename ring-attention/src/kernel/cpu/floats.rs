@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use burn::tensor::Bytes;
 use comm_core::Memory;
-use fearless_simd::prelude::*;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
-use super::stored::Stored;
+use super::{
+    simd::{Simd, Vector},
+    stored::Stored,
+};
 use crate::{
     Error, Result,
     kernel::{Precision, Rows},
@@ -76,10 +78,10 @@ impl<'a> Floats<'a> {
     pub(super) fn scale<S: Simd>(self, simd: S, first: usize, factor: f32, out: &mut [f32]) {
         #[inline(always)]
         fn scale<S: Simd, T: Stored>(simd: S, values: &[T], factor: f32, out: &mut [f32]) {
-            let mut values = values[..out.len()].chunks_exact(S::f32s::LEN);
-            let mut out = out.chunks_exact_mut(S::f32s::LEN);
+            let mut values = values[..out.len()].chunks_exact(S::LEN);
+            let mut out = out.chunks_exact_mut(S::LEN);
             for (out, values) in out.by_ref().zip(values.by_ref()) {
-                (T::load(simd, values) * factor).store_slice(out);
+                (T::load(simd, values) * S::Vector::splat(simd, factor)).store_slice(out);
             }
             for (out, value) in out.into_remainder().iter_mut().zip(values.remainder()) {
                 *out = value.wide() * factor;

@@ -5,36 +5,22 @@
 
 use std::f32::consts::{LN_2, LOG2_E};
 
-use fearless_simd::prelude::*;
+use super::simd::{Simd, Vector};
 
 /// Adding it rounds to a whole number, and leaves that plus the exponent bias in the low bits.
 const ROUNDER: f32 = 12_582_912.0 + 127.0;
-
-/// A NaN stays. With the operands in this order it does on x86 and on Arm, but not in plain Rust.
-#[inline(always)]
-fn at_least<S: Simd>(simd: S, bound: f32, x: S::f32s) -> S::f32s {
-    let bound = S::f32s::splat(simd, bound);
-    if simd.level().is_fallback() { x.simd_lt(bound).select(bound, x) } else { bound.max(x) }
-}
-
-/// Likewise.
-#[inline(always)]
-fn at_most<S: Simd>(simd: S, bound: f32, x: S::f32s) -> S::f32s {
-    let bound = S::f32s::splat(simd, bound);
-    if simd.level().is_fallback() { x.simd_gt(bound).select(bound, x) } else { bound.min(x) }
-}
 
 /// The value of a polynomial at each `x`. The highest power comes first.
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize, const TERMS: usize>(
     simd: S,
-    x: [S::f32s; N],
+    x: [S::Vector; N],
     coefficients: [f32; TERMS],
-) -> [S::f32s; N] {
-    let mut sums = [S::f32s::splat(simd, coefficients[0]); N];
+) -> [S::Vector; N] {
+    let mut sums = [S::Vector::splat(simd, coefficients[0]); N];
     for term in 1..TERMS {
         for i in 0..N {
-            sums[i] = sums[i].mul_add(x[i], coefficients[term]);
+            sums[i] = sums[i].mul_add(x[i], S::Vector::splat(simd, coefficients[term]));
         }
     }
     sums
@@ -44,23 +30,24 @@ fn polynomial<S: Simd, const N: usize, const TERMS: usize>(
 ///
 /// Scores stay in natural units until here, so that no finite one overflows on its way to base 2.
 #[inline(always)]
-pub(super) fn exp<S: Simd, const N: usize>(simd: S, mut x: [S::f32s; N]) -> [S::f32s; N] {
+pub(super) fn exp<S: Simd, const N: usize>(simd: S, mut x: [S::Vector; N]) -> [S::Vector; N] {
     /// Minimax for 2^f on [-1/2, 1/2], to within 1e-7.
     #[allow(clippy::approx_constant)]
     const SERIES: [f32; 6] =
         [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
 
+    let (log2_e, rounder) = (S::Vector::splat(simd, LOG2_E), S::Vector::splat(simd, ROUNDER));
     let mut powers = x;
     for i in 0..N {
         // At this floor the exponent's bits are all 0.
-        x[i] = at_least(simd, -88.0, x[i]);
-        let rounded = x[i].mul_add(LOG2_E, ROUNDER);
-        x[i] = x[i].mul_sub(LOG2_E, rounded - ROUNDER);
-        powers[i] = S::f32s::from_bits(rounded.to_bits() << 23);
+        x[i] = S::Vector::splat(simd, -88.0).max(x[i]);
+        let rounded = x[i].mul_add(log2_e, rounder);
+        x[i] = x[i].mul_sub(log2_e, rounded - rounder);
+        powers[i] = rounded.low_bits_as_exponent();
     }
     let series = polynomial(simd, x, SERIES);
     for i in 0..N {
-        powers[i] *= series[i];
+        powers[i] = powers[i] * series[i];
     }
     powers
 }
@@ -71,25 +58,28 @@ pub(super) fn exp<S: Simd, const N: usize>(simd: S, mut x: [S::f32s; N]) -> [S::
 #[inline(always)]
 pub(super) fn tanh<S: Simd, const N: usize>(
     simd: S,
-    mut x: [S::f32s; N],
+    mut x: [S::Vector; N],
     factor: f32,
-) -> [S::f32s; N] {
+) -> [S::Vector; N] {
     /// From this z on, the result is 1 in f32.
     const FLAT: f32 = 27.0;
     /// Minimax for (2^f - 1) / f on [-1/2, 1/2], to within 1.1e-8 of itself.
     const SERIES: [f32; 6] =
         [0.000_154_035_12, 0.001_339_073_6, 0.009_618_238, 0.055_503_573, 0.240_226_49, LN_2];
 
-    let mut powers = x;
+    let (low, high) = (S::Vector::splat(simd, -FLAT), S::Vector::splat(simd, FLAT));
+    let (one, two) = (S::Vector::splat(simd, 1.0), S::Vector::splat(simd, 2.0));
+    let factor = S::Vector::splat(simd, 2.0 * LOG2_E * factor);
+    let (rounder, mut powers) = (S::Vector::splat(simd, ROUNDER), x);
     for i in 0..N {
-        let z = at_most(simd, FLAT, at_least(simd, -FLAT, x[i] * (2.0 * LOG2_E * factor)));
-        let rounded = z + ROUNDER;
-        (x[i], powers[i]) = (z - (rounded - ROUNDER), S::f32s::from_bits(rounded.to_bits() << 23));
+        let z = high.min(low.max(x[i] * factor));
+        let rounded = z + rounder;
+        (x[i], powers[i]) = (z - (rounded - rounder), rounded.low_bits_as_exponent());
     }
     let series = polynomial(simd, x, SERIES);
     for i in 0..N {
-        let less_one = series[i].mul_add(x[i] * powers[i], powers[i] - 1.0);
-        x[i] = less_one / (less_one + 2.0);
+        let less_one = series[i].mul_add(x[i] * powers[i], powers[i] - one);
+        x[i] = less_one / (less_one + two);
     }
     x
 }
@@ -97,9 +87,19 @@ pub(super) fn tanh<S: Simd, const N: usize>(
 #[cfg(test)]
 mod tests {
     use super::{
-        super::isa::{Isa, Vectorised},
+        super::{
+            isa::{Isa, Vectorised},
+            simd::MAX_LEN,
+        },
         *,
     };
+
+    #[inline(always)]
+    fn first<S: Simd>([vector]: [S::Vector; 1]) -> f32 {
+        let mut lanes = [0.0; MAX_LEN];
+        vector.store_slice(&mut lanes[..S::LEN]);
+        lanes[0]
+    }
 
     struct Exp(f32);
 
@@ -108,7 +108,7 @@ mod tests {
 
         #[inline(always)]
         fn run<S: Simd, const ROWS: usize>(self, simd: S) -> f32 {
-            exp(simd, [S::f32s::splat(simd, self.0)])[0][0]
+            first::<S>(exp(simd, [S::Vector::splat(simd, self.0)]))
         }
     }
 
@@ -119,7 +119,7 @@ mod tests {
 
         #[inline(always)]
         fn run<S: Simd, const ROWS: usize>(self, simd: S) -> f32 {
-            tanh(simd, [S::f32s::splat(simd, self.0)], 1.0)[0][0]
+            first::<S>(tanh(simd, [S::Vector::splat(simd, self.0)], 1.0))
         }
     }
 

@@ -1,19 +1,21 @@
 //! The instruction sets, chosen at run time.
 
-use fearless_simd::{Fallback, Level, Simd, SimdBase};
+use fearless_simd::{Fallback, Level};
+
+use super::simd::{self, Simd};
 
 /// Vectors of queries in a tile.
 pub(super) const VECTORS: usize = 2;
 /// Vectors in two rows of a tile.
 pub(super) const PAIR: usize = 2 * VECTORS;
 /// Lanes in the widest tile.
-pub(super) const MAX_WIDTH: usize = VECTORS * 16;
+pub(super) const MAX_WIDTH: usize = VECTORS * simd::MAX_LEN;
 
 /// An instruction set, with the proof that this machine has it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Isa {
     #[cfg(target_arch = "x86_64")]
-    Avx512(fearless_simd::Avx512),
+    Avx512(simd::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(fearless_simd::Avx2),
     #[cfg(target_arch = "aarch64")]
@@ -35,7 +37,7 @@ impl Isa {
         let _level = Level::new();
         let all = [
             #[cfg(target_arch = "x86_64")]
-            _level.as_avx512().map(Self::Avx512),
+            simd::Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             _level.as_avx2().map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]
@@ -95,5 +97,5 @@ impl Isa {
 /// Lanes in a tile.
 #[inline(always)]
 pub(super) const fn width<S: Simd>() -> usize {
-    VECTORS * S::f32s::LEN
+    VECTORS * S::LEN
 }

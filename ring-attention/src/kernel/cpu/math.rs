@@ -4,11 +4,10 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
-
 use super::{
     ahead::Trickle,
     isa::{VECTORS, width},
+    simd::{Simd, Vector},
 };
 
 /// Terms of a sum per turn of its loop. Fewer instructions per product matter most on a core that
@@ -16,7 +15,7 @@ use super::{
 const UNROLL: usize = 4;
 
 /// One value for each lane of a tile.
-pub(super) type Lanes<S> = [<S as Simd>::f32s; VECTORS];
+pub(super) type Lanes<S> = [<S as Simd>::Vector; VECTORS];
 
 /// Compiles `work` as a function of its own, which then has all the registers to itself.
 #[inline(never)]
@@ -26,23 +25,23 @@ pub(super) fn apart<S: Simd, T>(simd: S, work: impl FnOnce() -> T) -> T {
 
 #[inline(always)]
 pub(super) fn splat<S: Simd>(simd: S, value: f32) -> Lanes<S> {
-    [S::f32s::splat(simd, value); VECTORS]
+    [S::Vector::splat(simd, value); VECTORS]
 }
 
 /// The first `N` vectors of `values`.
 #[inline(always)]
-pub(super) fn vectors<S: Simd, const N: usize>(simd: S, values: &[f32]) -> [S::f32s; N] {
-    let (values, len) = (&values[..N * S::f32s::LEN], S::f32s::LEN);
-    let mut vectors = [S::f32s::splat(simd, 0.0); N];
+pub(super) fn vectors<S: Simd, const N: usize>(simd: S, values: &[f32]) -> [S::Vector; N] {
+    let (values, len) = (&values[..N * S::LEN], S::LEN);
+    let mut vectors = [S::Vector::splat(simd, 0.0); N];
     for i in 0..N {
-        vectors[i] = S::f32s::from_slice(simd, &values[i * len..][..len]);
+        vectors[i] = S::Vector::from_slice(simd, &values[i * len..][..len]);
     }
     vectors
 }
 
 #[inline(always)]
-pub(super) fn put<S: Simd, const N: usize>(vectors: [S::f32s; N], values: &mut [f32]) {
-    let (values, len) = (&mut values[..N * S::f32s::LEN], S::f32s::LEN);
+pub(super) fn put<S: Simd, const N: usize>(vectors: [S::Vector; N], values: &mut [f32]) {
+    let (values, len) = (&mut values[..N * S::LEN], S::LEN);
     for i in 0..N {
         vectors[i].store_slice(&mut values[i * len..][..len]);
     }
@@ -60,7 +59,7 @@ pub(super) fn store<S: Simd>(lanes: Lanes<S>, row: &mut [f32]) {
 
 #[inline(always)]
 fn accumulate<S: Simd>(simd: S, sums: &mut Lanes<S>, factor: f32, lanes: Lanes<S>) {
-    let factor = S::f32s::splat(simd, factor);
+    let factor = S::Vector::splat(simd, factor);
     for i in 0..VECTORS {
         sums[i] = factor.mul_add(lanes[i], sums[i]);
     }

@@ -22,6 +22,7 @@ mod isa;
 mod math;
 mod outlet;
 mod partial;
+mod simd;
 mod softmax;
 mod storage;
 mod stored;

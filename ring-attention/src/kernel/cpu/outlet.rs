@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use fearless_simd::Simd;
-
-use super::{floats, isa::width, tile::Tiling, transpose::transpose};
+use super::{floats, isa::width, simd::Simd, tile::Tiling, transpose::transpose};
 use crate::kernel::Precision;
 
 /// A `[batch, heads, queries, columns]` result.

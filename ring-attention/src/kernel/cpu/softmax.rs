@@ -1,12 +1,11 @@
 //! The online softmax of one tile over one chunk of keys.
 #![allow(clippy::needless_range_loop)]
 
-use fearless_simd::prelude::*;
-
 use super::{
     functions::exp,
-    isa::{PAIR, VECTORS, width},
+    isa::{MAX_WIDTH, PAIR, VECTORS, width},
     math::{self, Lanes, Strips, load, put, splat, store, vectors},
+    simd::{Simd, Vector},
     tile::Sight,
 };
 use crate::{
@@ -52,15 +51,15 @@ pub(super) fn weigh<S: Simd>(
         total: &mut Lanes<S>,
         meanwhile: &mut impl FnMut(usize),
     ) {
-        for scores in scores.chunks_exact_mut(N * S::f32s::LEN) {
+        for scores in scores.chunks_exact_mut(N * S::LEN) {
             meanwhile(N / VECTORS);
             let mut weights = vectors::<S, N>(simd, scores);
             for i in 0..N {
-                weights[i] -= max[i % VECTORS];
+                weights[i] = weights[i] - max[i % VECTORS];
             }
             let weights = exp(simd, weights);
             for i in 0..N {
-                total[i % VECTORS] += weights[i];
+                total[i % VECTORS] = total[i % VECTORS] + weights[i];
             }
             put::<S, N>(weights, scores);
         }
@@ -79,7 +78,7 @@ pub(super) fn weigh<S: Simd>(
     let mut keep = before;
     for i in 0..VECTORS {
         max[i] = max[i].max(other[i]).max(odd[i]);
-        keep[i] -= max[i];
+        keep[i] = keep[i] - max[i];
     }
     store::<S>(max, maxima);
 
@@ -131,7 +130,7 @@ impl<'a> Chunk<'a> {
 /// `sums = sums · keep + Σ weights · rows`, where a hidden key's weight is 0.
 ///
 /// Zero times NaN is NaN. So if a key that some lane must not see holds one, or an infinity, the
-/// products are masked too. That is slow, and gives the same bits.
+/// values are masked too. That is slow, and gives the same bits.
 #[inline(always)]
 pub(super) fn add_weighted<S: Simd, const ROWS: usize>(
     simd: S,
@@ -154,10 +153,11 @@ pub(super) fn add_weighted<S: Simd, const ROWS: usize>(
     for (column, out) in sums.chunks_exact_mut(width::<S>()).enumerate() {
         let mut sum = splat(simd, 0.0);
         for (index, weights) in weights.chunks_exact(width::<S>()).enumerate() {
-            let value = S::f32s::splat(simd, rows[index * columns + column]);
-            let (weights, masks) = (load(simd, weights), sight.mask(simd, keys.start() + index));
+            let mut value = [rows[index * columns + column]; MAX_WIDTH];
+            sight.hide_key(simd, keys.start() + index, &mut value, 0.0);
+            let (weights, value) = (load(simd, weights), load(simd, &value));
             for i in 0..VECTORS {
-                sum[i] = masks[i].select(value.mul_add(weights[i], sum[i]), sum[i]);
+                sum[i] = value[i].mul_add(weights[i], sum[i]);
             }
         }
         math::merge(simd, sum, keep, out);

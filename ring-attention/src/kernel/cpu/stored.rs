@@ -1,6 +1,6 @@
 //! Loading vectors of f32 straight from any of the three dtypes.
 
-use fearless_simd::prelude::*;
+use super::simd::{Simd, Vector};
 use half::{bf16, f16};
 
 /// An element of a key or a value, which widens to f32 on its way into a register.
@@ -9,8 +9,8 @@ pub(super) trait Stored: Copy + Sync {
 
     /// As many elements as a vector has lanes.
     #[inline(always)]
-    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::f32s {
-        S::f32s::from_fn(
+    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::Vector {
+        S::Vector::from_fn(
             simd,
             #[inline(always)]
             |lane| elements[lane].wide(),
@@ -25,8 +25,8 @@ impl Stored for f32 {
     }
 
     #[inline(always)]
-    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::f32s {
-        S::f32s::from_slice(simd, elements)
+    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::Vector {
+        S::Vector::from_slice(simd, elements)
     }
 }
 
@@ -50,10 +50,10 @@ impl Stored for f16 {
 
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::f32s {
-        let mut wide = [0.0; 16];
-        let wide = &mut wide[..S::f32s::LEN];
-        match simd.level().as_avx2() {
+    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::Vector {
+        let mut wide = [0.0; super::simd::MAX_LEN];
+        let wide = &mut wide[..S::LEN];
+        match fearless_simd::Simd::level(simd.base()).as_avx2() {
             Some(avx2) => {
                 for (wide, eight) in wide.as_chunks_mut().0.iter_mut().zip(elements.as_chunks().0) {
                     *wide = widen(avx2, *eight);
@@ -61,7 +61,7 @@ impl Stored for f16 {
             }
             None => wide.iter_mut().zip(elements).for_each(|(wide, x)| *wide = x.wide()),
         }
-        S::f32s::from_slice(simd, wide)
+        S::Vector::from_slice(simd, wide)
     }
 }
 
@@ -87,8 +87,11 @@ mod tests {
 
         #[inline(always)]
         fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Vec<f32> {
-            let vectors = self.0.chunks_exact(S::f32s::LEN).map(|chunk| T::load(simd, chunk));
-            vectors.flat_map(|vector| vector.as_slice().to_vec()).collect()
+            let mut all = vec![0.0; self.0.len()];
+            for (narrow, wide) in self.0.chunks_exact(S::LEN).zip(all.chunks_exact_mut(S::LEN)) {
+                T::load(simd, narrow).store_slice(wide);
+            }
+            all
         }
     }
 

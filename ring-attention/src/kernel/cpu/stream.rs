@@ -2,9 +2,13 @@
 // Indexed loops over arrays of constant length unroll, and keep the vectors in registers.
 #![allow(clippy::needless_range_loop)]
 
-use fearless_simd::prelude::*;
-
-use super::{ahead::Ahead, isa::width, math::apart, stored::Stored};
+use super::{
+    ahead::Ahead,
+    isa::width,
+    math::apart,
+    simd::{Simd, Vector},
+    stored::Stored,
+};
 
 /// The most queries that share one read of a key or a value.
 pub(super) const QUERIES: usize = 4;
@@ -65,7 +69,7 @@ fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
     (queries, out): (&[f32], &mut [f32]),
     ahead: &mut Ahead,
 ) {
-    let (len, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
+    let (len, zero) = (S::LEN, S::Vector::splat(simd, 0.0));
     let (mut key_rows, mut query_rows) = ([&keys[..columns]; K], [&queries[..columns]; Q]);
     for k in 0..K {
         key_rows[k] = &keys[k * columns..][..columns];
@@ -102,19 +106,19 @@ fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
 fn terms<S: Simd, T: Stored, const Q: usize, const K: usize, const V: usize>(
     simd: S,
     (keys, queries, column): ([&[T]; K], [&[f32]; Q], usize),
-    sums: &mut [[S::f32s; Q]; K],
+    sums: &mut [[S::Vector; Q]; K],
     ahead: &mut Ahead,
 ) {
-    let len = S::f32s::LEN;
+    let len = S::LEN;
     ahead.follow(simd, K * V * len * size_of::<T>());
     for v in 0..V {
-        let mut vectors = [S::f32s::splat(simd, 0.0); K];
+        let mut vectors = [S::Vector::splat(simd, 0.0); K];
         for k in 0..K {
             vectors[k] = T::load(simd, &keys[k][column..][..V * len][v * len..][..len]);
         }
         for q in 0..Q {
             let query =
-                S::f32s::from_slice(simd, &queries[q][column..][..V * len][v * len..][..len]);
+                S::Vector::from_slice(simd, &queries[q][column..][..V * len][v * len..][..len]);
             for k in 0..K {
                 sums[k][q] = vectors[k].mul_add(query, sums[k][q]);
             }
@@ -141,7 +145,7 @@ pub(super) fn weighted<S: Simd, T: Stored>(
         (sums, keep): (&mut [f32], &[f32]),
         mut ahead: Ahead,
     ) -> Ahead {
-        let (len, weights) = (S::f32s::LEN, (weights, lane + first));
+        let (len, weights) = (S::LEN, (weights, lane + first));
         let (sums, keep) = (&mut sums[first * columns..][..Q * columns], &keep[weights.1..][..Q]);
         let mut column = 0;
         while column + V * len <= columns {
@@ -175,7 +179,7 @@ fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
     (out, keep): (&mut [f32], &[f32]),
     ahead: &mut Ahead,
 ) {
-    let (len, zero) = (S::f32s::LEN, S::f32s::splat(simd, 0.0));
+    let (len, zero) = (S::LEN, S::Vector::splat(simd, 0.0));
     let mut sums = [[zero; V]; Q];
     let mut rows = &values[..weights.len() / width::<S>() * columns];
     for weights in weights.chunks_exact(width::<S>()) {
@@ -188,7 +192,7 @@ fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
             vectors[v] = T::load(simd, &row[v * len..][..len]);
         }
         for q in 0..Q {
-            let weight = S::f32s::splat(simd, weights[q]);
+            let weight = S::Vector::splat(simd, weights[q]);
             for v in 0..V {
                 sums[q][v] = vectors[v].mul_add(weight, sums[q][v]);
             }
@@ -197,7 +201,8 @@ fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
     for q in 0..Q {
         for v in 0..V {
             let out = &mut out[q * columns + column + v * len..][..len];
-            S::f32s::from_slice(simd, out).mul_add(keep[q], sums[q][v]).store_slice(out);
+            let keep = S::Vector::splat(simd, keep[q]);
+            S::Vector::from_slice(simd, out).mul_add(keep, sums[q][v]).store_slice(out);
         }
     }
 }

@@ -3,13 +3,12 @@
 //! The queries of a unit are numbered row by row, and within a row head by head. So the heads that
 //! share a key read it once, and a tile spans as few rows as it can.
 
-use std::ops::Range;
-
-use fearless_simd::prelude::*;
+use std::{hint::select_unpredictable, ops::Range};
 
 use super::{
     floats::Floats,
     isa::{MAX_WIDTH, VECTORS, width},
+    simd::{Simd, Vector},
     transpose::transpose,
 };
 use crate::{
@@ -159,17 +158,20 @@ impl Sight {
         }
     }
 
-    /// Which lanes see `key`.
+    /// Sets `row[lane]` to `value` wherever the lane does not see `key`.
     #[inline(always)]
-    pub(super) fn mask<S: Simd>(&self, simd: S, key: usize) -> [S::mask32s; VECTORS] {
-        let (key, len) = (S::i32s::splat(simd, key as i32), S::i32s::LEN);
-        let mut masks = [S::mask32s::splat(simd, false); VECTORS];
-        for (i, mask) in masks.iter_mut().enumerate() {
-            let start = S::i32s::from_slice(simd, &self.starts[i * len..][..len]);
-            let end = S::i32s::from_slice(simd, &self.ends[i * len..][..len]);
-            *mask = start.simd_le(key) & key.simd_lt(end);
+    pub(super) fn hide_key<S: Simd>(&self, simd: S, key: usize, row: &mut [f32], value: f32) {
+        let key = key as i32;
+        for first in (0..VECTORS).map(|i| i * S::LEN) {
+            let (starts, ends) = (&self.starts[first..], &self.ends[first..]);
+            let row = &mut row[first..first + S::LEN];
+            let kept = S::Vector::from_fn(
+                simd,
+                #[inline(always)]
+                |i| select_unpredictable((starts[i] <= key) & (key < ends[i]), row[i], value),
+            );
+            kept.store_slice(row);
         }
-        masks
     }
 
     /// Sets `tile[key][lane]` to `value` wherever the lane does not see the key.
@@ -181,13 +183,9 @@ impl Sight {
         tile: &mut [f32],
         value: f32,
     ) {
-        let value = S::f32s::splat(simd, value);
         for index in self.edges(keys).into_iter().flatten() {
             let row = &mut tile[index * width::<S>()..][..width::<S>()];
-            let masks = self.mask(simd, keys.start() + index);
-            for (vector, mask) in row.chunks_exact_mut(S::f32s::LEN).zip(masks) {
-                mask.select(S::f32s::from_slice(simd, vector), value).store_slice(vector);
-            }
+            self.hide_key(simd, keys.start() + index, row, value);
         }
     }
 }

@@ -1,7 +1,9 @@
 //! Between rows, as arrays hold them, and tiles, which have a row in each lane.
 #![allow(clippy::needless_range_loop)]
 
-use fearless_simd::{f32x4, prelude::*};
+use fearless_simd::{SimdBase, f32x4};
+
+use super::simd::Simd;
 
 /// `out[c][r] = matrix[r][c]`, for so many rows and columns.
 #[inline(always)]
@@ -20,7 +22,7 @@ pub(super) fn transpose<S: Simd>(
         }
         let mut out = &mut *out;
         for block in 0..wide / 4 {
-            let row = |r: usize| f32x4::from_slice(simd, &four[r][block]);
+            let row = |r: usize| f32x4::from_slice(simd.base(), &four[r][block]);
             let (even, odd) = (row(0).interleave(row(2)), row(1).interleave(row(3)));
             let ((a, b), (c, d)) = (even.0.interleave(odd.0), even.1.interleave(odd.1));
             for column in [a, b, c, d] {
