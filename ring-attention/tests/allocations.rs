@@ -44,7 +44,7 @@ const HEAD: usize = 32;
 /// The allocations of rank 0's leanest call among several, and their bytes beyond the results.
 fn warm_call(ranks: usize, keys: usize, backward: bool) -> [usize; 2] {
     let builder = RingAttention::builder().backend(Backend::Threads).threads(1);
-    on_each_rank(builder.build_local(ranks).unwrap(), |ring| {
+    on_each_rank(builder.build_local(ranks).unwrap(), move |ring| {
         let sequence = Sequence::new(keys).queries(QUERIES).strategy(Strategy::Ring);
         let attention = ring.prepare(sequence).unwrap();
         let tokens = [QUERIES, keys, keys].map(|tokens| tokens / ranks);

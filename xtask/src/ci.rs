@@ -24,7 +24,7 @@ pub(crate) struct Flags {
 }
 
 /// Each is linted. The whole workspace, with every feature but the GPU kernels, comes on top.
-const FEATURE_SETS: [&str; 13] = [
+const FEATURE_SETS: [&str; 9] = [
     "-p comm-core --no-default-features",
     "-p comm-core --no-default-features --features collectives",
     "-p comm-core --no-default-features --features burn",
@@ -34,11 +34,13 @@ const FEATURE_SETS: [&str; 13] = [
     "-p core-only",
     "-p outside-backend",
     "-p ring-attention --no-default-features",
-    "-p ring-attention --no-default-features --features cli",
-    "-p ring-attention --no-default-features --features cli,shm",
-    "-p ring-attention --no-default-features --features cli,tcp",
-    "-p ring-attention --no-default-features --features cli,nccl",
 ];
+
+/// The program is linted and tested with each of these features alone, and with none.
+const BACKENDS: [&str; 4] = ["", "shm", "tcp", "nccl"];
+
+/// For tests that spend no time in the CPU kernel, which is most of the time of an optimised build.
+pub(crate) const UNOPTIMISED: &str = "--config profile.dev.package.ring-attention.opt-level=0";
 
 /// The most crates that `comm-core` may bring with it, without its default features.
 const CORE_CRATES: usize = 24;
@@ -50,6 +52,12 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     ))?;
     for set in FEATURE_SETS {
         shell::run(&mut cargo(&format!("clippy --locked {set} -- -D warnings")))?;
+    }
+    for backend in BACKENDS {
+        let set = only(backend);
+        shell::run(&mut cargo(&format!(
+            "clippy --locked {set} --bins --test backends -- -D warnings"
+        )))?;
     }
     let mut doc = cargo("doc --locked --workspace --features ring-attention/nccl --no-deps");
     shell::run(doc.env("RUSTDOCFLAGS", "-D warnings"))?;
@@ -65,17 +73,24 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
 
     shell::run(&mut cargo("test --locked --workspace"))?;
     shell::run(&mut cargo("test --locked -p comm-core --no-default-features --lib --test wire"))?;
-    shell::run(&mut cargo(
-        "test --locked --workspace --features ring-attention/nccl --test program nccl",
-    ))?;
-    for backend in ["", "--features shm", "--features tcp"] {
-        let set = format!("-p ring-attention --no-default-features {backend}");
-        shell::run(&mut cargo(&format!("test --locked {set} --test backends")))?;
+    for backend in BACKENDS {
+        let tests = match backend {
+            "nccl" => "--workspace --features ring-attention/nccl --test program nccl".into(),
+            _ => only(backend) + " --test backends",
+        };
+        shell::run(&mut cargo(&format!("{UNOPTIMISED} test --locked {tests}")))?;
     }
     if flags.gpu {
         gpu_ci::run()?;
     }
     if flags.cluster { test_as_a_cluster() } else { Ok(()) }
+}
+
+/// With the whole workspace selected, Burn's dependencies keep their features, and are not built again.
+fn only(backend: &str) -> String {
+    let more =
+        if backend.is_empty() { String::new() } else { format!(",ring-attention/{backend}") };
+    format!("--workspace --no-default-features --features ring-attention/cli{more}")
 }
 
 fn test_as_a_cluster() -> Result<()> {

@@ -4,11 +4,13 @@ use std::{env, path::PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::shell::{self, cargo};
+use crate::{
+    ci::UNOPTIMISED,
+    shell::{self, cargo},
+};
 
-/// The tests spend their time in CubeCL's compiler and the driver, so our own crate is not optimised.
-const TEST: &str = "--config profile.dev.package.ring-attention.opt-level=0 test --locked \
-                    -p ring-attention --features wgpu --lib --test gpu -- gpu --test-threads 1";
+const TEST: &str =
+    "test --locked -p ring-attention --features wgpu --lib --test gpu -- gpu --test-threads 1";
 
 pub(crate) fn run() -> Result<()> {
     // With this variable, the build scripts behind `cuda` fetch and link nothing.
@@ -17,7 +19,7 @@ pub(crate) fn run() -> Result<()> {
 
     let prefix = lavapipe()?;
     let driver = format!("share/vulkan/icd.d/lvp_icd.{}.json", env::consts::ARCH);
-    let mut test = cargo(TEST);
+    let mut test = cargo(&format!("{UNOPTIMISED} {TEST}"));
     test.env("VK_ICD_FILENAMES", prefix.join(driver)).env("LD_LIBRARY_PATH", prefix.join("lib"));
     shell::run(&mut test)
 }

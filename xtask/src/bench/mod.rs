@@ -14,13 +14,13 @@ use clap::ValueEnum;
 use crate::shell::{self, cargo};
 
 /// The Python packages that the benchmarks and CI compare with.
-pub(crate) const PEERS: &str = "torch numpy transformers";
+pub(crate) const PEERS: &str = "torch numpy transformers onnx onnxruntime";
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
     /// The tables to print [default: all]
     tables: Vec<Table>,
-    /// A Python that has torch and transformers [default: install one under the target folder]
+    /// A Python that has the peers [default: install one under the target folder]
     #[arg(long)]
     python: Option<PathBuf>,
     /// The folder of llama.cpp's libggml.so [default: leave llama.cpp out]
@@ -52,7 +52,9 @@ enum Table {
 }
 
 pub(crate) fn run(flags: &Flags) -> Result<()> {
-    shell::run(&mut cargo("build --locked --release -p ring-attention"))?;
+    // Built with the example, Burn has the features that make its own operations fastest.
+    let targets = "-p ring-attention --bin ring-attention --example llama";
+    shell::run(&mut cargo(&format!("build --locked --release {targets}")))?;
     let tables = if flags.tables.is_empty() { Table::value_variants() } else { &flags.tables };
     for table in tables {
         match table {

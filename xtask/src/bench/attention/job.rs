@@ -90,7 +90,8 @@ impl Job {
     }
 
     pub(super) fn run(self, more: &str) -> Result<Report> {
-        Report::of(&mut shell::command(program(), &self.words(more)))
+        // The variable holds Burn's own operations to one thread.
+        Report::of(shell::command(program(), &self.words(more)).env("RAYON_NUM_THREADS", "1"))
     }
 
     pub(super) fn seconds(self, more: &str) -> Result<f64> {
