@@ -18,7 +18,7 @@ pub(crate) const PEERS: &str = "torch numpy transformers onnx onnxruntime";
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
-    /// The tables to print [default: all]
+    /// The tables to print [default: all but gpu]
     tables: Vec<Table>,
     /// A Python that has the peers [default: install one under the target folder]
     #[arg(long)]
@@ -26,12 +26,15 @@ pub(crate) struct Flags {
     /// The folder of llama.cpp's libggml.so [default: leave llama.cpp out]
     #[arg(long, value_name = "FOLDER")]
     ggml: Option<PathBuf>,
+    /// A program with the feature wgpu, for the table gpu [default: build one]
+    #[arg(long, value_name = "FILE")]
+    wgpu_program: Option<PathBuf>,
     /// Turns that each side gets at each job
     #[arg(long, default_value = "7", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Table {
     /// Two ranks beside Open MPI and Gloo
     Comm,
@@ -49,19 +52,25 @@ enum Table {
     LlamaKinds,
     /// Its time and peak memory beside those of transformers
     Llama,
+    /// The GPU kernels beside Burn's attention; it needs a Vulkan driver
+    Gpu,
 }
 
 pub(crate) fn run(flags: &Flags) -> Result<()> {
-    // Built with the example, Burn has the features that make its own operations fastest.
-    let targets = "-p ring-attention --bin ring-attention --example llama";
-    shell::run(&mut cargo(&format!("build --locked --release {targets}")))?;
-    let tables = if flags.tables.is_empty() { Table::value_variants() } else { &flags.tables };
+    let usual = Table::value_variants().iter().copied().filter(|&table| table != Table::Gpu);
+    let tables = if flags.tables.is_empty() { usual.collect() } else { flags.tables.clone() };
     for table in tables {
+        if table != Table::Gpu {
+            // Built with the example, Burn has the features that make its own operations fastest.
+            let targets = "-p ring-attention --bin ring-attention --example llama";
+            shell::run(&mut cargo(&format!("build --locked --release {targets}")))?;
+        }
         match table {
             Table::Comm => comm::run(flags)?,
             Table::Attention => attention::kernel::run(flags)?,
             Table::Targets => attention::targets::run(flags)?,
             Table::Engines => attention::engines::run(flags)?,
+            Table::Gpu => attention::gpu::run(flags)?,
             Table::Choice => choice::run(flags)?,
             Table::LlamaResults => llama::results(flags)?,
             Table::LlamaKinds => llama::check_tiny_models(&flags.python()?, true)?,

@@ -1,6 +1,7 @@
-//! Attention on a CPU: beside other engines, beside the machine's limits, and beside itself.
+//! Attention: beside other engines, beside the machine's limits, and beside itself.
 
 pub(super) mod engines;
+pub(super) mod gpu;
 mod job;
 pub(super) mod kernel;
 mod limits;
