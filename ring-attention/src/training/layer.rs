@@ -189,11 +189,10 @@ impl SelfAttention {
 
 /// As a matrix, because on more axes Burn copies a weight that is stored transposed, at every call.
 fn project(linear: &Linear, x: Tensor<3>) -> Tensor<3> {
-    let [batch, _, from] = x.dims().map(|length| length as isize);
+    let ([batch, tokens, from], [_, to]) = (x.dims(), linear.weight.dims());
     if batch == 0 {
-        return linear.forward(x);
+        // Burn's product of no matrices reads past the end of its input.
+        return Tensor::empty([0, tokens, to], (&x.device(), x.dtype()));
     }
-    let rows = linear.forward(x.reshape([-1, from]));
-    let to = rows.dims()[1] as isize;
-    rows.reshape([batch, -1, to])
+    linear.forward(x.reshape([-1, from as isize])).reshape([batch as isize, -1, to as isize])
 }
