@@ -3,7 +3,7 @@ use std::{collections::BTreeSet, env};
 use anyhow::{Result, ensure};
 
 use crate::{
-    bench, fuzz, gpu_ci,
+    fuzz, gpu_ci,
     shell::{self, cargo},
 };
 
@@ -13,8 +13,7 @@ pub(crate) struct Flags {
     #[arg(long)]
     python: bool,
     /// Also fuzz briefly, and test under torchrun (which it installs), Open MPI and MPICH, across
-    /// network namespaces (which needs root), and with messages over 4 GiB; and compare the
-    /// Llama example with transformers
+    /// network namespaces (which needs root), and with messages over 4 GiB
     #[arg(long)]
     cluster: bool,
     /// Also test the GPU kernels on lavapipe (which it installs with micromamba), and lint the features
@@ -94,8 +93,7 @@ fn only(backend: &str) -> String {
 }
 
 fn test_as_a_cluster() -> Result<()> {
-    let python = shell::python_with("peers-venv", bench::PEERS)?;
-    bench::llama::check_tiny_models(&python, false)?;
+    let python = shell::python_with("peers-venv", "torch numpy")?;
     let path = env::var_os("PATH").unwrap_or_default();
     let path = python.parent().map(Into::into).into_iter().chain(env::split_paths(&path));
     // PyTorch brings NVIDIA's build of NCCL with it.

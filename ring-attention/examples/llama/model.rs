@@ -14,9 +14,10 @@ use ring_attention::{Attention, SelfAttention};
 use crate::{config::Config, weights::Weights};
 
 /// The tokens whose logits exist at one time.
-const LOGIT_ROWS: usize = 128;
-/// The tokens that go through an MLP together, few enough to stay in the processor's cache.
-const MLP_ROWS: usize = 256;
+const LOGIT_ROWS: usize = 256;
+/// The tokens that go through an MLP together: few enough to stay in the processor's cache, and enough
+/// to pay for Burn's packing of the weights.
+const MLP_ROWS: usize = 512;
 
 #[derive(Module, Debug)]
 pub(crate) struct Llama {

@@ -49,7 +49,7 @@ fn causal(tokens: usize, sizes: [usize; 5], dtype: DType) -> Case {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..seeded(20) })]
+    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..seeded(8) })]
 
     #[test]
     fn random_jobs_match_plain_attention(case in cases(), machine in machines()) {

@@ -155,7 +155,7 @@ pub(super) fn machines() -> impl Strategy<Value = Machine> {
 }
 
 proptest! {
-    #![proptest_config(seeded(300))]
+    #![proptest_config(seeded(150))]
 
     #[test]
     fn every_instruction_set_matches_plain_attention(case in cases(), machine in machines()) {

@@ -4,7 +4,7 @@
 mod attention;
 mod choice;
 mod comm;
-pub(crate) mod llama;
+mod llama;
 
 use std::path::PathBuf;
 
@@ -13,8 +13,8 @@ use clap::ValueEnum;
 
 use crate::shell::{self, cargo};
 
-/// The Python packages that the benchmarks and CI compare with.
-pub(crate) const PEERS: &str = "torch numpy transformers onnx onnxruntime";
+/// The Python packages that the benchmarks compare with.
+const PEERS: &str = "torch numpy transformers onnx onnxruntime";
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -73,7 +73,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             Table::Gpu => attention::gpu::run(flags)?,
             Table::Choice => choice::run(flags)?,
             Table::LlamaResults => llama::results(flags)?,
-            Table::LlamaKinds => llama::check_tiny_models(&flags.python()?, true)?,
+            Table::LlamaKinds => llama::kinds(flags)?,
             Table::Llama => llama::speed(flags)?,
         }
         println!();

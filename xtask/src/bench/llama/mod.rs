@@ -21,20 +21,21 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// The results on a real model. It fails if they differ.
 pub(super) fn results(flags: &Flags) -> Result<()> {
-    let (sides, scratch) = prepare(&flags.python()?, true)?;
+    let (sides, scratch) = prepare(&flags.python()?)?;
     let job = Job { tokens: 4096, trained: 256, rate: 5e-5, tolerance: 1e-3 };
     results::compare(&sides, &mut sides.theirs()?, MODEL.as_ref(), &job, scratch.path())
 }
 
 /// The time and memory on a real model.
 pub(super) fn speed(flags: &Flags) -> Result<()> {
-    let (sides, _scratch) = prepare(&flags.python()?, true)?;
+    let (sides, _scratch) = prepare(&flags.python()?)?;
     speed::compare(&sides, flags.rounds)
 }
 
 /// The results on a tiny random model of each kind that the example supports. It downloads no model.
-pub(crate) fn check_tiny_models(python: &Path, release: bool) -> Result<()> {
-    let (sides, scratch) = prepare(python, release)?;
+pub(super) fn kinds(flags: &Flags) -> Result<()> {
+    let python = flags.python()?;
+    let (sides, scratch) = prepare(&python)?;
     let models = scratch.path().join("models");
     let mut make = shell::command(python, "xtask/peers/tiny_llamas.py");
     shell::run(make.arg(&sides.text).arg(&models))?;
@@ -46,13 +47,13 @@ pub(crate) fn check_tiny_models(python: &Path, release: bool) -> Result<()> {
     Ok(())
 }
 
-/// Builds the example, and joins the project's manual into one long text.
-fn prepare(python: &Path, release: bool) -> Result<(Sides, TempDir)> {
+/// Joins the project's manual into one long text.
+fn prepare(python: &Path) -> Result<(Sides, TempDir)> {
     let scratch = TempDir::new()?;
     let pages = sorted(&shell::root().join("docs"))?.into_iter().filter(|path| path.is_file());
     let text = scratch.path().join("text");
     fs::write(&text, pages.map(fs::read_to_string).collect::<Result<String, _>>()?)?;
-    Ok((Sides::new(python, release, text)?, scratch))
+    Ok((Sides::new(python, text), scratch))
 }
 
 fn sorted(folder: &Path) -> Result<Vec<PathBuf>> {

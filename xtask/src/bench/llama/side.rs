@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::shell::{self, cargo};
+use crate::shell;
 
 pub(super) struct Sides {
     example: PathBuf,
@@ -21,16 +21,9 @@ pub(super) struct Sides {
 }
 
 impl Sides {
-    pub(super) fn new(python: &Path, release: bool, text: PathBuf) -> Result<Self> {
-        // A debug build of the whole workspace has the features of the tests, and reuses their crates.
-        let (flags, folder) = if release {
-            ("--release -p ring-attention", "release")
-        } else {
-            ("--workspace", "debug")
-        };
-        shell::run(&mut cargo(&format!("build --locked {flags} --example llama")))?;
-        let example = shell::target().join(folder).join("examples/llama");
-        Ok(Self { example, python: python.into(), text })
+    pub(super) fn new(python: &Path, text: PathBuf) -> Self {
+        let example = shell::target().join("release/examples/llama");
+        Self { example, python: python.into(), text }
     }
 
     /// The example's report, with the `peak_bytes` of its largest process.

@@ -72,6 +72,8 @@ pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
         }
 
         let bound = top + comptime!(if matrices { SLACK } else { 0.0f32 });
+        // The outer test is made when the kernel is compiled.
+        #[allow(clippy::collapsible_if)]
         if comptime!(matrices) {
             if highest > bound && !is_hidden(top) {
                 outgrown[0] = start as u32 + 1;

@@ -107,7 +107,7 @@ impl Layout {
         let at = self.table[visit.header + 4] as usize + 2 * visit.tile;
         let start = self.table[at] as usize;
         let end = self.table[at + 1] as usize;
-        let share = (end - start + self.splits - 1) / self.splits;
+        let share = (end - start).div_ceil(self.splits);
         (min(start + visit.split * share, end), min(start + (visit.split + 1) * share, end))
     }
 
