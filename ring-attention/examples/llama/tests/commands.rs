@@ -18,7 +18,7 @@ fn load(tiny: &Tiny) -> Job {
     Job::load(&Program::parse_from(words), false).unwrap()
 }
 
-/// The logits at every position, from one rank with no cache and no pieces.
+/// The logits at every position, from one rank with no cache.
 fn all_logits(job: &Job, ids: &[u32]) -> Vec<Vec<f64>> {
     let ring = RingAttention::builder().build_local(1).unwrap().remove(0);
     let attention = ring.prepare(job.config.sequence(ids.len())).unwrap();
@@ -35,8 +35,8 @@ fn windowed() -> Tiny {
 fn the_score_is_the_mean_loss_of_the_first_tokens_on_any_ranks() {
     for tiny in [Tiny::new(), windowed()] {
         let job = load(&tiny);
-        // With 2 tokens, one of three ranks has none.
-        for tokens in [2, 300] {
+        // With 2 tokens, one of three ranks has none. With 600, only a lone rank's MLP works in pieces.
+        for tokens in [2, 600] {
             let rows = all_logits(&job, &job.ids[..tokens]);
             let losses = rows.iter().zip(&job.ids[1..tokens]).map(|(row, &label)| {
                 row.iter().map(|logit| logit.exp()).sum::<f64>().ln() - row[label as usize]

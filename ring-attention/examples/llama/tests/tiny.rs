@@ -34,7 +34,7 @@ impl Tiny {
         });
         tiny.write("tokenizer.json", tokenizer.to_string());
         tiny.write_weights("model.safetensors", |_| true);
-        tiny.write("text", "the quick brown fox\njumps over the lazy dog in a café\n".repeat(6));
+        tiny.write("text", "the quick brown fox\njumps over the lazy dog in a café\n".repeat(12));
         tiny
     }
 
