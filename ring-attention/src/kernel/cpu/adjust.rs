@@ -10,7 +10,7 @@ use super::{
     call::Visit,
     functions::tanh,
     isa::{MAX_WIDTH, PAIR, VECTORS, width},
-    math::{apart, put, vectors},
+    math::{apart, load, put, store, vectors},
     simd::{Simd, Vector},
 };
 use crate::interval::{Interval, Packed};
@@ -41,7 +41,7 @@ impl<'a> Spot<'a> {
     /// softcap's derivative.
     #[inline(always)]
     pub(super) fn adjust<S: Simd>(&self, simd: S, scores: &mut [f32], slopes: &mut [f32]) {
-        let (options, width, len) = (self.call.options, width::<S>(), S::LEN);
+        let (options, width) = (self.call.options, width::<S>());
         if let Some(cap) = options.softcap {
             let paired = scores.len() - scores.len() % (2 * width);
             apart(
@@ -68,20 +68,11 @@ impl<'a> Spot<'a> {
                 slopes[lane] = -alibi.slopes[head];
                 places[lane] = alibi.places[entry.min(alibi.places.len() - 1)][row];
             }
-            for (row, &key) in scores.chunks_exact_mut(width).zip(self.keys) {
-                for (i, vector) in row.chunks_exact_mut(len).enumerate() {
-                    let places = &places[i * len..][..len];
-                    let distance = S::Vector::from_fn(
-                        simd,
-                        #[inline(always)]
-                        |lane| (places[lane].wrapping_sub(key as i32) as f32).abs(),
-                    );
-                    let slope = S::Vector::from_slice(simd, &slopes[i * len..][..len]);
-                    slope
-                        .mul_add(distance, S::Vector::from_slice(simd, vector))
-                        .store_slice(vector);
-                }
-            }
+            apart(
+                simd,
+                #[inline(always)]
+                || penalise(simd, (slopes, places), self.keys, scores),
+            );
         }
         if let Some(dense) = &options.visible {
             let visible = &dense.rows.memory[dense.rows.offset..];
@@ -131,6 +122,29 @@ impl<'a> Spot<'a> {
                 sum.store((f32::from_bits(sum.load(Relaxed)) + row[lane]).to_bits(), Relaxed);
             }
         }
+    }
+}
+
+/// ALiBi: adds each lane's slope times the distance from its place to each key.
+#[inline(always)]
+fn penalise<S: Simd>(
+    simd: S,
+    (slopes, places): ([f32; MAX_WIDTH], [i32; MAX_WIDTH]),
+    keys: &[u32],
+    scores: &mut [f32],
+) {
+    let slopes = load(simd, &slopes);
+    for (row, &key) in scores.chunks_exact_mut(width::<S>()).zip(keys) {
+        let mut lanes = load(simd, row);
+        for (i, lanes) in lanes.iter_mut().enumerate() {
+            let distance = S::Vector::from_fn(
+                simd,
+                #[inline(always)]
+                |lane| (places[i * S::LEN + lane].wrapping_sub(key as i32) as f32).abs(),
+            );
+            *lanes = slopes[i].mul_add(distance, *lanes);
+        }
+        store::<S>(lanes, row);
     }
 }
 

@@ -97,7 +97,8 @@ impl Vectorised for (Band<'_>, &mut [f32]) {
             let values = (values, call.dims.value_dim);
             let values = Chunk::new::<S, ROWS>(simd, values, chunk.start(), strips);
             let next = Interval::new(first + size, first + 2 * size).intersect(span);
-            let ahead = &mut Trickle::new(visit.bytes(next), tiles.len() * chunk.len() / ROWS);
+            let turns = Sight::rows(&sights[..tiles.len()], chunk) / ROWS;
+            let ahead = &mut Trickle::new(visit.bytes(next), turns);
 
             for (index, tile) in tiles.clone().enumerate() {
                 let (sight, seen) = (&sights[index], sights[index].within(chunk));
@@ -137,9 +138,7 @@ impl Vectorised for (Band<'_>, &mut [f32]) {
                 (totals[lane], logs[lane]) = softmax::conclude(state, width, lane);
             }
             let sums = &mut state[STATISTICS * width..];
-            for sums in sums.chunks_exact_mut(width) {
-                (0..width).for_each(|lane| sums[lane] /= totals[lane]);
-            }
+            math::divide(simd, sums, math::load(simd, &totals));
             out.write(simd, (tiling, tile), sums, rows);
             lse.write(simd, (tiling, tile), &logs[..width], rows);
         }

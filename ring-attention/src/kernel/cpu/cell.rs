@@ -162,7 +162,7 @@ impl Vectorised for (Cell<'_>, &mut [f32]) {
                 let own = start - keys.start()..chunk.end() - keys.start();
                 let next = Interval::new(chunk.end(), chunk.end() + blocking.chunk).intersect(span);
                 let sums = across.each_ref().map(|a| a.as_ref().map_or(&[][..], |a| a.bytes(&own)));
-                let turns = band.tiles.len() * chunk.len() / ROWS;
+                let turns = Sight::rows(&band.sights[..band.tiles.len()], chunk) / ROWS;
                 band.ahead = [Trickle::new(visit.bytes(next), turns), Trickle::new(sums, turns)];
                 for first in (0..band.tiles.len()).step_by(GROUP) {
                     let group = first..band.tiles.len().min(first + GROUP);
@@ -198,9 +198,8 @@ impl Band<'_> {
         let queries = self.queries.chunks_exact_mut(call.dims.head_dim * width::<S>());
         let transposed =
             queries.zip(self.grads.chunks_exact_mut(call.dims.value_dim * width::<S>()));
-        for (index, (queries, grads)) in
-            transposed.take(if span.is_empty() { 0 } else { tiles.len() }).enumerate()
-        {
+        let busy = trim(0..tiles.len(), |index| self.sights[index].any);
+        for (index, (queries, grads)) in transposed.enumerate().take(busy.end).skip(busy.start) {
             let tile = (number, tiles.start + index, &self.sights[index]);
             let arrays =
                 [((call.q, call.options.scale), queries), ((self.shared.grad_out, 1.0), grads)];
@@ -233,10 +232,12 @@ impl Band<'_> {
         if hull.is_empty() {
             return;
         }
+        let busy = trim(group.clone(), |index| seen[index - group.start]);
+        let seen = &seen[busy.start - group.start..];
         let rows =
             |keys: Interval<Packed>| keys.start() - chunk.start()..keys.end() - chunk.start();
         let (len, size) = (state_len(self.visit.call), self.shared.blocking.chunk);
-        for (place, index) in group.clone().enumerate() {
+        for (place, index) in busy.clone().enumerate() {
             let offset = |row: usize| (place * size + row) * width::<S>();
             let values = |keys| offset(rows(keys).start)..offset(rows(keys).end);
             // The products across the group run over its hull, with zeros where a tile is blind.
@@ -258,7 +259,7 @@ impl Band<'_> {
         }
         for (across, factors) in across.iter_mut().zip([&*self.slopes, &*self.weights]) {
             if let Some(across) = across {
-                across.multiply::<S, ROWS>(simd, factors, group.clone(), rows(hull));
+                across.multiply::<S, ROWS>(simd, factors, busy.clone(), rows(hull));
             }
         }
     }
@@ -312,6 +313,13 @@ impl Band<'_> {
             softmax::add_weighted::<S, ROWS>(simd, (sight, seen), (k, slopes), all, of_queries);
         }
     }
+}
+
+/// `tiles` without those at either end that see nothing.
+#[inline(always)]
+fn trim(tiles: Range<usize>, seen: impl Fn(usize) -> Interval<Packed>) -> Range<usize> {
+    let mut busy = tiles.filter(|&tile| !seen(tile).is_empty());
+    busy.next().map_or(0..0, |first| first..busy.next_back().unwrap_or(first) + 1)
 }
 
 /// Turns scores into weights, and the gradients of the weights into those of the scores.

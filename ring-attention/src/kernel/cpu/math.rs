@@ -295,3 +295,15 @@ pub(super) fn merge<S: Simd>(simd: S, sums: Lanes<S>, keep: Lanes<S>, row: &mut 
     }
     store::<S>(lanes, row);
 }
+
+/// Divides each row of `tile` by `divisors`. Left to the compiler, this would go down the columns.
+#[inline(always)]
+pub(super) fn divide<S: Simd>(simd: S, tile: &mut [f32], divisors: Lanes<S>) {
+    for row in tile.chunks_exact_mut(width::<S>()) {
+        let mut lanes = load(simd, row);
+        for i in 0..VECTORS {
+            lanes[i] = lanes[i] / divisors[i];
+        }
+        store::<S>(lanes, row);
+    }
+}

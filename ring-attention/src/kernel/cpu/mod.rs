@@ -1,8 +1,8 @@
 //! The fused CPU kernel.
 //!
 //! Queries lie in the vector lanes. A tile of queries is transposed and scaled once; keys and values
-//! are then broadcast from where they lie, with no packing, and row maxima, sums and masks are
-//! plain vertical operations. The query heads that share a K/V head share a tile. Where they
+//! are then broadcast an element at a time, and row maxima, sums and masks are plain vertical
+//! operations. The query heads that share a K/V head share a tile. Where they
 //! fill only a few, as in decoding, a kernel of [another shape](decode) takes over.
 
 mod across;

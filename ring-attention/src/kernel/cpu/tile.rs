@@ -149,6 +149,12 @@ impl Sight {
         seen.fold(Interval::default(), |hull, seen| hull.hull(seen.intersect(keys)))
     }
 
+    /// About how many rows of scores some tiles have among `keys`.
+    #[inline(always)]
+    pub(super) fn rows(tiles: &[Self], keys: Interval<Packed>) -> usize {
+        tiles.iter().map(|sight| keys.intersect(sight.any).len()).sum()
+    }
+
     /// The keys at either end of `keys` that some lane does not see, counted from its start.
     #[inline(always)]
     pub(super) fn edges(&self, keys: Interval<Packed>) -> [Range<usize>; 2] {

@@ -1,9 +1,10 @@
 //! Between rows, as arrays hold them, and tiles, which have a row in each lane.
 #![allow(clippy::needless_range_loop)]
 
-use fearless_simd::{SimdBase, f32x4};
-
-use super::simd::Simd;
+use super::{
+    math::apart,
+    simd::{MAX_LEN, Simd, Vector},
+};
 
 /// `out[c][r] = matrix[r][c]`, for so many rows and columns.
 #[inline(always)]
@@ -13,28 +14,78 @@ pub(super) fn transpose<S: Simd>(
     [rows, columns]: [usize; 2],
     out: &mut [f32],
 ) {
-    // Blocks of 4 × 4 need no shuffle across the halves of a wider vector, which is the slow kind.
-    let (tall, wide) = (rows - rows % 4, columns - columns % 4);
-    for first in (0..tall / 4).map(|block| 4 * block) {
-        let mut four = [&[][..]; 4];
-        for r in 0..4 {
-            four[r] = &matrix[(first + r) * columns..].as_chunks::<4>().0[..wide / 4];
+    if rows.min(columns) < S::LEN {
+        for (r, row) in matrix.chunks_exact(columns).take(rows).enumerate() {
+            row.iter().enumerate().for_each(|(c, &value)| out[c * rows + r] = value);
         }
-        let mut out = &mut *out;
-        for block in 0..wide / 4 {
-            let row = |r: usize| f32x4::from_slice(simd.base(), &four[r][block]);
-            let (even, odd) = (row(0).interleave(row(2)), row(1).interleave(row(3)));
-            let ((a, b), (c, d)) = (even.0.interleave(odd.0), even.1.interleave(odd.1));
-            for column in [a, b, c, d] {
-                let own;
-                (own, out) = out.split_at_mut(rows);
-                column.store_slice(&mut own[first..first + 4]);
+        return;
+    }
+    apart(
+        simd,
+        #[inline(always)]
+        || {
+            // The last square along a side may overlap the one before it.
+            let start = |square: usize, side: usize| (square * S::LEN).min(side - S::LEN);
+            for down in 0..rows.div_ceil(S::LEN) {
+                for across in 0..columns.div_ceil(S::LEN) {
+                    let (r, c) = (start(down, rows), start(across, columns));
+                    let to = (&mut out[c * rows + r..], rows);
+                    square(simd, (&matrix[r * columns + c..], columns), to);
+                }
             }
+        },
+    );
+}
+
+/// A square with a vector on each side. Each array comes with the distance between its rows.
+#[inline(always)]
+fn square<S: Simd>(simd: S, from: (&[f32], usize), to: (&mut [f32], usize)) {
+    let mut vectors = [S::Vector::splat(simd, 0.0); MAX_LEN];
+    for i in 0..S::LEN {
+        vectors[i] = S::Vector::from_slice(simd, &from.0[i * from.1..][..S::LEN]);
+    }
+    // Each round rotates the bits of an element's index by one, until row and column have swapped.
+    for _ in 0..S::LEN.ilog2() {
+        let before = vectors;
+        for i in 0..S::LEN / 2 {
+            (vectors[2 * i], vectors[2 * i + 1]) = before[i].interleave(before[S::LEN / 2 + i]);
         }
     }
-    for r in if wide == columns { tall } else { 0 }..rows {
-        for c in if r < tall { wide } else { 0 }..columns {
-            out[c * rows + r] = matrix[r * columns + c];
+    for i in 0..S::LEN {
+        vectors[i].store_slice(&mut to.0[i * to.1..][..S::LEN]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        super::isa::{Isa, Vectorised},
+        *,
+    };
+
+    /// Transposes a matrix of these sides, whose elements are their own indices.
+    struct Counting([usize; 2]);
+
+    impl Vectorised for Counting {
+        type Output = Vec<f32>;
+
+        #[inline(always)]
+        fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Vec<f32> {
+            let matrix: Vec<_> = (0..self.0[0] * self.0[1]).map(|index| index as f32).collect();
+            let mut out = vec![f32::NAN; matrix.len()];
+            transpose(simd, &matrix, self.0, &mut out);
+            out
+        }
+    }
+
+    #[test]
+    fn every_element_arrives_whatever_the_sides() {
+        for isa in Isa::available() {
+            for (rows, columns) in (1..=35).flat_map(|r| (1..=35).map(move |c| (r, c))) {
+                let source = |index: usize| (index % rows * columns + index / rows) as f32;
+                let expected: Vec<_> = (0..rows * columns).map(source).collect();
+                assert_eq!(isa.run(Counting([rows, columns])), expected, "{isa:?}");
+            }
         }
     }
 }

@@ -47,6 +47,8 @@ pub(crate) trait Vector<S: Simd>:
     /// Moves the lowest bits of each lane into its exponent.
     fn low_bits_as_exponent(self) -> Self;
     fn reduce_sum(self) -> f32;
+    /// The lanes of both in turns, starting with the first of `self`.
+    fn interleave(self, other: Self) -> (Self, Self);
 
     /// The compiler turns simple work on each lane into vector instructions.
     #[inline(always)]

@@ -74,4 +74,9 @@ where
     fn reduce_sum(self) -> f32 {
         SimdBase::reduce_sum(self)
     }
+
+    #[inline(always)]
+    fn interleave(self, other: Self) -> (Self, Self) {
+        SimdBase::interleave(self, other)
+    }
 }
