@@ -1,6 +1,6 @@
 //! The backward pass at sizes that fill its schedule, and within Burn's graph.
 
-use std::{panic, time::Instant};
+use std::panic;
 
 use burn::tensor::{DType, Device, GradientCheckpointingStrategy, Tensor};
 use comm_core::{CommError, Communicator, conformance::on_each_rank};
@@ -10,9 +10,7 @@ use super::{
     case::{Case, Machine},
     reference,
 };
-use crate::{
-    Attention, Error, Layout, RingAttention, Sequence, Strategy, Workload, kernel::cpu::Isa,
-};
+use crate::{Attention, Error, Layout, RingAttention, Sequence, Strategy, kernel::cpu::Isa};
 
 #[test]
 fn many_cells_give_the_right_gradients_and_the_same_bits_on_any_threads() {
@@ -52,31 +50,6 @@ fn the_bf16_error_does_not_grow_with_the_ranks() {
             "{strategy}: {alone:?} {split:?}"
         );
     }
-}
-
-#[test]
-fn a_new_plan_takes_under_a_hundredth_of_its_attention() {
-    const TOKENS: usize = 128 << 10;
-    let ends: Vec<_> =
-        (0..64).map(|document| document * 2048 + document % 3 * 500).chain([TOKENS]).collect();
-    let sequence = Sequence::new(TOKENS).causal().documents(ends).workload(Workload::new(8, 64));
-    on_each_rank(Machine::with_ranks(2).rings(), move |ring| {
-        let timed = |_| {
-            let start = Instant::now();
-            let attention = ring.prepare(sequence.clone()).unwrap();
-            (start.elapsed(), attention)
-        };
-        let (planning, attention) = (0..3).map(timed).min_by_key(|(time, _)| *time).unwrap();
-        // One head of 64, of the 8 that one layer of even a small model has.
-        let head = Tensor::ones([1, 1, TOKENS / 2, 64], &Device::flex());
-        let start = Instant::now();
-        attention.forward(head.clone(), head.clone(), head).unwrap();
-        assert!(
-            planning * 100 < start.elapsed() * 8,
-            "{planning:?} against 8 × {:?}",
-            start.elapsed()
-        );
-    });
 }
 
 /// Attention over 6 tokens, and this rank's part of some values, as a leaf.

@@ -40,7 +40,7 @@ enum Table {
     Comm,
     /// One thread beside PyTorch and the core's peak, with a plot
     Attention,
-    /// Ranks, documents, decoding, dtypes, options, a slow link, windows and memory
+    /// Ranks, documents, decoding, dtypes, options, a slow link, windows, planning and memory
     Targets,
     /// One thread beside Burn, ONNX Runtime and llama.cpp
     Engines,

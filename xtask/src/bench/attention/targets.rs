@@ -1,4 +1,5 @@
-//! Ranks, documents, decoding, dtypes, options, links, windows and memory, each beside its target.
+//! Ranks, documents, decoding, dtypes, options, links, windows, planning and memory, each beside its
+//! target.
 
 use std::thread;
 
@@ -37,6 +38,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     table.options()?;
     table.slow_link()?;
     table.window()?;
+    planning()?;
     memory()
 }
 
@@ -192,6 +194,17 @@ impl Table {
 }
 
 const DTYPES: [(&str, f64); 2] = [("--dtype f16", 0.95), ("--dtype bf16", 0.95)];
+
+fn planning() -> Result<()> {
+    let lengths = ["2548", "2548", "1048"].repeat(21).join(",") + ",2048";
+    let job = Job::new([8; 2], 128 << 10, 64).causal();
+    let report = job.run(&format!("--ranks 2 --document-lengths {lengths}"))?;
+    let share = 100.0 * report.number("plan_seconds")? / report.number("seconds")?;
+    let name = "Planning 131072 tokens in 64 documents, on two ranks";
+    let words = [format!("{share:.2}%"), "≤ 1%".into()];
+    print(name, "a forward pass of 8 heads", words, share <= 1.0);
+    Ok(())
+}
 
 fn memory() -> Result<()> {
     for heads in [1, 2] {
