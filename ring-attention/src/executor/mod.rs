@@ -117,10 +117,10 @@ impl Executor<'_> {
         let queues = spares.depot.queues();
 
         // Gradients leave one turn after their step. So that the last of them also travel during
-        // compute, half of the rank's own keys wait for a turn at the end.
+        // compute, half of the work on the rank's own keys waits for a turn at the end.
         let (turns, keys) = (tour.turns(), tour.home().shard.len());
         let extra = turns > 1 && needs.sums.contains(&true);
-        let split = if extra { keys / 2 } else { keys };
+        let split = if extra { self.plan.middle(tour.home()) } else { keys };
         let end = turns + usize::from(extra);
         for turn in 0..end {
             let (visits, only) = match turn {

@@ -106,6 +106,25 @@ impl Plan {
         self.ranges[variant].iter().map(|&seen| rows.pack(step.shard.rows(seen))).collect()
     }
 
+    /// The row of the step's shard that cuts the work on it about in half, going by a sample of the
+    /// queries. Under a causal mask, the first half of the rows would be three quarters of the work.
+    pub(crate) fn middle(&self, step: &Step) -> usize {
+        const SAMPLE: usize = 1024;
+        let stride = self.ranges.iter().map(Vec::len).sum::<usize>() / SAMPLE + 1;
+        let sample = self.ranges.iter().flatten().step_by(stride);
+        let seen: Vec<_> = sample.map(|&seen| step.shard.rows(seen)).collect();
+        let pairs_before = |row: usize| -> u64 {
+            seen.iter().map(|rows| rows.intersect(Interval::new(0, row)).len() as u64).sum()
+        };
+        let (mut low, mut high) = (0, step.shard.len());
+        let half = pairs_before(high) / 2;
+        while low < high {
+            let row = low.midpoint(high);
+            if pairs_before(row) < half { low = row + 1 } else { high = row }
+        }
+        low
+    }
+
     /// The global position of each row of the step's block.
     pub(crate) fn block_positions(&self, step: &Step, variant: usize) -> Vec<u32> {
         step.shard.positions_of(step.block.rows.of(variant))

@@ -121,3 +121,17 @@ fn sizes_at_the_limits_do_not_overflow() {
     let ring = &Machine::with_ranks(1).rings()[0];
     assert_eq!(ring.prepare(Sequence::new(1 << 17)).unwrap().pairs(3), 3 << 34);
 }
+
+#[test]
+fn the_work_on_a_ranks_own_keys_is_cut_in_half() {
+    // Half of a triangle's area lies before 1 - √½ of its side.
+    for (sequence, expected) in [(Sequence::new(8192), 2048), (Sequence::new(8192).causal(), 1200)]
+    {
+        for layout in [Layout::Contiguous, Layout::Zigzag, Layout::Striped] {
+            for plan in plans(&sequence.clone().layout(layout), 2) {
+                let middle = plan.middle(plan.tours[0].home());
+                assert!(middle.abs_diff(expected) <= 4, "{layout}: {middle}");
+            }
+        }
+    }
+}

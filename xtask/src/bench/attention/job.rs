@@ -81,8 +81,10 @@ impl Job {
         let Self { batch, heads, kv_heads, queries, tokens, head_dim, threads, .. } = self;
         let flag = |on, name| if on { name } else { "" };
         let (causal, backward) = (flag(self.causal, "--causal"), flag(self.backward, "--backward"));
+        let queries =
+            if queries == tokens { String::new() } else { format!("--queries {queries}") };
         format!(
-            "bench --json --batch {batch} --heads {heads} --kv-heads {kv_heads} --queries {queries} \
+            "bench --json --batch {batch} --heads {heads} --kv-heads {kv_heads} {queries} \
              --tokens {tokens} --head-dim {head_dim} --threads {threads} --repeat {} {causal} \
              {backward} {more}",
             self.repeat()
