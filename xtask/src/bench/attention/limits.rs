@@ -5,8 +5,9 @@ use std::{hint::black_box, time::Instant};
 use simd::{Simd, Vector};
 
 /// The kernel's own vectors, so that the limits are those of the same instructions.
+/// The folder is a link, because `cargo package` takes no file from outside a crate.
 #[allow(dead_code)]
-#[path = "../../../../ring-attention/src/kernel/cpu/simd/mod.rs"]
+#[path = "simd/mod.rs"]
 mod simd;
 
 /// Evaluates `$work` with the widest vectors that the machine has.
