@@ -18,7 +18,7 @@ pub(crate) const MAX_LEN: usize = 16;
 /// The proof that this machine has an instruction set.
 pub(crate) trait Simd: Copy {
     type Vector: Vector<Self>;
-    /// The nearest level of `fearless_simd`, for short vectors and single instructions.
+    /// The nearest level of `fearless_simd`, for single instructions.
     type Base: fearless_simd::Simd;
     /// Lanes in a vector.
     const LEN: usize;
