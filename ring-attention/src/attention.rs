@@ -3,9 +3,10 @@ use std::{fmt, sync::Arc};
 use burn::tensor::Tensor;
 
 use crate::{
-    Layout, Result, Scores, Strategy, autodiff,
+    Layout, Result, Scores, Sequence, Strategy, autodiff,
     cache::{Layer, Step},
     call::Call,
+    error::require,
     processor::{Host, Processor},
     ring::Ring,
     split::Split,
@@ -47,7 +48,7 @@ impl Attention {
     /// read where they lie; other views are copied first. It runs on their device: the CPU, or with
     /// the feature `wgpu` or `cuda` a GPU.
     ///
-    /// Under autodiff it keeps only its inputs and results, and its backward pass is collective too.
+    /// Under autodiff it keeps only its inputs, its output in f32 and three numbers for each query, and its backward pass is collective too.
     /// If that fails, `loss.backward()` can only panic;
     /// [`RingAttention::backward`](crate::RingAttention::backward) returns the error.
     pub fn forward(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Result<Tensor<4>> {
@@ -86,6 +87,9 @@ impl Attention {
                     let spares = call.processor.spares(&mut workspace.reserves);
                     layer.append((&mut call, &device), self.ring.link(), spares)?;
                 }
+                if let (Some(dropout), None) = (&mut call.options.dropout, scores.seed) {
+                    dropout.seed = self.ring.seeds.next(&self.ring.group)?;
+                }
                 let (results, kernel) = call.forward(&self.ring, workspace)?;
                 let results = call.tensors(results, inputs[0].dtype())?;
                 Ok((call, (results, kernel)))
@@ -93,7 +97,18 @@ impl Attention {
         let [q, k, v] = inputs.map(|input| Some(input.into_dispatch()));
         let sinks = scores.sinks.clone().map(Tensor::into_dispatch);
         let bias = scores.bias.clone().map(Tensor::into_dispatch);
-        Ok(autodiff::record((&self.ring, device), call, [q, k, v, sinks, bias], results))
+        autodiff::record((&self.ring, device), call, [q, k, v, sinks, bias], results)
+    }
+
+    /// Attention under the mask and strategy of another `sequence` of the same lengths, on this one's
+    /// shards, whatever layout it names. It serves a model's other layers under any layout, and sends nothing.
+    pub fn with_mask(&self, sequence: Sequence) -> Result<Self> {
+        require!(
+            self.step.is_none(),
+            "a cache has one mask: give the other layers a cache of their own"
+        );
+        let split = Arc::new(self.split.with_mask(sequence)?);
+        Ok(Self { ring: self.ring.clone(), split, step: None })
     }
 
     /// The layout in use. It is never [`Layout::Auto`].

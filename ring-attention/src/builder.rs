@@ -58,7 +58,7 @@ pub struct Builder {
     threads: Option<usize>,
     timeout: Option<Duration>,
     limits: Limits,
-    seed: u64,
+    seed: Option<u64>,
     source: Source,
 }
 
@@ -100,10 +100,10 @@ impl Builder {
         self
     }
 
-    /// Where the seeds for dropout start, the same on every rank. The default is 0, so give each
-    /// data-parallel replica, and each resumed run, its own.
+    /// Where the seeds for dropout start, the same on every rank. By default each job draws its
+    /// own. [`RingAttention::seed`] tells where they have got to.
     pub fn seed(mut self, seed: u64) -> Self {
-        self.seed = seed;
+        self.seed = Some(seed);
         self
     }
 

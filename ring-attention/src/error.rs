@@ -39,11 +39,23 @@ macro_rules! require {
 }
 pub(crate) use require;
 
+fn no_memory<T>(axes: &[usize]) -> Error {
+    let size = size_of::<T>();
+    Error::Exhausted(format!("there is no memory for {axes:?} elements of {size} bytes"))
+}
+
 /// A zeroed vector with the product of `axes` as its length, or an error if it does not fit.
 pub(crate) fn zeroed<T: bytemuck::Zeroable>(axes: &[usize]) -> Result<Vec<T>> {
     let length = axes.iter().try_fold(1usize, |length, &axis| length.checked_mul(axis));
-    length.and_then(|length| bytemuck::try_zeroed_vec(length).ok()).ok_or_else(|| {
-        let size = size_of::<T>();
-        Error::Exhausted(format!("there is no memory for {axes:?} elements of {size} bytes"))
-    })
+    length
+        .and_then(|length| bytemuck::try_zeroed_vec(length).ok())
+        .ok_or_else(|| no_memory::<T>(axes))
+}
+
+/// A vector of at most `length` `items`, or an error if so many do not fit.
+pub(crate) fn collected<T>(length: usize, items: impl Iterator<Item = T>) -> Result<Vec<T>> {
+    let mut all = Vec::new();
+    all.try_reserve_exact(length).map_err(|_| no_memory::<T>(&[length]))?;
+    all.extend(items);
+    Ok(all)
 }

@@ -2,6 +2,8 @@
 
 use std::{cmp::Reverse, marker::PhantomData};
 
+use crate::{Result, error::collected};
+
 /// Numbers tokens by their position in the whole sequence.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Global;
@@ -92,6 +94,25 @@ impl<N: Copy> FromIterator<Interval<N>> for IntervalSet<N> {
 }
 
 impl<N: Copy> IntervalSet<N> {
+    /// From rising intervals that do not overlap, and that make at `most` so many once those that touch
+    /// are joined. It is an error if so many do not fit in memory.
+    pub(crate) fn from_rising(
+        most: usize,
+        intervals: impl Iterator<Item = Interval<N>>,
+    ) -> Result<Self> {
+        let mut runs: Vec<(Interval<N>, usize)> = collected(most, std::iter::empty())?;
+        for next in intervals.filter(|interval| !interval.is_empty()) {
+            match runs.last_mut() {
+                Some((run, _)) if run.end == next.start => run.end = next.end,
+                last => {
+                    let before = last.map_or(0, |(run, before)| *before + run.len());
+                    runs.push((next, before));
+                }
+            }
+        }
+        Ok(Self { runs })
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = Interval<N>> {
         self.runs.iter().map(|&(run, _)| run)
     }

@@ -13,7 +13,7 @@ use crate::{
     executor::{Counters, Link},
     kernel::cpu::{Cpu, Isa},
     processor::Reserves,
-    scores::Seeds,
+    seeds::Seeds,
     split::Split,
 };
 
@@ -68,7 +68,7 @@ impl RingAttention {
         isa: Isa,
         threads: usize,
         piece_bytes: usize,
-        seed: u64,
+        seed: Option<u64>,
     ) -> Result<Self> {
         let workspace =
             Mutex::new(Workspace { cpu: Cpu::new(isa, threads)?, reserves: Reserves::default() });
@@ -80,13 +80,14 @@ impl RingAttention {
             tape: Tape::default(),
             workspace,
         };
-        let cluster = Cluster::new(&group.hosts(), Rates::default())?;
+        let cluster = Cluster::new(&group.hosts(), None)?;
         Ok(Self { group, ring: Arc::new(ring), cluster, kernel: isa.name(), threads })
     }
 
-    /// Makes `Auto` choose for ranks and links of these speeds. Every rank must be given the same.
+    /// Makes `Auto` choose for ranks and links of these speeds, in place of those of each call's device.
+    /// Every rank must be given the same.
     pub fn with_rates(self, rates: Rates) -> Result<Self> {
-        Ok(Self { cluster: Cluster::new(&self.group.hosts(), rates)?, ..self })
+        Ok(Self { cluster: Cluster::new(&self.group.hosts(), Some(rates))?, ..self })
     }
 
     /// Plans this rank's part of attention over `sequence`. It sends nothing, and is cheap enough to

@@ -1,15 +1,11 @@
-use std::{
-    fmt::Write,
-    ops::Range,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::{fmt::Write, ops::Range};
 
 use burn::tensor::{Bool, Device, Tensor};
 
 use crate::{
     Attention, Dimensions, Result, Sequence,
-    error::require,
-    kernel::{Alibi, Dense, Dropout, Options, mix},
+    error::{collected, require},
+    kernel::{Alibi, Dense, Dropout, Options},
     layout::Shard,
     mask::{Mask, fingerprint},
     processor::Processor,
@@ -31,7 +27,7 @@ pub struct Scores {
     pub(crate) bias: Option<Tensor<4>>,
     visible: Option<Tensor<4, Bool>>,
     dropout: f32,
-    seed: Option<u64>,
+    pub(crate) seed: Option<u64>,
 }
 
 impl Scores {
@@ -52,7 +48,8 @@ impl Scores {
         self
     }
 
-    /// Subtracts the head's slope times the distance from the query's position to the key.
+    /// Subtracts the head's slope times the distance from the query's position to the key. There is a
+    /// slope for each head, or a row of those for each batch entry.
     pub fn alibi(mut self, slopes: impl Into<Vec<f32>>) -> Self {
         self.alibi_slopes = Some(slopes.into());
         self
@@ -104,12 +101,14 @@ impl Scores {
     }
 
     /// Where each tensor is.
-    pub(crate) fn devices(&self) -> [(&'static str, Option<Device>); 3] {
+    pub(crate) fn devices(&self) -> impl Iterator<Item = (&'static str, Device)> {
         [
             ("sinks", self.sinks.as_ref().map(Tensor::device)),
             ("bias", self.bias.as_ref().map(Tensor::device)),
-            ("visible", self.visible.as_ref().map(Tensor::device)),
+            ("visible", self.visible.as_ref().map(|mask| mask.device().without_autodiff())),
         ]
+        .into_iter()
+        .filter_map(|(name, device)| Some((name, device?)))
     }
 
     /// The options for a kernel that computes these `queries` and `heads`, and in words, for the ranks
@@ -149,6 +148,16 @@ impl Scores {
             dense("visible", mask.dims(), processor.flags("visible", flags)?)
         });
         let sinks = self.sinks.as_ref().map(|sinks| read_sinks(sinks, dims)).transpose()?;
+        let dropout = || -> Result<_> {
+            Ok(Dropout {
+                // The job's own is taken once the ranks have agreed on the call.
+                seed: self.seed.unwrap_or_default(),
+                threshold: (f64::from(rate) * 2f64.powi(32)) as u32,
+                boost: (1.0 - rate).recip(),
+                first_head: heads.start,
+                queries: collected(queries.len(), queries.positions().map(|at| at as u32))?,
+            })
+        };
         let options = Options {
             scale,
             softcap: self.softcap,
@@ -160,18 +169,17 @@ impl Scores {
             sinks: sinks.as_ref().map(|sinks| sinks[heads.clone()].to_vec()),
             bias: bias.transpose()?,
             visible: visible.transpose()?,
-            dropout: (rate > 0.0).then(|| Dropout {
-                seed: self.seed.unwrap_or_else(|| attention.ring.seeds.next()),
-                threshold: (f64::from(rate) * 2f64.powi(32)) as u32,
-                boost: (1.0 - rate).recip(),
-                first_head: heads.start,
-                queries: queries.positions().map(|position| position as u32).collect(),
-            }),
+            dropout: (rate > 0.0).then(dropout).transpose()?,
         };
 
         let bits = |values: &[f32]| fingerprint(&bytemuck::cast_slice::<_, u32>(values));
         let axes = |&Dense { shape: [batch, heads, _, keys], .. }: &Dense<P::Storage>| {
             format!("[{batch}, {heads}, _, {keys}]")
+        };
+        let seed = || match (self.seed, attention.ring.seeds.current()) {
+            (Some(seed), _) => format!("seed {seed}"),
+            (None, Some(seed)) => format!("the job's seed {seed}"),
+            (None, None) => "a seed to be drawn".into(),
         };
         let parts = [
             ("softcap", options.softcap.map(|cap| cap.to_string())),
@@ -185,13 +193,7 @@ impl Scores {
                     .map(|(bias, of)| format!("{} in {}", axes(bias), of.element())),
             ),
             ("visible", options.visible.as_ref().map(axes)),
-            (
-                "dropout",
-                options
-                    .dropout
-                    .as_ref()
-                    .map(|dropout| format!("{rate} with seed {}", dropout.seed)),
-            ),
+            ("dropout", options.dropout.as_ref().map(|_| format!("{rate} with {}", seed()))),
         ];
         let mut words = format!("scale {scale}");
         for (name, value) in parts.into_iter().filter_map(|(name, value)| Some((name, value?))) {
@@ -208,8 +210,11 @@ fn alibi(
     (queries, computed): (&Shard, &Range<usize>),
 ) -> Result<Alibi> {
     const FARTHEST: i128 = 1 << 30;
-    let (given, heads) = (slopes.len(), dims.heads);
-    require!(given == heads, "alibi_slopes has {given} slopes for the {heads} heads of q");
+    let (given, Dimensions { batch, heads, .. }) = (slopes.len(), *dims);
+    require!(
+        given == heads || given == batch * heads,
+        "alibi_slopes has {given} slopes for the {heads} heads of q, in a batch of {batch}"
+    );
     require!(slopes.iter().all(|slope| slope.is_finite()), "alibi_slopes must be finite");
     for &offset in sequence.query_offset.iter().flatten() {
         require!(
@@ -218,11 +223,12 @@ fn alibi(
         );
     }
     let mask = Mask::new(sequence)?;
-    let places =
-        |variant| queries.positions().map(|query| mask.place(variant, query) as i32).collect();
+    let places = |variant| {
+        collected(queries.len(), queries.positions().map(|query| mask.place(variant, query) as i32))
+    };
     Ok(Alibi {
-        slopes: slopes[computed.clone()].to_vec(),
-        places: (0..mask.batch().variants()).map(places).collect(),
+        slopes: slopes.chunks(heads).map(|row| row[computed.clone()].to_vec()).collect(),
+        places: (0..mask.batch().variants()).map(places).collect::<Result<_>>()?,
     })
 }
 
@@ -231,20 +237,4 @@ fn read_sinks(sinks: &Tensor<1>, dims: &Dimensions) -> Result<Vec<f32>> {
     require!(given == heads, "sinks has {given} logits for the {heads} heads of q");
     tensor::precision("sinks", sinks.dtype())?;
     Ok(read(sinks.clone().without_autodiff())?.iter().collect())
-}
-
-/// The default seeds of a rank's calls with dropout. All ranks draw the same ones.
-pub(crate) struct Seeds {
-    first: u64,
-    drawn: AtomicU64,
-}
-
-impl Seeds {
-    pub(crate) fn new(first: u64) -> Self {
-        Self { first, drawn: AtomicU64::new(0) }
-    }
-
-    fn next(&self) -> u64 {
-        mix(self.first, self.drawn.fetch_add(1, Relaxed))
-    }
 }

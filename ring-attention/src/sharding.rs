@@ -1,6 +1,6 @@
 //! Splitting a user's tensors among the ranks, and putting them together again.
 
-use std::fmt;
+use std::{fmt, sync::atomic::Ordering::Relaxed};
 
 use burn::tensor::{DType, Slice, Tensor, TensorData, kind::Basic};
 use comm_core::{Collectives, CommError, Communicator};
@@ -21,24 +21,38 @@ enum Side {
 
 impl Attention {
     /// The global position of each of this rank's queries, in rising order: for rotary embeddings,
-    /// or to load only this rank's tokens. In a cache's step they count on from the earlier tokens of
-    /// the longest batch entry.
+    /// or to load only this rank's tokens. In a cache's step they count on from the earlier tokens.
+    /// Where the entries have had different numbers of those, no one list is right: a step that is asked
+    /// for it, and never for [`positions_in`](Self::positions_in), refuses its calls.
     pub fn positions(&self) -> Vec<usize> {
-        self.positions_from(Side::Queries, self.step.as_ref().map_or(0, |step| step.origin))
+        self.shared_positions(Side::Queries)
     }
 
     /// The same for its keys. They differ only if there are not as many keys as queries.
     pub fn key_positions(&self) -> Vec<usize> {
-        self.positions_from(Side::Keys, self.step.as_ref().map_or(0, |step| step.origin))
+        self.shared_positions(Side::Keys)
     }
 
     /// [`positions`](Self::positions) within one batch entry. They differ only in a step of a cache
     /// whose entries have different lengths.
     pub fn positions_in(&self, entry: usize) -> Result<Vec<usize>> {
+        self.step.iter().for_each(|step| step.asked.by_entry.store(true, Relaxed));
+        self.entry_positions(entry)
+    }
+
+    /// The same, for this crate's own use.
+    pub(crate) fn entry_positions(&self, entry: usize) -> Result<Vec<usize>> {
         let Some(step) = &self.step else { return Ok(self.positions()) };
         let batch = step.added.len();
         require!(entry < batch, "there is no entry {entry} in a cache with a batch of {batch}");
         Ok(self.positions_from(Side::Queries, step.added[entry].start))
+    }
+
+    fn shared_positions(&self, side: Side) -> Vec<usize> {
+        // An empty list is right for every entry.
+        let step = self.step.iter().filter(|_| self.split.shards[side as usize].len() > 0);
+        step.for_each(|step| step.asked.shared.store(true, Relaxed));
+        self.positions_from(side, self.step.as_ref().map_or(0, |step| step.origin))
     }
 
     fn positions_from(&self, side: Side, origin: usize) -> Vec<usize> {

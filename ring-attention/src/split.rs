@@ -6,8 +6,9 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::{
-    Layout, Result, Sequence,
-    cost::{Cluster, Demand, Model},
+    Layout, Rates, Result, Sequence,
+    cost::{Cluster, Demand, Model, arrange},
+    error::require,
     layout::{Deal, Shard},
     mask::{BatchSize, Mask},
     plan::{Plan, Sight},
@@ -30,7 +31,14 @@ pub(crate) struct Split {
     pages: Option<Pages>,
     rank: usize,
     cluster: Cluster,
-    plans: Mutex<Vec<(Demand, Arc<Plan>)>>,
+    plans: Mutex<Vec<Kept>>,
+}
+
+/// A plan, and the calls that it was chosen for.
+struct Kept {
+    demand: Demand,
+    rates: Rates,
+    plan: Arc<Plan>,
 }
 
 /// The keys of a cache.
@@ -43,17 +51,28 @@ pub(crate) struct Pages {
 
 impl Split {
     pub(crate) fn new(sequence: Sequence, cluster: &Cluster, rank: usize) -> Result<Self> {
-        let mask = &Mask::new(&sequence)?;
-        if sequence.workload.is_none() && sequence.layout != Layout::Auto {
-            let (layout, deals) = (sequence.layout, sequence.layout.deal(mask, cluster.ranks()));
-            return Self::dealt(sequence, (layout, deals, None), cluster, rank);
+        let (layout, deals) = arrange(&sequence, cluster)?;
+        Self::dealt(sequence, (layout, deals, None), cluster, rank)?.planned()
+    }
+
+    /// The same shards, under the mask of another sequence.
+    pub(crate) fn with_mask(&self, sequence: Sequence) -> Result<Self> {
+        let (given, own) = ([sequence.queries, sequence.keys], self.lengths());
+        require!(
+            given == own,
+            "the new mask has {given:?} queries and keys, but the shards have {own:?}"
+        );
+        let dealt = (self.layout, self.deals.clone(), None);
+        Self::dealt(sequence, dealt, &self.cluster, self.rank)?.planned()
+    }
+
+    /// With the plan for the workload, if there is one, so that its first call need not wait for that.
+    fn planned(self) -> Result<Self> {
+        if self.sequence.workload.is_some() {
+            let demand = Demand::expected(self.sequence.workload, &Mask::new(&self.sequence)?)?;
+            self.plan(demand, self.cluster.rates)?;
         }
-        let demand = Demand::expected(sequence.workload, mask)?;
-        let model = Model { mask, cluster, demand, strategy: sequence.strategy, cached: false };
-        let (layout, deals, method) = model.arrange(sequence.layout)?;
-        let plan = || (demand, Arc::new(Plan::new(mask, (&deals[0], &deals[1..]), method, rank)));
-        let plans = Mutex::new(sequence.workload.iter().map(|_| plan()).collect());
-        Ok(Self { plans, ..Self::dealt(sequence, (layout, deals, None), cluster, rank)? })
+        Ok(self)
     }
 
     pub(crate) fn dealt(
@@ -63,7 +82,7 @@ impl Split {
         rank: usize,
     ) -> Result<Self> {
         let mask = Mask::new(&sequence)?;
-        let (batch, summary) = (mask.batch(), format!("{mask}, {layout}"));
+        let (batch, summary) = (mask.batch(), format!("{mask}, {layout}{}", deals[0].cuts()));
         let shards = deals.each_ref().map(|deal| deal.shard(rank));
         let (cluster, plans) = (cluster.clone(), Mutex::default());
         Ok(Self { sequence, layout, batch, deals, shards, summary, pages, rank, cluster, plans })
@@ -81,10 +100,12 @@ impl Split {
         all.saturating_mul((batch / self.batch.variants().max(1)) as u64)
     }
 
-    pub(crate) fn plan(&self, demand: Demand) -> Result<Arc<Plan>> {
+    /// For calls on a device with these rates, unless the user has given others.
+    pub(crate) fn plan(&self, demand: Demand, device: Rates) -> Result<Arc<Plan>> {
+        let cluster @ &Cluster { rates, .. } = &self.cluster.on(device);
         let mut plans = self.plans.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, plan)) = plans.iter().find(|(served, _)| *served == demand) {
-            return Ok(plan.clone());
+        if let Some(kept) = plans.iter().find(|kept| (kept.demand, kept.rates) == (demand, rates)) {
+            return Ok(kept.plan.clone());
         }
         let (mask, [queries, given]) = (&Mask::new(&self.sequence)?, &self.deals);
         let (all, each) = match &self.pages {
@@ -92,18 +113,18 @@ impl Split {
             None => (given, &self.deals[1..]),
         };
         let (strategy, cached) = (self.sequence.strategy, self.pages.is_some());
-        let model = Model { mask, cluster: &self.cluster, demand, strategy, cached };
+        let model = Model { mask, cluster, demand, strategy, cached };
         let (_, method) = model.choose(&[[queries.clone(), all.clone()]])?;
         tracing::debug!(rank = self.rank, split = self.summary, %method, "planned");
 
-        let alike =
-            plans.iter().find(|(_, plan)| plan.method == method).map(|(_, plan)| plan.clone());
-        let plan =
-            alike.unwrap_or_else(|| Arc::new(Plan::new(mask, (queries, each), method, self.rank)));
+        let plan = match plans.iter().find(|kept| kept.plan.method == method) {
+            Some(alike) => alike.plan.clone(),
+            None => Arc::new(Plan::new(mask, (queries, each), method, self.rank)?),
+        };
         if plans.len() == PLANS {
             plans.remove(0);
         }
-        plans.push((demand, plan.clone()));
+        plans.push(Kept { demand, rates, plan: plan.clone() });
         Ok(plan)
     }
 }

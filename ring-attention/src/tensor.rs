@@ -2,10 +2,10 @@
 
 use burn::{
     backend::DispatchTensor,
-    tensor::{DType, Tensor},
+    tensor::{DType, Device, Tensor},
 };
 
-use crate::{Error, Result, kernel::Precision};
+use crate::{Error, Result, error::require, kernel::Precision};
 
 pub(crate) fn precision(name: &str, dtype: DType) -> Result<Precision> {
     match dtype {
@@ -29,4 +29,27 @@ pub(crate) fn dtype(precision: Precision) -> DType {
 /// The tensor's values, out of any graph.
 pub(crate) fn detached<const D: usize>(tensor: &Tensor<D>) -> DispatchTensor {
     tensor.clone().without_autodiff().into_dispatch()
+}
+
+/// Refuses tensors that Burn would panic over if they met, each given by its name and its device.
+pub(crate) fn check_devices<'a>(
+    tensors: impl IntoIterator<Item = (&'a str, Device)>,
+) -> Result<()> {
+    let (mut first, mut checkpointing) = (None, None);
+    for (name, device) in tensors {
+        if let Some(strategy) = device.gradient_checkpointing_strategy() {
+            let (other, its) = *checkpointing.get_or_insert((name, strategy));
+            require!(
+                strategy == its,
+                "one of {other} and {name} uses gradient checkpointing and the other does not: make \
+                 them on one device"
+            );
+        }
+        let (other, its) = first.get_or_insert((name, device.clone()));
+        require!(
+            device == *its,
+            "{name} is on {device:?}, but {other} is on {its:?}: move them to one device"
+        );
+    }
+    Ok(())
 }

@@ -1,4 +1,5 @@
-//! A warm call allocates its results and a little bookkeeping, and nothing for each chunk of keys.
+//! A warm call allocates its results and a little bookkeeping, and nothing for each chunk of keys. A
+//! plan that does not fit is an error.
 #![cfg(test)]
 #![cfg(feature = "shm")]
 #![allow(unsafe_code)]
@@ -10,19 +11,25 @@ use std::{
 
 use burn::tensor::{Device, Tensor};
 use ring_attention::{
-    Backend, RingAttention, Sequence, Strategy, comm_core::conformance::on_each_rank,
+    Backend, Error, Layout as Shards, RingAttention, Sequence, Strategy, Workload,
+    comm_core::conformance::on_each_rank,
 };
 
 thread_local! {
     /// This thread's allocations, and their bytes.
     static COUNTS: Cell<[usize; 2]> = const { Cell::new([0; 2]) };
+    /// The largest that it is granted.
+    static LARGEST: Cell<usize> = const { Cell::new(usize::MAX) };
 }
 
 struct Counting;
 
-// SAFETY: every call goes to the system's allocator unchanged.
+// SAFETY: every call goes to the system's allocator unchanged, or fails as that may.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.size() > LARGEST.get() {
+            return std::ptr::null_mut();
+        }
         let [count, bytes] = COUNTS.get();
         COUNTS.set([count + 1, bytes + layout.size()]);
         // SAFETY: the caller keeps the same contract.
@@ -75,4 +82,21 @@ fn what_a_warm_call_allocates_does_not_grow_with_the_keys() {
         // Its block takes 4 MiB, and a thread's scratch memory over 256 KiB.
         assert!(long[1] < 192 << 10, "{what}");
     }
+}
+
+#[test]
+fn a_plan_that_does_not_fit_is_an_error() {
+    let ring = RingAttention::builder().build_local(2).unwrap().remove(0);
+    let plan = |sequence: Sequence, strategy| {
+        let sequence = sequence.layout(Shards::Striped).strategy(strategy);
+        LARGEST.set(8 << 20);
+        let planned = ring.prepare(sequence.workload(Workload::new(2, 8)));
+        LARGEST.set(usize::MAX);
+        planned
+    };
+    // First the ranges of the queries are too large, and then the places of the keys in a team.
+    let many_keys = || Sequence::new(1 << 21).queries(2);
+    assert!(matches!(plan(Sequence::new(1 << 28), Strategy::Ring), Err(Error::Exhausted(_))));
+    assert!(matches!(plan(many_keys(), Strategy::Ulysses), Err(Error::Exhausted(_))));
+    plan(many_keys(), Strategy::Ring).unwrap();
 }

@@ -13,8 +13,8 @@ use std::{
 use comm_core::Communicator;
 pub use config::CacheConfig;
 use pages::Paging;
+use step::{Asked, Store, lock};
 pub(crate) use step::{Layer, Step};
-use step::{Store, lock};
 
 use crate::{
     Attention, Layout, Result, RingAttention, Sequence,
@@ -133,7 +133,8 @@ impl Cache {
 
         (self.settled, self.kept) = (std::mem::replace(&mut self.lengths, lengths), kept);
         let (store, version) = (self.store.clone(), self.change(&pages, self.config.layers));
-        let step = Step { store, version, paging: self.paging, pages, deal, added, origin };
+        let (paging, asked) = (self.paging, Asked::default());
+        let step = Step { store, version, paging, pages, deal, added, origin, asked };
         Ok(Attention { ring: self.ring.ring.clone(), split, step: Some(Arc::new(step)) })
     }
 

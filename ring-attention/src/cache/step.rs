@@ -5,7 +5,10 @@ use std::{
     collections::BTreeMap,
     fmt,
     ops::Range,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use burn::tensor::Device;
@@ -49,6 +52,15 @@ pub(crate) struct Step {
     pub(crate) added: Vec<Range<usize>>,
     /// The length of the longest entry before the step. Its tokens are dealt to the ranks that keep them.
     pub(crate) origin: usize,
+    pub(crate) asked: Asked,
+}
+
+/// Which positions the user has asked a step for.
+#[derive(Default)]
+pub(crate) struct Asked {
+    /// One list for the whole batch.
+    pub(crate) shared: AtomicBool,
+    pub(crate) by_entry: AtomicBool,
 }
 
 /// A call, as that of one of a cache's layers.
@@ -85,6 +97,18 @@ impl Step {
             !store.pending.is_empty(),
             "all {number} layers of the cache have had their call in this step: append again first"
         );
+        // `positions` has no way to fail, so the call that would use them does.
+        if self.asked.shared.load(Relaxed) && !self.asked.by_entry.load(Relaxed) {
+            for (entry, added) in self.added.iter().enumerate() {
+                require!(
+                    added.is_empty() || added.start == self.origin,
+                    "positions() counts on from {}, but the new tokens of entry {entry} start at {}: \
+                     take each entry's positions from positions_in(entry)",
+                    self.origin,
+                    added.start
+                );
+            }
+        }
         let (given, batch) = (call.dims.batch, self.added.len());
         require!(given == batch, "q has a batch of {given}, but the cache has one of {batch}");
         let Some((home, shelves)) = store.layers.get(number) else {

@@ -15,7 +15,7 @@ use crate::{
     Attention, Dimensions, Result, Scores,
     cost::Demand,
     error::require,
-    kernel::{Options, Precision, Rows, Wanted},
+    kernel::{Options, Precision, Rows, Saved, Wanted},
     plan::Plan,
     processor::Processor,
     strategy::Share,
@@ -33,12 +33,12 @@ pub(crate) struct Call<P: Processor> {
     q: Rows<P::Storage>,
     /// For each of the plan's tours.
     pub(crate) keys_and_values: Vec<[Rows<P::Storage>; 2]>,
-    options: Options<P::Storage>,
+    pub(crate) options: Options<P::Storage>,
     /// The options and the split.
     words: String,
     pub(crate) wanted: Wanted,
-    /// What the forward pass leaves for the backward pass, if a team has pooled its tokens.
-    pooled_results: Option<[Rows<P::Storage>; 2]>,
+    /// What the forward pass leaves for the backward pass.
+    saved: Option<Saved<P::Storage>>,
     bias_layout: Option<DenseLayout>,
 }
 
@@ -49,6 +49,7 @@ impl<P: Processor> Call<P> {
         scores: &Scores,
     ) -> Result<Self> {
         use comm_core::Communicator;
+        processor.check()?;
         let precision = processor.precision("q", q.dtype())?;
         for (name, dtype) in [("k", k.dtype()), ("v", v.dtype())] {
             require!(
@@ -58,14 +59,8 @@ impl<P: Processor> Call<P> {
                 q.dtype().name()
             );
         }
-        let (device, others) = (q.device(), [("k", Some(k.device())), ("v", Some(v.device()))]);
-        for (name, other) in others.into_iter().chain(scores.devices()) {
-            let Some(other) = other else { continue };
-            require!(
-                other == device,
-                "{name} is on {other:?}, but q is on {device:?}: move them to one device"
-            );
-        }
+        let inputs = [("q", q), ("k", k), ("v", v)].map(|(name, x)| (name, x.device()));
+        tensor::check_devices(inputs.into_iter().chain(scores.devices()))?;
         let dims = Dimensions::new(q.dims(), k.dims(), v.dims())?;
         let (split, rank) = (&attention.split, attention.ring.group.rank());
         split.batch.check(dims.batch)?;
@@ -79,14 +74,6 @@ impl<P: Processor> Call<P> {
             );
         }
         let (sinks, bias) = (scores.sinks.as_ref(), scores.bias.as_ref());
-        let floats = [q, k, v].into_iter().chain(bias).map(Tensor::gradient_checkpointing_strategy);
-        let strategies: Vec<_> =
-            floats.chain(sinks.map(Tensor::gradient_checkpointing_strategy)).flatten().collect();
-        require!(
-            strategies.windows(2).all(|pair| pair[0] == pair[1]),
-            "some inputs use gradient checkpointing and some do not: make them on one device"
-        );
-
         let wanted = Wanted {
             q: q.is_tracked(),
             k: k.is_tracked(),
@@ -100,7 +87,10 @@ impl<P: Processor> Call<P> {
             "a cache is for inference and has no gradients: use model.valid()"
         );
 
-        let plan = split.plan(Demand::new(dims, precision, backward, scores.dense_bytes()))?;
+        let plan = split.plan(
+            Demand::new(dims, precision, backward, scores.dense_bytes()),
+            processor.rates(),
+        )?;
         let share = plan.method.share(&dims, rank % plan.method.team);
         let (options, words) =
             scores.check((attention, &processor), &dims, (&plan.queries, &share.heads))?;
@@ -115,7 +105,7 @@ impl<P: Processor> Call<P> {
             keys_and_values: vec![[rows("k", k)?, rows("v", v)?]],
             options,
             wanted,
-            pooled_results: None,
+            saved: None,
             bias_layout: None,
             processor,
         })
@@ -124,7 +114,7 @@ impl<P: Processor> Call<P> {
     /// The output, in `dtype`, and the log-sum-exp.
     pub(crate) fn tensors(
         &self,
-        [out, lse]: [P::Storage; 2],
+        [out, lse]: [Rows<P::Storage>; 2],
         dtype: DType,
     ) -> Result<[DispatchTensor; 2]> {
         let Dimensions { batch, heads, queries, value_dim, .. } = self.dims;

@@ -4,15 +4,15 @@ use comm_core::ElementType;
 
 use super::{Call, trades::Trades};
 use crate::{
-    Dimensions, Result, Strategy,
+    Dimensions, Error, Result, Strategy,
     executor::{Executor, Format, Pool, Spans, Spares, Stack},
-    kernel::{PARTIAL, Precision, Rows, Storage, Task, cpu::Cpu},
+    kernel::{Goal, Outputs, PARTIAL, Precision, Rows, Storage, Task, Upstream, Wanted, cpu::Cpu},
     processor::{Drive, Processor},
     ring::{Ring, Workspace},
 };
 
 /// The output and the log-sum-exp, and the name of the kernel that made them.
-type Results<M> = ([M; 2], &'static str);
+type Results<M> = ([Rows<M>; 2], &'static str);
 
 /// The gradients of q, k, v, the sinks and the bias, where they are wanted.
 type Gradients<M> = [Option<(M, Precision)>; 5];
@@ -27,7 +27,8 @@ impl<P: Processor> Call<P> {
     pub(crate) fn executor<'a>(&'a self, ring: &'a Ring) -> Executor<'a> {
         let Ring { group, counters, piece_bytes, .. } = ring;
         let (plan, Task { dims, precision, .. }) = (&*self.plan, self.task());
-        Executor { group, plan, dims, precision, piece_bytes: piece_bytes * P::PIECES, counters }
+        let piece_bytes = piece_bytes * self.processor.rates().piece_scale;
+        Executor { group, plan, dims, precision, piece_bytes, counters }
     }
 
     /// Gives `pass` the loop that its kernel goes through.
@@ -48,7 +49,7 @@ impl<P: Processor> Call<P> {
         Workspace { cpu, reserves }: &mut Workspace,
     ) -> Result<Results<P::Storage>> {
         let (plan, spares) = (self.plan.clone(), self.processor.spares(reserves));
-        let Some(team) = &plan.team else { return self.attend((ring, spares), cpu, false) };
+        let Some(team) = &plan.team else { return self.attend((ring, spares), cpu) };
         let trades = Trades::new(self, team);
         let mut pool = Pool { link: ring.link(), team, spares };
         if let Some((bias, _)) = &mut self.options.bias {
@@ -66,8 +67,7 @@ impl<P: Processor> Call<P> {
         for (input, trade) in [&mut self.q, k, v].into_iter().zip(&inputs) {
             *input = pool.spread(trade, input)?;
         }
-        let (pooled, kernel) = self.attend((ring, pool.spares), cpu, false)?;
-        let pooled = pooled.map(Rows::from);
+        let (pooled, kernel) = self.attend((ring, pool.spares), cpu)?;
         let ([out, lse], [of_out, of_lse]) = (&pooled, trades.outputs());
         let mut take_back =
             |trade, pooled| trades.take_back((&self.processor, &mut pool), trade, pooled, false);
@@ -75,17 +75,21 @@ impl<P: Processor> Call<P> {
             take_back(&of_out, (out, self.precision))?,
             take_back(&of_lse, (lse, Precision::F32))?,
         ];
-        self.pooled_results = Some(pooled);
-        Ok((results, kernel))
+        Ok((results.map(Rows::from), kernel))
     }
 
+    /// The results for the queries that this rank computes.
     fn attend(
-        &self,
+        &mut self,
         ring: (&Ring, &mut Spares<P::Storage>),
         cpu: &mut Cpu,
-        partial: bool,
     ) -> Result<Results<P::Storage>> {
-        self.drive(ring, |task, drive| self.processor.forward(cpu, task, partial, drive))
+        let goal = if self.wanted == Wanted::default() { Goal::Inference } else { Goal::Training };
+        let (outputs, kernel) =
+            self.drive(ring, |task, drive| self.processor.forward(cpu, task, goal, drive))?;
+        let outputs = outputs.map(Rows::from);
+        self.saved = outputs.saved();
+        Ok(([outputs.out, outputs.lse], kernel))
     }
 
     fn pass_queries(
@@ -99,22 +103,28 @@ impl<P: Processor> Call<P> {
             |element, columns| Stack { entries, heads, format: Format { element, columns } };
         self.q =
             pool.broadcast(&self.plan.rounds, stack(self.precision.element(), head_dim), &self.q)?;
-        // A sink counts once.
-        self.options.sinks.take_if(|_| pool.team.member > 0);
 
-        let ([partials, _], kernel) = self.attend((ring, pool.spares), cpu, true)?;
+        let (Outputs { out: partials, .. }, kernel) = self
+            .drive((ring, pool.spares), |task, drive| {
+                self.processor.forward(cpu, task, Goal::Partial, drive)
+            })?;
         let stack = stack(ElementType::F32, PARTIAL + value_dim);
         let partials = pool.reduce(&self.plan.rounds, stack, partials)?;
-        Ok((self.processor.conclude(partials, &self.dims, self.precision)?, kernel))
+        let sinks = self.options.sinks.as_deref();
+        let Outputs { out, lse, .. } =
+            self.processor.conclude(partials, &self.dims, self.precision, sinks)?;
+        Ok(([out.into(), lse.into()], kernel))
     }
 
-    /// `upstream` is the output, the log-sum-exp and their gradients.
+    /// From the gradients of the output and of the log-sum-exp.
     pub(crate) fn backward(
         &self,
         ring: &Ring,
         Workspace { cpu, reserves }: &mut Workspace,
-        upstream: [Rows<P::Storage>; 4],
+        [mut grad_out, mut grad_lse]: [Rows<P::Storage>; 2],
     ) -> Result<Gradients<P::Storage>> {
+        let untracked = || Error::InvalidInput("no input of this call needs gradients".into());
+        let saved = self.saved.as_ref().ok_or_else(untracked)?;
         // Shares of a gradient are summed before they are rounded.
         let shared = self.plan.method.shares_keys(&self.dims);
         let of_keys = if shared { Precision::F32 } else { self.precision };
@@ -129,17 +139,16 @@ impl<P: Processor> Call<P> {
             gradients.map(|gradient| gradient.zip(precisions.next()))
         };
         let spares = self.processor.spares(reserves);
-        let (Some(team), Some(results)) = (&self.plan.team, &self.pooled_results) else {
-            return differentiate(upstream, spares).map(labelled);
+        let Some(team) = &self.plan.team else {
+            return differentiate(Upstream { saved, grad_out, grad_lse }, spares).map(labelled);
         };
 
         let trades = Trades::new(self, team);
         let mut pool = Pool { link: ring.link(), team, spares };
-        let ([out, lse], [.., mut grad_out, mut grad_lse]) = (results.clone(), upstream);
         for (gradient, trade) in [&mut grad_out, &mut grad_lse].into_iter().zip(trades.outputs()) {
             *gradient = pool.spread(&trade, gradient)?;
         }
-        let mut gradients = differentiate([out, lse, grad_out, grad_lse], pool.spares)?;
+        let mut gradients = differentiate(Upstream { saved, grad_out, grad_lse }, pool.spares)?;
 
         let [q, k, v] = trades.inputs(of_keys).map(Some);
         let bias = self.bias_layout.as_ref().map(|layout| trades.dense(layout, ElementType::F32));

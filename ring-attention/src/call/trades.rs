@@ -7,6 +7,7 @@ use comm_core::ElementType;
 use super::Call;
 use crate::{
     Dimensions, Result,
+    error::zeroed,
     executor::{Format, Pool, Stack, Trade},
     interval::Interval,
     kernel::{Dense, Precision, Rows, Storage},
@@ -87,7 +88,7 @@ impl<'a> Trades<'a> {
         pool: &mut Pool<M>,
         dense: &mut Dense<M>,
     ) -> Result<DenseLayout> {
-        let mut lines = vec![0; self.team.queries.iter().map(|place| place.len()).sum()];
+        let mut lines = zeroed(&[self.team.queries.iter().map(|place| place.len()).sum()])?;
         let (mut places, mut first) = (Places::new(), 0);
         for (place, single) in self.team.queries.iter().zip(pool.poll(dense.shape[2] == 1)?) {
             let rows = if single { 1 } else { place.len() };

@@ -1,4 +1,6 @@
-use super::{Cluster, Demand, Model, Rates, picture::Picture, survey::Survey, timeline::Timeline};
+use super::{
+    Cluster, Demand, Model, Rates, arrange, picture::Picture, survey::Survey, timeline::Timeline,
+};
 use crate::{Layout, Result, Sequence, Strategy, error::require, mask::Mask};
 
 /// What a job would do, worked out with no rank and no tensor.
@@ -55,10 +57,11 @@ impl Sequence {
     pub fn forecast(&self, hosts: &[usize], rates: Rates) -> Result<Forecast> {
         let (count, limit) = (hosts.len(), Forecast::MAX_RANKS);
         require!(count <= limit, "{count} ranks are past the limit of {limit} for a forecast");
-        let (mask, cluster) = (&Mask::new(self)?, &Cluster::new(hosts, rates)?);
+        let (mask, cluster) = (&Mask::new(self)?, &Cluster::new(hosts, Some(rates))?);
         let demand = Demand::expected(self.workload, mask)?;
         let model = Model { mask, cluster, demand, strategy: self.strategy, cached: false };
-        let (layout, deals, method) = model.arrange(self.layout)?;
+        let (layout, deals) = arrange(self, cluster)?;
+        let (_, method) = model.choose(std::slice::from_ref(&deals))?;
         let timeline = Timeline::new(&model, &Survey::new(mask, &deals), method);
         Ok(Forecast {
             layout,

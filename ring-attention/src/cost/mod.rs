@@ -20,7 +20,7 @@ pub(crate) use workload::Demand;
 pub use workload::Workload;
 
 use crate::{
-    Dimensions, Layout, Result, Strategy, error::require, layout::Deal, mask::Mask,
+    Dimensions, Layout, Result, Sequence, Strategy, error::require, layout::Deal, mask::Mask,
     strategy::Method,
 };
 
@@ -40,20 +40,32 @@ pub(crate) struct Model<'a> {
     pub(crate) cached: bool,
 }
 
-impl Model<'_> {
-    /// The fastest layout that `asked` allows, with its deals, and the fastest method for it.
-    pub(crate) fn arrange(&self, asked: Layout) -> Result<(Layout, [Deal; 2], Method)> {
-        let layouts = match asked {
-            Layout::Auto if self.cluster.ranks() == 1 => &Layout::FIXED[..1],
-            Layout::Auto => &Layout::FIXED,
-            _ => &[asked][..],
-        };
-        let deal = |layout: &Layout| layout.deal(self.mask, self.cluster.ranks());
-        let mut deals: Vec<_> = layouts.iter().map(deal).collect();
-        let (index, method) = self.choose(&deals)?;
-        Ok((layouts[index], deals.swap_remove(index), method))
-    }
+/// The layout of a sequence, and how it deals the queries and the keys.
+///
+/// A model's layers share their shards, whatever their masks and strategies. So `Auto` goes by what
+/// describes the batch alone, and takes what would be fastest for that under a causal mask.
+pub(crate) fn arrange(sequence: &Sequence, cluster: &Cluster) -> Result<(Layout, [Deal; 2])> {
+    let (mask, ranks) = (&Mask::new(sequence)?, cluster.ranks());
+    let layouts = match sequence.layout {
+        Layout::Auto if ranks == 1 => &Layout::AUTO[..1],
+        Layout::Auto => &Layout::AUTO,
+        given => return Ok((given, given.deal(mask, ranks))),
+    };
+    let batch = Sequence {
+        cu_seqlens: sequence.cu_seqlens.clone(),
+        cu_seqlens_k: sequence.cu_seqlens_k.clone(),
+        key_lengths: sequence.key_lengths.clone(),
+        ..Sequence::new(sequence.keys).queries(sequence.queries).causal()
+    };
+    let mask = &Mask::new(&batch)?;
+    let demand = Demand::expected(sequence.workload, mask)?;
+    let model = Model { mask, cluster, demand, strategy: Strategy::Auto, cached: false };
+    let mut deals: Vec<_> = layouts.iter().map(|layout| layout.deal(mask, ranks)).collect();
+    let (index, _) = model.choose(&deals)?;
+    Ok((layouts[index], deals.swap_remove(index)))
+}
 
+impl Model<'_> {
     /// The fastest of some ways to deal the queries and keys, with the fastest method for it.
     pub(crate) fn choose(&self, deals: &[[Deal; 2]]) -> Result<(usize, Method)> {
         require!(

@@ -25,10 +25,12 @@ pub struct Rates {
     pub network_bandwidth: f64,
     /// Seconds for a small message between hosts.
     pub network_latency: f64,
+    /// How many times the [usual size](crate::executor::PIECE_BYTES) the device's pieces are.
+    pub(crate) piece_scale: usize,
 }
 
 impl Rates {
-    /// One AVX2 core for each rank, and 10 Gbit/s between hosts. This is the default.
+    /// One AVX2 core for each rank, and 10 Gbit/s between hosts.
     pub const CPU: Self = Self {
         flops: 75e9,
         memory_bandwidth: 15e9,
@@ -36,6 +38,7 @@ impl Rates {
         host_latency: 15e-6,
         network_bandwidth: 1.25e9,
         network_latency: 50e-6,
+        piece_scale: 1,
     };
 
     /// Round figures for a data-centre GPU for each rank, with 400 Gbit/s each between hosts.
@@ -46,6 +49,8 @@ impl Rates {
         host_latency: 10e-6,
         network_bandwidth: 50e9,
         network_latency: 25e-6,
+        // A launch must fill the device many times over, and some allow only 128 MiB in an array.
+        piece_scale: 6,
     };
 }
 
@@ -60,7 +65,9 @@ impl Default for Rates {
 pub(crate) struct Cluster {
     /// For each rank, a number that it has in common with the others on its host.
     hosts: Arc<[usize]>,
-    pub(super) rates: Rates,
+    pub(crate) rates: Rates,
+    /// Whether the user gave the rates, so that they hold on any device.
+    stated: bool,
 }
 
 /// Seconds for a message: so many at any size, and so many for each byte.
@@ -71,7 +78,8 @@ pub(super) struct Delay {
 }
 
 impl Cluster {
-    pub(crate) fn new(hosts: &[usize], rates: Rates) -> Result<Self> {
+    pub(crate) fn new(hosts: &[usize], stated: Option<Rates>) -> Result<Self> {
+        let rates = stated.unwrap_or_default();
         require!(!hosts.is_empty(), "a job needs at least one rank");
         for (name, rate) in [
             ("flops", rates.flops),
@@ -86,7 +94,13 @@ impl Cluster {
         {
             require!((0.0..=3600.0).contains(&seconds), "{name} is {seconds}, not 0 to 3600 s");
         }
-        Ok(Self { hosts: hosts.into(), rates })
+        Ok(Self { hosts: hosts.into(), rates, stated: stated.is_some() })
+    }
+
+    /// The same ranks, computing on a device with these rates.
+    pub(crate) fn on(&self, device: Rates) -> Self {
+        let stated = Rates { piece_scale: device.piece_scale, ..self.rates };
+        Self { rates: if self.stated { stated } else { device }, ..self.clone() }
     }
 
     pub(crate) fn ranks(&self) -> usize {

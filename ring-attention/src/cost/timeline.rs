@@ -98,7 +98,12 @@ impl<'a> Timeline<'a> {
             turns.map(|loads| loads.iter().map(|load| load.rows).sum()).fold(0.0, f64::max)
         };
         let borrowed = self.lanes.iter().map(of_lane).fold(0.0, f64::max);
-        self.model.demand.working_bytes((self.method, ranks, self.lengths), &self.share, borrowed)
+        self.model.demand.working_bytes(
+            (self.method, ranks, self.lengths),
+            &self.share,
+            borrowed,
+            &self.model.cluster.rates,
+        )
     }
 
     /// All ranks meet, in rounds that carry so many bytes for each query.
@@ -148,7 +153,11 @@ impl<'a> Timeline<'a> {
     /// They set out once every rank has begun the turn.
     fn tour(&mut self, backward: bool) {
         let (model, share, ranks) = (self.model, self.share, self.model.cluster.ranks());
-        let pieces = model.demand.pieces(&share, Plan::bulk(self.method, ranks, self.lengths));
+        let pieces = model.demand.pieces(
+            &share,
+            Plan::bulk(self.method, ranks, self.lengths),
+            &model.cluster.rates,
+        );
         let per_turn = self.method.steps_per_turn(ranks / self.method.team);
         let turns = 1 + (self.lanes[0].loads.len() - 1).div_ceil(per_turn);
         let extra = backward && turns > 1;

@@ -57,8 +57,13 @@ impl Model<'_> {
             RankForecast {
                 pairs: team.pairs.saturating_mul((entries * work.heads) as u64),
                 bytes_sent: (per_unit * (entries * work.kv_heads) as f64 + pooling) as u64,
-                peak_bytes: (own + demand.working_bytes((method, ranks, lengths), &work, borrowed))
-                    as u64,
+                peak_bytes: (own
+                    + demand.working_bytes(
+                        (method, ranks, lengths),
+                        &work,
+                        borrowed,
+                        &self.cluster.rates,
+                    )) as u64,
             }
         };
         Ok((0..ranks).map(of_rank).collect())

@@ -1,9 +1,9 @@
 use burn::tensor::DType;
 
 use crate::{
-    Dimensions, Result,
+    Dimensions, Rates, Result,
     executor::{PIECE_BYTES, pieces},
-    kernel::{PARTIAL, Precision},
+    kernel::{PARTIAL, Precision, Softmax},
     mask::Mask,
     plan::Plan,
     strategy::{Method, Strategy},
@@ -133,8 +133,8 @@ impl Demand {
     }
 
     /// Into how many pieces a member's work falls.
-    pub(super) fn pieces(&self, share: &Dimensions, bulk: [usize; 2]) -> usize {
-        pieces(share, self.precision, bulk, PIECE_BYTES).max(1)
+    pub(super) fn pieces(&self, share: &Dimensions, bulk: [usize; 2], rates: &Rates) -> usize {
+        pieces(share, self.precision, bulk, PIECE_BYTES * rates.piece_scale).max(1)
     }
 
     /// Bytes in the inputs and results for so many heads and tokens, and in their gradients.
@@ -142,7 +142,11 @@ impl Demand {
         let [row, _] = self.key_bytes();
         let of_queries = dims.heads as f64 * dims.queries as f64 * (row + 4.0);
         let one = dims.batch as f64 * (of_queries + dims.kv_heads as f64 * dims.keys as f64 * row);
-        if self.backward { 2.0 * one } else { one }
+        // The backward pass keeps the output in f32.
+        let rows = dims.batch as f64 * dims.heads as f64 * dims.queries as f64;
+        let unrounded = if self.precision == Precision::F32 { 0 } else { dims.value_dim };
+        let saved = rows * (4 * (Softmax::COLUMNS + unrounded)) as f64;
+        if self.backward { 2.0 * one + saved } else { one }
     }
 
     /// About how many bytes a rank needs besides its own tensors, if it works on `share` and holds so
@@ -152,8 +156,9 @@ impl Demand {
         (method, ranks, lengths): (Method, usize, [usize; 2]),
         share: &Dimensions,
         borrowed: f64,
+        rates: &Rates,
     ) -> f64 {
-        let pieces = self.pieces(share, Plan::bulk(method, ranks, lengths));
+        let pieces = self.pieces(share, Plan::bulk(method, ranks, lengths), rates);
         let (units, [row, sum]) = (share.units().div_ceil(pieces) as f64, self.key_bytes());
         let columns = PARTIAL + share.head_dim.max(share.value_dim);
         let state = share.group() as f64 * share.queries as f64 * (columns * 4) as f64;

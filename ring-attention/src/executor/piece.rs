@@ -150,18 +150,19 @@ impl<'a> Piece<'a> {
         [keys, values]: [&Held<M>; 2],
         step: &Step,
         (only, last): (Option<Interval<Packed>>, bool),
-        work: impl FnOnce(&Block<M>) -> T,
-    ) -> T {
+        work: impl FnOnce(&Block<M>) -> Result<T>,
+    ) -> Result<T> {
         let (plan, first) = (self.executor.plan, self.variant(self.units.start));
         let describe = |variant| {
-            let mut ranges = plan.block_ranges(step, variant);
+            let mut ranges = plan.block_ranges(step, variant)?;
             if let Some(only) = only {
                 ranges.iter_mut().for_each(|range| *range = range.intersect(only));
             }
             let positions = self.with_positions.then(|| plan.block_positions(step, variant));
-            (ranges, positions.unwrap_or_default())
+            Ok((ranges, positions.transpose()?.unwrap_or_default()))
         };
-        let variants: Vec<_> = (first..=self.variant(self.units.end - 1)).map(describe).collect();
+        let variants: Vec<_> =
+            (first..=self.variant(self.units.end - 1)).map(describe).collect::<Result<_>>()?;
         let units = self.layout(keys.rows).map(|(variant, rows)| {
             let (ranges, positions) = &variants[variant - first];
             Unit { rows, ranges, positions }

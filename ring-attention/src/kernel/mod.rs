@@ -4,6 +4,8 @@ pub(crate) mod cpu;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod gpu;
 mod options;
+mod outputs;
+mod softmax;
 
 use std::{ops::Range, sync::Arc};
 
@@ -11,6 +13,8 @@ use comm_core::{ElementType, Memory};
 
 pub(crate) use cpu::Wanted;
 pub(crate) use options::{Alibi, Dense, Dropout, Options, mix};
+pub(crate) use outputs::{Goal, Outputs, RowType, Saved, Upstream};
+pub(crate) use softmax::{Finalized, RowGradients, RowTerms, Softmax};
 
 use crate::{
     Dimensions, Result,
@@ -97,8 +101,10 @@ pub(crate) type Sums<'a, M> = [Option<&'a mut M>; 2];
 pub(crate) type Monitor<'a> = &'a (dyn Fn(u64) -> Result<()> + Sync);
 
 /// A partial result is a query's f32 running state over some of the keys: so many statistics, which
-/// are the largest score and the sum of e^(score - that), then the values summed with those weights.
-/// With no keys, the largest score is `f32::MIN`. A kernel may put a score near it in its place.
+/// are the largest score and the sum of e^(score - that), then the mean of the values under those
+/// weights. Unlike their sum, that cannot overflow. With no keys, the largest score is `f32::MIN` and the
+/// rest is 0; otherwise the sum is at least 1. A kernel may put a slightly lower score in the largest
+/// one's place. A sink is no part of it.
 pub(crate) const PARTIAL: usize = 2;
 
 /// Memory that blocks live in, and all that the executor does to it.

@@ -30,10 +30,19 @@ impl<M> Options<M> {
 }
 
 pub(crate) struct Alibi {
-    /// One for each head.
-    pub(crate) slopes: Vec<f32>,
-    /// The key position of each of this rank's queries: one list, or one for each batch entry.
+    /// One for each head: one list, or one for each batch entry.
+    pub(crate) slopes: Vec<Vec<f32>>,
+    /// The key position of each of this rank's queries, likewise.
     pub(crate) places: Vec<Vec<i32>>,
+}
+
+impl Alibi {
+    /// A query's slope and its key position.
+    #[inline(always)]
+    pub(crate) fn query(&self, [entry, head, row]: [usize; 3]) -> (f32, i32) {
+        let list = |lists: usize| entry.min(lists - 1);
+        (self.slopes[list(self.slopes.len())][head], self.places[list(self.places.len())][row])
+    }
 }
 
 /// An array that broadcasts to `[batch, heads, this rank's queries, all keys]`.
@@ -46,6 +55,11 @@ pub(crate) struct Dense<M = Bytes> {
 }
 
 impl<M> Dense<M> {
+    /// Whether all the keys of a query share one element.
+    pub(crate) fn is_flat(&self) -> bool {
+        self.shape[3] == 1
+    }
+
     /// The index of a query's first element, and the step from one key to the next.
     #[inline(always)]
     pub(crate) fn row(&self, mut index: [usize; 3]) -> (usize, usize) {
@@ -54,7 +68,7 @@ impl<M> Dense<M> {
         }
         let along =
             |row, axis: usize| row * self.shape[axis] + index[axis].min(self.shape[axis] - 1);
-        ((0..3).fold(0, along) * self.shape[3], usize::from(self.shape[3] != 1))
+        ((0..3).fold(0, along) * self.shape[3], usize::from(!self.is_flat()))
     }
 }
 

@@ -10,7 +10,7 @@ pub(crate) use shard::Shard;
 
 use crate::{
     interval::{Global, Interval, IntervalSet},
-    mask::Mask,
+    mask::{Mask, fingerprint},
 };
 
 /// How tokens are dealt to the ranks. Each rank holds its own in rising order, and no two shards
@@ -18,7 +18,8 @@ use crate::{
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Layout {
-    /// Whichever of the others is predicted to be fastest.
+    /// Whichever is predicted to be fastest for the lengths, documents, padding and workload. It never
+    /// depends on causality, windows, ranges or the strategy, so all of a model's layers get the same shards.
     #[default]
     Auto,
     /// One run each. Sends least under a window, or with short documents.
@@ -28,12 +29,16 @@ pub enum Layout {
     /// One token at a time, in turn. Evens out any mask, and sends most.
     Striped,
     /// A few runs each, with equal work under the mask, cut between documents where possible. If
-    /// there are not as many keys as queries, the keys are contiguous.
+    /// there are not as many keys as queries, the keys are contiguous. Layers with other masks take
+    /// these shards through [`Attention::with_mask`](crate::Attention::with_mask).
     Balanced,
 }
 
 impl Layout {
-    /// The layouts that `Auto` chooses from, the preferred first.
+    /// The layouts that `Auto` chooses from, the preferred first. Under a window, striped shards would
+    /// send every key to every rank.
+    pub(crate) const AUTO: [Self; 3] = [Self::Contiguous, Self::Zigzag, Self::Balanced];
+    #[cfg(test)]
     pub(crate) const FIXED: [Self; 4] =
         [Self::Contiguous, Self::Zigzag, Self::Balanced, Self::Striped];
 
@@ -92,6 +97,13 @@ impl Deal {
             ranks,
             rule: Rule::Striped { first: positions.start, lead },
         }
+    }
+
+    /// What its layout and its lengths leave open, for ranks to compare.
+    pub(crate) fn cuts(&self) -> String {
+        let Rule::Listed(shards) = &self.rule else { return String::new() };
+        let ends = |shard: &IntervalSet<Global>| Vec::from_iter(shard.iter().map(Interval::end));
+        format!(" {}", fingerprint(&Vec::from_iter(shards.iter().map(ends))))
     }
 
     pub(crate) fn shard(&self, rank: usize) -> Shard {

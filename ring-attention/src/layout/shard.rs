@@ -1,6 +1,10 @@
 //! The tokens that one rank holds, or a few neighbouring ranks together.
 
-use crate::interval::{Global, Interval, IntervalSet, Local};
+use crate::{
+    Result,
+    error::collected,
+    interval::{Global, Interval, IntervalSet, Local},
+};
 
 /// `len` positions from `start`: `width` neighbours out of every `step`.
 #[derive(Clone, Copy, Debug)]
@@ -81,9 +85,9 @@ impl Shard {
     }
 
     /// The global positions of some rows.
-    pub(crate) fn positions_of(&self, rows: &IntervalSet<Local>) -> Vec<u32> {
-        let rows = rows.iter().flat_map(|run| run.start()..run.end());
-        rows.map(|row| self.position(row) as u32).collect()
+    pub(crate) fn positions_of(&self, rows: &IntervalSet<Local>) -> Result<Vec<u32>> {
+        let each = rows.iter().flat_map(|run| run.start()..run.end());
+        collected(rows.len(), each.map(|row| self.position(row) as u32))
     }
 
     /// The rows whose positions lie in `tokens`. Positions rise, so they are again one interval.
@@ -100,7 +104,10 @@ impl Shard {
     }
 
     /// The rows that hold the tokens of `part`.
-    pub(crate) fn rows_holding(&self, part: &Self) -> IntervalSet<Local> {
-        part.positions().map(|position| self.rows(Interval::new(position, position + 1))).collect()
+    pub(crate) fn rows_holding(&self, part: &Self) -> Result<IntervalSet<Local>> {
+        // A run with gaps has an interval for each of its tokens.
+        let most = part.runs().map(|run| if run.step == 1 { 1 } else { run.len }).sum();
+        let rows = part.positions().map(|at| self.rows(Interval::new(at, at + 1)));
+        IntervalSet::from_rising(most, rows)
     }
 }

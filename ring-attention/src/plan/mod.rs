@@ -19,7 +19,8 @@ pub(crate) use team::{Places, Round, Team};
 pub(crate) use tour::{Parcel, Step, Tour};
 
 use crate::{
-    Strategy,
+    Result, Strategy,
+    error::collected,
     interval::{Global, Interval, Packed},
     layout::{Deal, Shard},
     mask::{BatchSize, Mask},
@@ -50,7 +51,7 @@ impl Plan {
         (queries, keys): (&Deal, &[Deal]),
         method: Method,
         rank: usize,
-    ) -> Self {
+    ) -> Result<Self> {
         let (ranks, size) = (queries.ranks, method.team);
         let passes = method.strategy == Strategy::PassQ;
         let (members, pooled) = match passes {
@@ -60,34 +61,42 @@ impl Plan {
                 queries.team_shard(rank / size, size),
             ),
         };
+        // These are the largest part, so a plan that does not fit is refused before any other is made.
+        let room = |_| collected(pooled.len(), std::iter::empty());
+        let mut ranges: Vec<_> = (0..mask.batch().variants()).map(room).collect::<Result<_>>()?;
+        for (variant, ranges) in ranges.iter_mut().enumerate() {
+            ranges.extend(mask.ranges(variant, pooled.positions()));
+        }
         let tour = |keys: &Deal| match passes {
             true => Tour::at_home(mask, keys.shard(rank), rank),
             false => Tour::new(mask, [queries, keys], method, rank),
         };
         let tours: Vec<_> = keys.iter().map(tour).collect();
-        let team = (members.len() > 1).then(|| Team {
-            member: rank - members.start,
-            queries: Team::places(queries, members.clone(), &pooled),
-            keys: match passes {
-                true => Places::new(),
-                false => Team::places(&keys[0], members.clone(), &tours[0].home().shard),
-            },
-            ranks: members,
-        });
+        let team = || -> Result<_> {
+            Ok(Team {
+                member: rank - members.start,
+                queries: Team::places(queries, members.clone(), &pooled)?,
+                keys: match passes {
+                    true => Places::new(),
+                    false => Team::places(&keys[0], members.clone(), &tours[0].home().shard)?,
+                },
+                ranks: members.clone(),
+            })
+        };
+        let team = (members.len() > 1).then(team).transpose()?;
         let rounds = team.as_ref().filter(|_| passes).map(|team| Round::all(&team.queries, rank));
 
         let most_keys = keys.iter().map(|keys| keys.tokens).max().unwrap_or(0);
-        let ranges = |variant| mask.ranges(variant, pooled.positions()).collect();
-        Self {
+        Ok(Self {
             method,
             batch: mask.batch(),
-            ranges: (0..mask.batch().variants()).map(ranges).collect(),
+            ranges,
             queries: pooled,
             tours,
             bulk: Self::bulk(method, ranks, [queries.tokens, most_keys]),
             team,
             rounds: rounds.unwrap_or_default(),
-        }
+        })
     }
 
     /// The field of this name, for a sequence of so many queries and keys.
@@ -101,9 +110,13 @@ impl Plan {
     }
 
     /// For each query, the rows of the step's block that it sees.
-    pub(crate) fn block_ranges(&self, step: &Step, variant: usize) -> Vec<Interval<Packed>> {
-        let rows = step.block.rows.of(variant);
-        self.ranges[variant].iter().map(|&seen| rows.pack(step.shard.rows(seen))).collect()
+    pub(crate) fn block_ranges(
+        &self,
+        step: &Step,
+        variant: usize,
+    ) -> Result<Vec<Interval<Packed>>> {
+        let (rows, ranges) = (step.block.rows.of(variant), &self.ranges[variant]);
+        collected(ranges.len(), ranges.iter().map(|&seen| rows.pack(step.shard.rows(seen))))
     }
 
     /// The row of the step's shard that cuts the work on it about in half, going by a sample of the
@@ -126,7 +139,7 @@ impl Plan {
     }
 
     /// The global position of each row of the step's block.
-    pub(crate) fn block_positions(&self, step: &Step, variant: usize) -> Vec<u32> {
+    pub(crate) fn block_positions(&self, step: &Step, variant: usize) -> Result<Vec<u32>> {
         step.shard.positions_of(step.block.rows.of(variant))
     }
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::{
+    Result,
     interval::{IntervalSet, Local},
     layout::{Deal, Shard},
 };
@@ -21,7 +22,7 @@ pub(crate) struct Team {
 }
 
 impl Team {
-    pub(super) fn places(deal: &Deal, ranks: Range<usize>, pooled: &Shard) -> Places {
+    pub(super) fn places(deal: &Deal, ranks: Range<usize>, pooled: &Shard) -> Result<Places> {
         ranks.map(|rank| pooled.rows_holding(&deal.shard(rank))).collect()
     }
 }

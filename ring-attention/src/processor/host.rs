@@ -2,21 +2,22 @@
 
 use burn::{
     backend::{
-        BackendTensor, DispatchKindConversion, DispatchTensor, Flex, flex::FlexTensor,
+        BackendTensor, DispatchKindConversion, DispatchTensor, Flex,
+        flex::{FlexTensor, Layout},
         ops::FloatTensorOps,
     },
-    tensor::{Bytes, DType, TensorData},
+    tensor::{Bytes, DType},
 };
 use comm_core::ElementType;
 
 use super::{Drive, Processor, Reserves};
 use crate::{
-    Dimensions, Error, Result,
+    Dimensions, Error, Rates, Result,
     error::zeroed,
     executor::{Depot, Spares},
     kernel::{
-        Precision, Rows, Task, Wanted,
-        cpu::{self, Backward, Cpu, Forward, Upstream},
+        Goal, Outputs, Precision, Rows, Task, Upstream, Wanted,
+        cpu::{self, Backward, Cpu, Forward},
     },
     tensor,
 };
@@ -51,7 +52,9 @@ fn dense(tensor: FlexTensor) -> Rows<Bytes> {
 impl Processor for Host {
     type Storage = Bytes;
 
-    const PIECES: usize = 1;
+    fn rates(&self) -> Rates {
+        Rates::CPU
+    }
 
     fn words(&self) -> &'static str {
         ""
@@ -75,12 +78,13 @@ impl Processor for Host {
 
     fn tensor(
         &self,
-        (bytes, precision): (Bytes, Precision),
+        (rows, precision): (Rows<Bytes>, Precision),
         shape: &[usize],
         dtype: DType,
     ) -> Result<DispatchTensor> {
-        let data = TensorData::from_bytes(bytes, shape.to_vec(), tensor::dtype(precision));
-        let tensor = Flex::float_cast(FlexTensor::from_data(data), dtype.into());
+        let layout = Layout::contiguous(shape.to_vec().into());
+        let tensor = FlexTensor::from_arc(rows.memory, layout, tensor::dtype(precision));
+        let tensor = Flex::float_cast(tensor, dtype.into());
         Ok(<DispatchTensor as DispatchKindConversion<Flex>>::from_backend(BackendTensor::Float(
             tensor,
         )))
@@ -94,32 +98,36 @@ impl Processor for Host {
         &self,
         cpu: &mut Cpu,
         Task { dims, precision, q, options }: Task<Bytes>,
-        partial: bool,
+        goal: Goal,
         drive: Drive<Bytes>,
-    ) -> Result<([Bytes; 2], &'static str)> {
+    ) -> Result<(Outputs<Bytes>, &'static str)> {
         let (call, name) = (cpu::Call::new(cpu, dims, precision, q, options)?, cpu.isa.name());
-        let mut kernel =
-            if partial { Forward::partial(cpu, call) } else { Forward::new(cpu, call) }?;
+        let mut kernel = Forward::new(cpu, call, goal)?;
         drive(&mut kernel)?;
-        Ok((kernel.into_results(), name))
+        Ok((kernel.into_outputs(), name))
     }
 
-    fn conclude(&self, partials: Bytes, dims: &Dimensions, of: Precision) -> Result<[Bytes; 2]> {
-        cpu::conclude(partials, dims, of)
+    fn conclude(
+        &self,
+        partials: Bytes,
+        dims: &Dimensions,
+        precision: Precision,
+        sinks: Option<&[f32]>,
+    ) -> Result<Outputs<Bytes>> {
+        cpu::conclude(partials, dims, precision, sinks)
     }
 
     fn backward(
         &self,
         cpu: &mut Cpu,
         Task { dims, precision, q, options }: Task<Bytes>,
-        [out, lse, grad_out, grad_lse]: [Rows<Bytes>; 4],
+        upstream: Upstream<Bytes>,
         wanted: (Wanted, Precision),
         drive: Drive<Bytes>,
     ) -> Result<[Option<Bytes>; 5]> {
         let call = cpu::Call::new(cpu, dims, precision, q, options)?;
-        let upstream = Upstream { out, lse, grad_out, grad_lse };
         let mut kernel = Backward::new(cpu, call, &upstream, wanted)?;
         drive(&mut kernel)?;
-        Ok(kernel.into_results())
+        kernel.into_results()
     }
 }

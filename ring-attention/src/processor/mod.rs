@@ -6,7 +6,7 @@ mod host;
 
 use burn::{
     backend::DispatchTensor,
-    tensor::{Bytes, DType, Tensor, TensorData, kind::Basic},
+    tensor::{Bytes, DType, Device, Tensor, TensorData, kind::Basic},
 };
 use comm_core::ElementType;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
@@ -14,9 +14,9 @@ pub(crate) use gpu::OnGpu;
 pub(crate) use host::Host;
 
 use crate::{
-    Dimensions, Error, Result,
+    Dimensions, Error, Rates, Result,
     executor::Spares,
-    kernel::{Kernel, Precision, Rows, Storage, Task, Wanted, cpu::Cpu},
+    kernel::{Goal, Kernel, Outputs, Precision, Rows, Storage, Task, Upstream, Wanted, cpu::Cpu},
 };
 
 /// A tensor's values, from any device. One that fails or hangs is an error.
@@ -29,6 +29,16 @@ pub(crate) fn read<const D: usize, K: Basic>(tensor: Tensor<D, K>) -> Result<Ten
     tensor
         .try_into_data()
         .map_err(|error| Error::InvalidInput(format!("a tensor cannot be read: {error}")))
+}
+
+/// Refuses, by name, a GPU that cannot run the kernels. Every call of attention makes this check, but a
+/// driver that fails it may crash on Burn's own operations too, so make it before any tensor.
+pub fn check_device(_device: &Device) -> Result<()> {
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    if let Some(gpu) = OnGpu::of(_device, &comm_core::Group::solo()) {
+        return gpu.check();
+    }
+    Ok(())
 }
 
 /// Takes a kernel through all the blocks of a pass.
@@ -55,8 +65,13 @@ impl Default for Reserves {
 pub(crate) trait Processor: Clone + Send + Sync + 'static {
     type Storage: Storage;
 
-    /// How many times the usual size its pieces are.
-    const PIECES: usize;
+    /// What its calls are planned with.
+    fn rates(&self) -> Rates;
+
+    /// Refuses, by name, a device that cannot run the kernels.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Where the call runs and how its blocks travel, for the ranks to compare.
     fn words(&self) -> &'static str;
@@ -83,39 +98,38 @@ pub(crate) trait Processor: Clone + Send + Sync + 'static {
     /// Undoes [`rows`](Self::rows), for memory from [`zeros`](Self::zeros) or from a pass.
     fn tensor(
         &self,
-        values: (Self::Storage, Precision),
+        values: (Rows<Self::Storage>, Precision),
         shape: &[usize],
         dtype: DType,
     ) -> Result<DispatchTensor>;
 
     fn zeros(&self, shape: &[usize], precision: Precision) -> Result<Self::Storage>;
 
-    /// The output and the log-sum-exp, or else [partial results](crate::kernel::PARTIAL) and
-    /// nothing; and the name of the kernel that ran.
+    /// The arrays that the `goal` needs, and the name of the kernel that ran.
     fn forward(
         &self,
         cpu: &mut Cpu,
         task: Task<Self::Storage>,
-        partial: bool,
+        goal: Goal,
         drive: Drive<Self::Storage>,
-    ) -> Result<([Self::Storage; 2], &'static str)>;
+    ) -> Result<(Outputs<Self::Storage>, &'static str)>;
 
-    /// The output and the log-sum-exp, from partial results over all the keys.
+    /// The output and the log-sum-exp, from partial results over all the keys and a sink for each head.
     fn conclude(
         &self,
         partials: Self::Storage,
         dims: &Dimensions,
         precision: Precision,
-    ) -> Result<[Self::Storage; 2]>;
+        sinks: Option<&[f32]>,
+    ) -> Result<Outputs<Self::Storage>>;
 
-    /// The gradients of q, k, v, the sinks and the bias. `upstream` is the output, the log-sum-exp
-    /// and their gradients. Those of k and v have the precision that comes with `wanted`, and the
-    /// last two are f32.
+    /// The gradients of q, k, v, the sinks and the bias. Those of k and v have the precision that
+    /// comes with `wanted`, and the last two are f32.
     fn backward(
         &self,
         cpu: &mut Cpu,
         task: Task<Self::Storage>,
-        upstream: [Rows<Self::Storage>; 4],
+        upstream: Upstream<Self::Storage>,
         wanted: (Wanted, Precision),
         drive: Drive<Self::Storage>,
     ) -> Result<[Option<Self::Storage>; 5]>;

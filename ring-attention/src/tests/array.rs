@@ -1,5 +1,8 @@
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
+/// What f32 arithmetic may be off by, as a share of the size of a sum.
+pub(super) const TOLERANCE: f64 = 1e-5;
+
 /// `[batch, heads, tokens, columns]` in f64.
 #[derive(Clone, PartialEq)]
 pub(super) struct Array {
@@ -106,7 +109,7 @@ impl Array {
             _ => 0.0,
         });
         for (index, (&got, &exact)) in self.values.iter().zip(&exact.values).enumerate() {
-            let limit = 1e-5 * sizes.values[index].abs().max(1.0)
+            let limit = TOLERANCE * sizes.values[index].abs().max(1.0)
                 + rounding * exact.abs()
                 + of_weights * terms.values[index].abs();
             let near = got == exact || exact.is_finite() && (got - exact).abs() <= limit;

@@ -29,9 +29,7 @@ fn many_cells_give_the_right_gradients_and_the_same_bits_on_any_threads() {
 fn the_bf16_error_does_not_grow_with_the_ranks() {
     let case =
         Case::random(Sequence::new(640).causal(), [1, 2, 1, 32, 32], DType::BF16, 6).trained();
-    let unrounded =
-        reference::solve(&Case { training: None, ..case.clone() }, &case.q)[0].out.clone();
-    let [exact, _] = reference::solve(&case, &unrounded);
+    let exact = reference::solve(&case).exact;
     let errors = |ranks, strategy| {
         let case = Case { sequence: case.sequence.clone().strategy(strategy), ..case.clone() };
         let got = case.run(Machine::with_ranks(ranks).rings());
@@ -53,14 +51,14 @@ fn the_bf16_error_does_not_grow_with_the_ranks() {
 }
 
 /// Attention over 6 tokens, and this rank's part of some values, as a leaf.
-fn leaf(ring: &RingAttention, seed: u64) -> (Attention, Tensor<4>) {
+pub(super) fn leaf(ring: &RingAttention, seed: u64) -> (Attention, Tensor<4>) {
     let attention = ring.prepare(Sequence::new(6).causal().layout(Layout::Striped)).unwrap();
     let whole = Array::random([1, 2, 6, 4], DType::F32, seed).tensor(DType::F32);
     let x = attention.shard(whole, 2).unwrap().autodiff().require_grad();
     (attention, x)
 }
 
-fn attend(attention: &Attention, x: &Tensor<4>) -> Tensor<4> {
+pub(super) fn attend(attention: &Attention, x: &Tensor<4>) -> Tensor<4> {
     attention.forward(x.clone(), x.clone(), x.clone()).unwrap()
 }
 

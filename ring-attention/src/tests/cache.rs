@@ -33,8 +33,7 @@ pub(super) fn decode(
     actions: Vec<Action>,
     machine: Machine,
 ) {
-    let exact: Vec<_> =
-        layers.iter().map(|case| reference::solve(case, &case.q)[0].clone()).collect();
+    let exact: Vec<_> = layers.iter().map(|case| reference::solve(case).exact).collect();
     let batch = layers[0].q.shape[0];
     on_each_rank(machine.rings(), move |ring| {
         let mut cache = ring.cache(config.clone().batch(batch)).unwrap();

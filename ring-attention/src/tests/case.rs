@@ -6,7 +6,10 @@ use comm_core::{
     conformance::{on_each_rank, unbuffered_groups},
 };
 
-use super::{array::Array, reference};
+use super::{
+    array::Array,
+    reference::{self, Solution},
+};
 use crate::{
     Attention, RingAttention, Scores, Sequence, Stats, Strategy, executor::PIECE_BYTES,
     kernel::cpu::Isa,
@@ -49,6 +52,8 @@ pub(super) struct Case {
     pub(super) device: Device,
     /// What the kernel rounds weights to, before it sums rows with them.
     pub(super) weights: DType,
+    /// For a case whose numbers are far from 1: how far a score may be off, as a share of its terms.
+    pub(super) score_error: Option<f64>,
 }
 
 /// For the whole sequence.
@@ -93,7 +98,7 @@ impl Machine {
     pub(super) fn rings_over(self, groups: Vec<Group>) -> Vec<RingAttention> {
         let ring = |group: Group| {
             let ring =
-                RingAttention::new(group, self.isa, self.threads, self.piece_bytes, 0).unwrap();
+                RingAttention::new(group, self.isa, self.threads, self.piece_bytes, None).unwrap();
             ring.ring.workspace.lock().unwrap().cpu.decode_tiles *= usize::from(self.decode_kernel);
             ring
         };
@@ -130,6 +135,7 @@ impl Case {
             training: None,
             device: Device::flex(),
             weights: DType::F32,
+            score_error: None,
         }
     }
 
@@ -234,24 +240,19 @@ impl Case {
 
     #[track_caller]
     pub(super) fn assert_right(&self, got: &Results) {
-        let [exact, sizes] = reference::solve(self, &got.out);
-        got.out.assert_near_weighted(
-            &exact.out,
-            [&exact.out, &sizes.out],
-            [self.dtype, self.weights],
-            "out",
-        );
-        got.lse.assert_near(&exact.lse, DType::F32, "lse");
+        let Solution { exact, sizes, rounded } = reference::solve(self);
+        let dtypes = [self.dtype, self.weights];
+        got.out.assert_near_weighted(&exact.out, [&sizes.out, &rounded.out], dtypes, "out");
+        got.lse.assert_near_weighted(&exact.lse, [&sizes.lse; 2], [DType::F32; 2], "lse");
         for (input, name) in
             ["grad_q", "grad_k", "grad_v", "grad_sinks", "grad_bias"].into_iter().enumerate()
         {
-            match [got, &exact, &sizes].map(|results| &results.gradients[input]) {
-                [Some(got), Some(exact), Some(sizes)] => {
-                    let dtypes =
-                        if input < 3 { [self.dtype, self.weights] } else { [DType::F32; 2] };
-                    got.assert_near_weighted(exact, [sizes; 2], dtypes, name);
+            match [got, &exact, &sizes, &rounded].map(|results| &results.gradients[input]) {
+                [Some(got), Some(exact), Some(sizes), Some(rounded)] => {
+                    let dtypes = if input < 3 { dtypes } else { [DType::F32, self.weights] };
+                    got.assert_near_weighted(exact, [sizes, rounded], dtypes, name);
                 }
-                [got, exact, _] => assert_eq!(got.is_some(), exact.is_some(), "{name}"),
+                [got, exact, ..] => assert_eq!(got.is_some(), exact.is_some(), "{name}"),
             }
         }
     }

@@ -66,12 +66,12 @@ fn balanced_keeps_documents_together_where_it_can() {
 }
 
 #[test]
-fn auto_picks_the_layout_that_suits_the_mask() {
+fn auto_picks_the_layout_that_suits_the_batch() {
     let tokens = || Sequence::new(1 << 16);
     for (sequence, layout) in [
-        (tokens(), Layout::Contiguous),
+        (tokens(), Layout::Zigzag),
         (tokens().causal(), Layout::Zigzag),
-        (tokens().causal().window(512), Layout::Contiguous),
+        (tokens().causal().window(512), Layout::Zigzag),
         (packed(&[512; 128]).causal(), Layout::Contiguous),
         (packed(&[&[100; 200][..], &[3000; 20]].concat()).causal(), Layout::Balanced),
     ] {

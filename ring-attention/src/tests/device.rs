@@ -23,8 +23,8 @@ use crate::{
     call::Call,
     executor::{Depot, Format, Pool, Spares, Stack, Trade},
     kernel::{
-        Block, Kernel, Monitor, Needs, Precision, Rows, Storage, Sums, Task,
-        cpu::{self, Backward, Cpu, Forward, Isa, Upstream},
+        Block, Goal, Kernel, Monitor, Needs, Precision, Rows, Storage, Sums, Task, Upstream,
+        cpu::{self, Backward, Cpu, Forward, Isa},
     },
     mask::Mask,
     plan::Plan,
@@ -122,36 +122,40 @@ fn run_on_device(case: &Case, ring: &RingAttention, before_update: &mut dyn FnMu
     let (mut cpu, mut spares) = (Cpu::new(Isa::best(), 1).unwrap(), Spares::new(Wall));
     let Task { dims, precision, q, options } = call.task();
     let on_cpu = cpu::Call::new(&cpu, dims, precision, q, options).unwrap();
-    let tensor = |bytes, shape: [usize; 4], dtype| {
-        Tensor::from_dispatch(Host.tensor((bytes, precision_of(dtype)), &shape, dtype).unwrap())
+    let tensor = |rows, shape: [usize; 4], dtype| {
+        Tensor::from_dispatch(Host.tensor((rows, precision_of(dtype)), &shape, dtype).unwrap())
     };
 
-    let mut forward = OnDevice { kernel: Forward::new(&mut cpu, on_cpu).unwrap(), before_update };
+    let goal = if case.training.is_some() { Goal::Training } else { Goal::Inference };
+    let mut forward =
+        OnDevice { kernel: Forward::new(&mut cpu, on_cpu, goal).unwrap(), before_update };
     executor.run(&mut forward, &own, &mut spares).unwrap();
     let (OnDevice { kernel, before_update }, dims) = (forward, call.dims);
-    let ([out, lse], shape) =
-        (kernel.into_results(), |columns| [dims.batch, dims.heads, dims.queries, columns]);
-    let results: [Tensor<4>; 2] =
-        [tensor(out, shape(dims.value_dim), case.dtype), tensor(lse, shape(1), DType::F32)];
+    let outputs = kernel.into_outputs().map(Rows::from);
+    let (saved, shape) =
+        (outputs.saved(), |columns| [dims.batch, dims.heads, dims.queries, columns]);
+    let results: [Tensor<4>; 2] = [
+        tensor(outputs.out, shape(dims.value_dim), case.dtype),
+        tensor(outputs.lse, shape(1), DType::F32),
+    ];
 
     let mut gradients = [const { None }; 5];
-    if case.training.is_some() {
+    if let Some(saved) = &saved {
         let rows =
             |x: &Tensor<4>| Host.rows("x", tensor::detached(x), precision_of(x.dtype())).unwrap();
         let [grad_out, grad_lse] = [0, 1]
             .map(|i| rows(&shard.upstream[i].clone().unwrap_or_else(|| results[i].zeros_like())));
-        let upstream =
-            Upstream { out: rows(&results[0]), lse: rows(&results[1]), grad_out, grad_lse };
+        let upstream = Upstream { saved, grad_out, grad_lse };
         let kernel =
             Backward::new(&mut cpu, on_cpu, &upstream, (call.wanted, call.precision)).unwrap();
         let mut backward = OnDevice { kernel, before_update };
         executor.run(&mut backward, &own, &mut spares).unwrap();
         for ((gradient, bytes), input) in
-            gradients.iter_mut().zip(backward.kernel.into_results()).zip(&shard.inputs)
+            gradients.iter_mut().zip(backward.kernel.into_results().unwrap()).zip(&shard.inputs)
         {
             *gradient = bytes
                 .zip(input.as_ref())
-                .map(|(bytes, input)| tensor(bytes, input.dims(), input.dtype()));
+                .map(|(bytes, input)| tensor(bytes.into(), input.dims(), input.dtype()));
         }
     }
     case.collect((ring, &shard.attention), results, gradients)
@@ -177,13 +181,13 @@ fn the_reshuffles_need_no_buffering_and_never_read_a_block() {
         let mask = Mask::new(&sequence).unwrap();
         let deals = Layout::Zigzag.deal(&mask, 5);
         let method = Method { strategy: crate::Strategy::PassQ, team: 1 };
-        let plan = Plan::new(&mask, (&deals[0], &deals[1..]), method, ring.rank());
+        let plan = Plan::new(&mask, (&deals[0], &deals[1..]), method, ring.rank()).unwrap();
         let (team, spares) = (plan.team.as_ref().unwrap(), &mut Spares::new(Wall));
         let mut pool = Pool::<Opaque> { link: ring.ring.link(), team, spares };
 
-        // Each row is a partial result with a weight of so many, and its head and token as its values.
-        let rows = |heads: Range<usize>, tokens: &[usize], weight: f32| -> Vec<f32> {
-            let row = |head, token| [0.0, 1.0, head as f32, token as f32].map(|x| x * weight);
+        // Each row is a partial result with a total of so many, and its head and token as its values.
+        let rows = |heads: Range<usize>, tokens: &[usize], total: f32| -> Vec<f32> {
+            let row = |head, token| [0.0, total, head as f32, token as f32];
             heads.flat_map(|head| tokens.iter().flat_map(move |&token| row(head, token))).collect()
         };
         let opaque = |values: Vec<f32>| DeviceMemory(Bytes::from_elems(values));
@@ -198,14 +202,19 @@ fn the_reshuffles_need_no_buffering_and_never_read_a_block() {
         let trade = Trade { stack, places: &team.queries, shares };
         let pooled = pool.spread(&trade, &held).unwrap();
         assert_eq!(read(&pooled.memory), rows(ring.rank()..ring.rank() + 1, &all, 1.0));
-        let mut back = opaque(rows(0..5, &own, 0.0));
+        let mut back = opaque(vec![0.0; 5 * own.len() * 4]);
         pool.collect(&trade, &pooled, (&mut back, true)).unwrap();
         assert_eq!(read(&back), read(&held.memory));
 
         let everyone = read(&pool.broadcast(&plan.rounds, stack, &held).unwrap().memory);
         assert_eq!(everyone, rows(0..5, &all, 1.0));
         let merged = pool.reduce(&plan.rounds, stack, opaque(everyone)).unwrap();
-        assert_eq!(read(&merged), rows(0..5, &own, 5.0));
+        let (merged, expected) = (read(&merged), rows(0..5, &own, 5.0));
+        assert_eq!(merged.len(), expected.len());
+        // A mean of equal values is that value, but for the rounding of the shares of its parts.
+        assert!(
+            merged.iter().zip(expected).all(|(got, x)| (got - x).abs() <= 4.0 * f32::EPSILON * x)
+        );
     });
 }
 

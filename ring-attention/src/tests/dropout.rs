@@ -15,6 +15,7 @@ const RATE: f32 = 0.25;
 /// For each of `scores` in turn, whether each of `[2, 2, queries, keys]` weights was kept.
 fn kept(ranks: usize, layout: Layout, scores: Vec<Scores>) -> Vec<Vec<bool>> {
     let mut masks = on_each_rank(Machine::with_ranks(ranks).rings(), move |ring| {
+        ring.set_seed(1);
         let attention = ring.prepare(Sequence::new(TOKENS).layout(layout)).unwrap();
         let identity = Tensor::<2>::eye(TOKENS, &Device::flex())
             .unsqueeze::<4>()

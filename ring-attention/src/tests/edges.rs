@@ -207,7 +207,7 @@ fn padding_that_holds_nan_has_no_gradient_and_spoils_none() {
 }
 
 #[test]
-fn a_bias_at_its_lowest_value_is_a_mask_that_makes_no_nan() {
+fn a_bias_at_its_lowest_value_is_a_mask_and_a_row_of_it_has_even_weights() {
     let lowest = f64::from(f32::MIN);
     let mut case = Case::random(Sequence::new(3), [1, 1, 1, 4, 4], DType::F32, 2);
     let bias = [[0.0, lowest, lowest], [lowest, 0.0, 0.0], [lowest; 3]].concat();
@@ -217,7 +217,7 @@ fn a_bias_at_its_lowest_value_is_a_mask_that_makes_no_nan() {
     for (case, machine) in everywhere(&case) {
         let got = case.run(machine.rings());
         assert_eq!(got.out.row([0; 3]), case.v.row([0; 3]));
-        assert!(got.bits().into_iter().flatten().all(|bits| f64::from_bits(bits).is_finite()));
+        case.assert_right(&got);
     }
 }
 

@@ -14,11 +14,13 @@ use super::{
     cache::{Action, decode},
     case::{Case, Machine, Options},
     edges::means,
+    numbers,
     random::{cases, machines},
     reference, seeded,
 };
 use crate::{
-    CacheConfig, Error, Layout, Scores, Sequence, Strategy,
+    CacheConfig, Error, Layout, Rates, RingAttention, Scores, SelfAttentionConfig, Sequence,
+    Strategy, Workload,
     kernel::{Precision, gpu::PLANE},
     processor::{OnGpu, Processor},
 };
@@ -89,6 +91,69 @@ proptest! {
     }
 }
 
+proptest! {
+    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..seeded(4) })]
+
+    #[test]
+    fn sharp_and_tied_logits_have_the_right_gradients(
+        case in prop_oneof![numbers::sharp(), numbers::tied()],
+        machine in machines(),
+    ) {
+        assert_right(case, machine);
+    }
+}
+
+#[test]
+fn ties_offsets_hidden_nan_and_limits_give_the_known_results() {
+    let all = [numbers::ties(), numbers::unrounded(), numbers::hidden_nan(), numbers::limits()];
+    for known in all.into_iter().flatten() {
+        for ranks in [1, 2] {
+            known.assert_right(on_gpu(known.case.clone()).run(Machine::with_ranks(ranks).rings()));
+        }
+    }
+}
+
+#[test]
+fn huge_values_and_tiny_gradients_are_as_exact_as_others() {
+    let mut case = on_gpu(causal(100, [1, 2, 1, 32, 32], DType::F32).trained());
+    case.v = case.v.map(f64::abs);
+    let run = |case: &Case| case.run(Machine::with_ranks(2).rings());
+    case.assert_right(&numbers::rescaled(&case, [2f64.powi(125), 2f64.powi(-80)], run));
+}
+
+/// Fewer queries than a square has rows, and a bias whose gradient is not rounded: each could tempt
+/// one sweep to make its scores in another way than the rest.
+#[test]
+fn every_sweep_sees_the_scores_of_the_forward_pass() {
+    assert_right(numbers::one_hot(DType::F32), Machine::with_ranks(2));
+    for queries in [2, 32] {
+        let sequence = Sequence::new(40).queries(queries);
+        let mut case = Case::random(sequence, [1, 1, 1, 16, 16], DType::F16, 1).trained();
+        (case.options.scale, case.score_error) = (Some(3e7), Some(1e-6));
+        case.options.bias = Some(Array::zeros([1, 1, queries, 40]));
+        // The gradients of q and k, at this scale, would not fit f16 once they are rounded.
+        case.training.as_mut().unwrap().wanted = [false, false, true, false, true];
+        assert_right(case, Machine::with_ranks(1));
+    }
+}
+
+#[test]
+fn calls_are_planned_with_the_rates_of_their_device() {
+    on_each_rank(Machine::with_ranks(2).rings(), |ring| {
+        // A CPU hides the ring's traffic behind its work. A GPU has too little work for that.
+        let sequence = Sequence::new(1024).queries(512).layout(Layout::Contiguous);
+        let expected = sequence.clone().workload(Workload::new(8, 32));
+        let on_cpu = expected.forecast(&ring.group().hosts(), Rates::CPU).unwrap().strategy;
+        let strategy = |ring: &RingAttention| {
+            let [q, k] = [256, 512].map(|tokens| Tensor::<4>::ones([1, 8, tokens, 32], &device()));
+            let attention = ring.prepare(sequence.clone()).unwrap();
+            attention.forward_with(q, k.clone(), k, &Scores::new()).unwrap().strategy
+        };
+        assert_eq!((on_cpu, strategy(&ring)), (Strategy::Ring, Strategy::PassQ));
+        assert_eq!(strategy(&ring.with_rates(Rates::CPU).unwrap()), Strategy::Ring);
+    });
+}
+
 #[test]
 fn every_option_works_under_every_strategy() {
     let dense = |shape, seed| Array::random(shape, DType::F32, seed);
@@ -133,7 +198,7 @@ fn sixteen_bit_inputs_use_the_matrix_units() {
     let mut case = on_gpu(Case { dtype: DType::F16, ..means(Sequence::new(2).queries(32)) });
     case.q.values.fill(1.0);
     (case.k.values[1], case.v) = (-(2f64.powi(-13)), Array::column(&[1024.0, -1024.0]));
-    assert_eq!(reference::solve(&case, &case.q)[0].out.values[0] as f32, 0.0625);
+    assert_eq!(reference::solve(&case).exact.out.values[0] as f32, 0.0625);
     assert_eq!(case.run(Machine::with_ranks(1).rings()).out.values, [0.0; 32]);
 }
 
@@ -257,6 +322,9 @@ fn tensors_on_two_devices_are_refused() {
     refused(attention.forward(cpu(), gpu(), cpu()), "k is on");
     refused(attention.forward(gpu(), gpu(), cpu()), "v is on");
     refused(attention.forward_with(gpu(), gpu(), gpu(), &Scores::new().bias(cpu())), "bias is on");
+    let layer = SelfAttentionConfig::new(1, 1).init(&Device::flex()).unwrap();
+    refused(layer.forward(gpu().squeeze_dim(0), &attention), "the query projection is on");
+    refused(ring.mean_loss(gpu(), cpu().greater_elem(0)), "counted is on");
 
     let mut cache = ring.cache(CacheConfig::new(1)).unwrap();
     cache.append(1).unwrap().forward(cpu(), cpu(), cpu()).unwrap();

@@ -6,12 +6,15 @@ mod backward;
 mod cache;
 mod case;
 mod choices;
+mod defaults;
 mod device;
 mod dropout;
 mod edges;
 mod forecasts;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
+mod graphs;
+mod numbers;
 mod plans;
 mod random;
 mod reference;

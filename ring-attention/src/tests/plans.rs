@@ -19,7 +19,7 @@ fn plans(sequence: &Sequence, ranks: usize) -> Vec<Plan> {
     let [queries, keys] = sequence.layout.deal(&mask, ranks);
     let strategy = if sequence.strategy == AllGather { AllGather } else { Ring };
     let (method, keys) = (Method { strategy, team: 1 }, [keys]);
-    (0..ranks).map(|rank| Plan::new(&mask, (&queries, &keys), method, rank)).collect()
+    (0..ranks).map(|rank| Plan::new(&mask, (&queries, &keys), method, rank).unwrap()).collect()
 }
 
 fn rows(selection: &Selection, variant: usize) -> BTreeSet<usize> {
@@ -103,7 +103,7 @@ fn an_all_gather_takes_one_turn_and_pass_q_a_logarithm_of_rounds() {
     for (ranks, rounds) in [(1, 0), (2, 1), (3, 2), (8, 3), (9, 4), (1024, 10)] {
         let deals = Layout::Contiguous.deal(&mask, ranks);
         let method = Method { strategy: PassQ, team: 1 };
-        let plan = Plan::new(&mask, (&deals[0], &deals[1..]), method, ranks / 2);
+        let plan = Plan::new(&mask, (&deals[0], &deals[1..]), method, ranks / 2).unwrap();
         assert_eq!((plan.rounds.len(), plan.tours[0].turns()), (rounds, 1));
     }
 }

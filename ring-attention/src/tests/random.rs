@@ -193,10 +193,15 @@ proptest! {
             let [clean, got] = [&case, &poisoned].map(|case| case.run(machine.rings()));
             let of_q = clean.gradients[0].iter().zip(&got.gradients[0]);
             for (clean, got) in [(&clean.out, &got.out), (&clean.lse, &got.lse)].into_iter().chain(of_q) {
-                for at @ [entry, _, query] in clean.indices() {
-                    if !reference::sees(&case.sequence, entry, query, key) {
+                for at @ [entry, head, query] in clean.indices() {
+                    let holds = |array: &Option<Array>, value| {
+                        array.as_ref().is_some_and(|a| a.values[a.offset([entry, head, query, key])] == value)
+                    };
+                    let Options { visible, bias, .. } = &case.options;
+                    let dense = holds(visible, 0.0) || holds(bias, f64::NEG_INFINITY);
+                    if dense || !reference::sees(&case.sequence, entry, query, key) {
                         prop_assert_eq!(got.row(at), clean.row(at));
-                    } else if case.options.visible.is_none() {
+                    } else {
                         prop_assert!(got.row(at).iter().all(|value| value.is_nan()), "{at:?}");
                     }
                 }

@@ -5,7 +5,7 @@ use burn::{
 };
 
 use super::rotary::{Rotary, rotate, rotation};
-use crate::{Attention, Dimensions, Result, Scores, error::require};
+use crate::{Attention, Dimensions, Result, Scores, error::require, tensor::check_devices};
 
 /// The settings of a [`SelfAttention`].
 #[derive(Clone, Debug)]
@@ -175,15 +175,32 @@ impl SelfAttention {
              of {d_model} and heads of {}: each is [from, to]",
             self.head_dim
         );
-        let (given, expected) = (x.dtype(), weight.dtype());
-        require!(
-            given == expected,
-            "x is {}, but the weights are {}",
-            given.name(),
-            expected.name()
-        );
+        let projections = [
+            ("the query projection", &self.query),
+            ("the key projection", &self.key),
+            ("the value projection", &self.value),
+            ("the output projection", &self.output),
+        ];
+        let mut devices = vec![("x", x.device())];
+        for (name, Linear { weight, bias }) in projections {
+            let (weight, bias) = (weight.val(), bias.as_ref().map(|bias| bias.val()));
+            let ([_, outputs], biases) = (weight.dims(), bias.as_ref().map(|bias| bias.dims()[0]));
+            if let Some(biases) = biases {
+                require!(biases == outputs, "{name} has {outputs} outputs, but a bias of {biases}");
+            }
+            let bias = bias.map(|bias| (bias.dtype(), bias.device()));
+            for (dtype, device) in [(weight.dtype(), weight.device())].into_iter().chain(bias) {
+                let (given, expected) = (x.dtype().name(), dtype.name());
+                require!(
+                    dtype == x.dtype(),
+                    "x is {given}, but the weights are {expected} in {name}"
+                );
+                devices.push((name, device));
+            }
+        }
+        check_devices(devices)?;
         let lists = if attention.step.is_some() { shape[0].max(1) } else { 1 };
-        (0..lists).map(|entry| attention.positions_in(entry)).collect()
+        (0..lists).map(|entry| attention.entry_positions(entry)).collect()
     }
 }
 

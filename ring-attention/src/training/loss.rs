@@ -1,9 +1,14 @@
 //! Labels and losses over shards.
 
+use std::ops::Range;
+
 use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 use comm_core::{Collectives, Reduction};
 
-use crate::{Attention, Result, RingAttention, error::require, processor::read};
+use crate::{
+    Attention, Result, RingAttention, error::require, mask::Mask, processor::read,
+    tensor::check_devices,
+};
 
 /// This rank's part of a batch for next-token prediction. Each is `[batch, this rank's tokens]`.
 #[derive(Clone, Debug)]
@@ -13,7 +18,8 @@ pub struct NextTokens {
     pub inputs: Tensor<2, Int>,
     /// The token that follows each in the whole sequence, which may be on another rank.
     pub labels: Tensor<2, Int>,
-    /// False where no token follows: at the end of the sequence or of a document, and in padding.
+    /// False where no token follows: at the end of the sequence or of a document, in padding, and
+    /// where the next token's [key range](crate::Sequence::key_ranges) leaves this one out.
     pub counted: Tensor<2, Bool>,
 }
 
@@ -39,6 +45,7 @@ impl Attention {
         } else {
             tokens
         };
+        let mask = Mask::new(sequence)?;
         let has_label = |entry: usize, position: usize| {
             let earlier = self.step.as_ref().and_then(|step| step.added.get(entry));
             let real = sequence.key_lengths.as_ref().map_or(length, |lengths| {
@@ -48,7 +55,14 @@ impl Attention {
                 let next = ends.partition_point(|&end| end <= position);
                 next > 0 && ends.get(next).is_some_and(|&end| position + 1 < end)
             };
-            position + 1 < real && sequence.cu_seqlens.as_ref().is_none_or(in_one_document)
+            let seen_by_next = |lists: &Vec<Vec<Range<usize>>>| {
+                let key = mask.place(mask.batch().variant(entry), position);
+                let next = &lists[entry.min(lists.len() - 1)][position + 1];
+                usize::try_from(key).is_ok_and(|key| next.contains(&key))
+            };
+            position + 1 < real
+                && sequence.cu_seqlens.as_ref().is_none_or(in_one_document)
+                && sequence.key_ranges.as_ref().is_none_or(seen_by_next)
         };
         let counted = (0..batch)
             .flat_map(|entry| self.split.shards[0].positions().map(move |at| has_label(entry, at)));
@@ -66,12 +80,14 @@ impl RingAttention {
         losses: Tensor<D>,
         counted: Tensor<D, Bool>,
     ) -> Result<Loss> {
+        let counted = counted.without_autodiff();
         let check = || {
             let (of_losses, of_counted) = (losses.dims(), counted.dims());
             require!(
                 of_losses == of_counted,
                 "losses has shape {of_losses:?}, but counted has {of_counted:?}"
             );
+            check_devices([("losses", losses.device()), ("counted", counted.device())])?;
             Ok("a mean of losses")
         };
         self.ring.together(check(), |_, _| {

@@ -33,7 +33,7 @@ impl RingAttention {
     ///
     /// Start every rank's training with it. Processes would otherwise draw different random weights.
     /// And ranks that are threads must not share a parameter, as clones of a module do: Burn locks a
-    /// graph for the whole of its backward pass, so they would wait on each other until the deadline.
+    /// graph for the whole of its backward pass, so attention refuses them.
     pub fn replicate<M: Module>(&self, module: &M) -> Result<M> {
         let module = module.clone();
         self.ring.together(Ok(format!("a copy of {}", describe(&module))), |_, _| {

@@ -3,7 +3,12 @@
 
 use std::ops::Range;
 
-use super::{blocking::Blocking, isa::width, math, simd::Simd};
+use super::{
+    blocking::Blocking,
+    isa::width,
+    math::{self, Blend},
+    simd::Simd,
+};
 
 /// dK from dS and Q, or dV from P and dO.
 pub(super) struct Across<'a> {
@@ -73,7 +78,7 @@ impl Across<'_> {
             let partials = self.partial[key * width..].chunks_mut(self.blocking.chunk * width);
             for (sums, partial) in row.chunks_mut(width).zip(partials) {
                 if sums.len() == width {
-                    math::merge(simd, math::load(simd, partial), math::splat(simd, 1.0), sums);
+                    Blend::add(simd).apply(simd, math::load(simd, partial), sums);
                 } else {
                     sums.iter_mut().zip(&*partial).for_each(|(sum, term)| *sum += term);
                 }

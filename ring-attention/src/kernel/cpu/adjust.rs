@@ -10,6 +10,7 @@ use super::{
     call::Visit,
     functions::tanh,
     isa::{MAX_WIDTH, PAIR, VECTORS, width},
+    mask::HiddenLanes,
     math::{apart, load, put, store, vectors},
     simd::{Simd, Vector},
 };
@@ -37,11 +38,20 @@ impl<'a> Spot<'a> {
         self.call.queries(self.unit, self.tile).enumerate()
     }
 
-    /// Applies the softcap, the bias, ALiBi and the dense mask. If `slopes` is not empty, it gets the
-    /// softcap's derivative.
+    /// Applies the softcap, the bias and ALiBi. If `slopes` is not empty, it gets the softcap's
+    /// derivative. Returns the part of `hidden` that a [mask](super::mask::TileMask) needs.
     #[inline(always)]
-    pub(super) fn adjust<S: Simd>(&self, simd: S, scores: &mut [f32], slopes: &mut [f32]) {
+    pub(super) fn adjust<'h, S: Simd>(
+        &self,
+        simd: S,
+        scores: &mut [f32],
+        slopes: &mut [f32],
+        hidden: &'h mut HiddenLanes,
+    ) -> &'h [u32] {
         let (options, width) = (self.call.options, width::<S>());
+        let is_dense = options.bias.is_some() || options.visible.is_some();
+        let hidden = &mut hidden[..if is_dense { self.keys.len() } else { 0 }];
+        hidden.fill(0);
         if let Some(cap) = options.softcap {
             let paired = scores.len() - scores.len() % (2 * width);
             apart(
@@ -57,16 +67,19 @@ impl<'a> Spot<'a> {
         if let (Some((dense, _)), Some(bias)) = (&options.bias, self.call.bias) {
             for (lane, query) in self.lanes() {
                 let (first, step) = dense.row(query);
-                for (row, &key) in scores.chunks_exact_mut(width).zip(self.keys) {
-                    row[lane] += bias.get(first + key as usize * step);
+                let keys = self.keys.iter().zip(&mut *hidden);
+                for (row, (&key, lanes)) in scores.chunks_exact_mut(width).zip(keys) {
+                    let term = bias.get(first + key as usize * step);
+                    row[lane] += term;
+                    *lanes |= u32::from(term == f32::NEG_INFINITY) << lane;
                 }
             }
         }
         if let Some(alibi) = &options.alibi {
             let (mut slopes, mut places) = ([0.0; MAX_WIDTH], [0i32; MAX_WIDTH]);
-            for (lane, [entry, head, row]) in self.lanes() {
-                slopes[lane] = -alibi.slopes[head];
-                places[lane] = alibi.places[entry.min(alibi.places.len() - 1)][row];
+            for (lane, query) in self.lanes() {
+                let (slope, place) = alibi.query(query);
+                (slopes[lane], places[lane]) = (-slope, place);
             }
             apart(
                 simd,
@@ -78,12 +91,12 @@ impl<'a> Spot<'a> {
             let visible = &dense.rows.memory[dense.rows.offset..];
             for (lane, query) in self.lanes() {
                 let (first, step) = dense.row(query);
-                for (row, &key) in scores.chunks_exact_mut(width).zip(self.keys) {
-                    let hidden = visible[first + key as usize * step] == 0;
-                    row[lane] = select_unpredictable(hidden, f32::NEG_INFINITY, row[lane]);
+                for (&key, lanes) in self.keys.iter().zip(&mut *hidden) {
+                    *lanes |= u32::from(visible[first + key as usize * step] == 0) << lane;
                 }
             }
         }
+        hidden
     }
 
     /// Zeroes what dropout drops, and boosts the rest.

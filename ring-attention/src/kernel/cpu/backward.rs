@@ -13,15 +13,15 @@ use super::{
     blocking::{Blocking, MAX_BAND},
     call::Visit,
     cell::{self, Cell, Shared},
-    ends::{Closing, Opening},
-    floats::{self, Floats},
+    ends::{Closing, Given, Opening},
+    floats,
     outlet::Target,
 };
 use crate::{
     Dimensions, Result,
     error::zeroed,
     interval::Interval,
-    kernel::{Block, Kernel, Monitor, Needs, Precision, Rows, Sums},
+    kernel::{Block, Kernel, Monitor, Needs, Precision, RowGradients, RowType, Sums, Upstream},
 };
 
 /// The most cells along a side, and the fewest queries and keys in one. Each cell transposes its
@@ -40,28 +40,19 @@ pub(crate) struct Wanted {
     pub(crate) bias: bool,
 }
 
-/// The results of the forward pass, and the gradients of the loss by them.
-pub(crate) struct Upstream {
-    pub(crate) out: Rows<Bytes>,
-    pub(crate) lse: Rows<Bytes>,
-    pub(crate) grad_out: Rows<Bytes>,
-    pub(crate) grad_lse: Rows<Bytes>,
-}
-
 pub(crate) struct Backward<'a> {
     cpu: &'a mut Cpu,
     call: Call<'a>,
     wanted: Wanted,
-    /// out, lse, and their gradients.
-    upstream: [Floats<'a>; 4],
+    given: Given<'a>,
     piece: Range<usize>,
     /// Of the gradients of k and v.
     of_keys: Precision,
     /// Of q, k and v.
     gradients: [Option<Bytes>; 3],
-    sinks: Vec<f64>,
-    /// The bits of f32 values. Cells that run together add to different ones.
-    bias: Vec<AtomicU32>,
+    /// Of a bias with an element for each key, as the bits of f32 values. Cells that run together add
+    /// to different ones.
+    bias: Option<Vec<AtomicU32>>,
 }
 
 impl<'a> Backward<'a> {
@@ -69,25 +60,20 @@ impl<'a> Backward<'a> {
     pub(crate) fn new(
         cpu: &'a mut Cpu,
         call: Call<'a>,
-        upstream: &'a Upstream,
+        upstream: &'a Upstream<Bytes>,
         (wanted, of_keys): (Wanted, Precision),
     ) -> Result<Self> {
         let Dimensions { batch, heads, kv_heads, queries, keys, head_dim, value_dim } = call.dims;
         let zeros = |wanted: bool, shape: [usize; 4], precision| {
             wanted.then(|| floats::zeros(&shape, precision)).transpose()
         };
-        let bias = call.options.bias.as_ref().filter(|_| wanted.bias);
-        let bias = zeroed::<u32>(&bias.map_or([0; 4], |(bias, _)| bias.shape))?;
+        let bias = call.options.bias.as_ref().filter(|(bias, _)| wanted.bias && !bias.is_flat());
+        let bias = bias.map(|(bias, _)| zeroed::<u32>(&bias.shape)).transpose()?;
         Ok(Self {
             cpu,
             call,
             wanted,
-            upstream: [
-                Floats::new(&upstream.out, call.precision)?,
-                Floats::new(&upstream.lse, Precision::F32)?,
-                Floats::new(&upstream.grad_out, call.precision)?,
-                Floats::new(&upstream.grad_lse, Precision::F32)?,
-            ],
+            given: Given::new(upstream, call.precision)?,
             piece: 0..0,
             of_keys,
             gradients: [
@@ -95,51 +81,19 @@ impl<'a> Backward<'a> {
                 zeros(wanted.k, [batch, kv_heads, keys, head_dim], of_keys)?,
                 zeros(wanted.v, [batch, kv_heads, keys, value_dim], of_keys)?,
             ],
-            sinks: vec![0.0; heads],
-            bias: bias.into_iter().map(AtomicU32::new).collect(),
+            bias: bias.map(|zeros| zeros.into_iter().map(AtomicU32::new).collect()),
         })
     }
 
     /// The gradients of q, k and v, then of the sinks and the bias, which are f32.
-    pub(crate) fn into_results(self) -> [Option<Bytes>; 5] {
-        let [q, k, v] = self.gradients;
-        let sinks = Bytes::from_elems(self.sinks.iter().map(|&sum| sum as f32).collect());
-        let bias = self.bias.into_iter().map(|bits| f32::from_bits(bits.into_inner()));
-        let bias = Bytes::from_elems(bias.collect());
-        [q, k, v, self.wanted.sinks.then_some(sinks), self.wanted.bias.then_some(bias)]
-    }
-
-    /// Whether the bias wants a gradient, and has one element for all the keys of a query.
-    fn bias_is_flat(&self) -> bool {
-        self.wanted.bias
-            && self.call.options.bias.as_ref().is_some_and(|(bias, _)| bias.shape[3] == 1)
-    }
-
-    /// The gradients that follow from each row's statistics alone.
-    fn add_row_gradients(&mut self) -> Result<()> {
-        let (call, flat) = (&self.call, self.bias_is_flat());
-        let (tiling, len) = (&call.tiling, cell::state_len(call));
-        let state = self.cpu.state.get(self.piece.len() * tiling.tiles() * len)?;
-        let tiles =
-            self.piece.clone().flat_map(|unit| (0..tiling.tiles()).map(move |tile| (unit, tile)));
-        for ((unit, tile), state) in tiles.zip(state.chunks_exact(len)) {
-            let queries = call.queries(unit, tile).zip(tiling.array_rows(unit, tile));
-            for (lane, (query @ [_, head, _], row)) in queries.enumerate() {
-                let (lse, delta) = (state[lane], state[tiling.width + lane]);
-                let sink =
-                    call.options.sinks.as_ref().map_or(0.0, |sinks| (sinks[head] - lse).exp());
-                self.sinks[head] -= f64::from(sink * delta);
-                // A row's score gradients add up to what the sink does not take.
-                if let Some((bias, _)) =
-                    call.options.bias.as_ref().filter(|_| flat && lse != f32::INFINITY)
-                {
-                    let sum = self.bias[bias.row(query).0].get_mut();
-                    *sum = (f32::from_bits(*sum) + (self.upstream[3].get(row) + sink * delta))
-                        .to_bits();
-                }
-            }
-        }
-        Ok(())
+    pub(crate) fn into_results(self) -> Result<[Option<Bytes>; 5]> {
+        let Self { call: Call { dims, options, .. }, given, gradients: [q, k, v], .. } = self;
+        let rows = || Ok((0..).map(|row| given.terms(row, dims.value_dim)));
+        let RowGradients { sinks, flat_bias } =
+            RowGradients::new(&dims, options, self.wanted, rows)?;
+        let float = |bits: AtomicU32| f32::from_bits(bits.into_inner());
+        let bias = self.bias.map(|sums| sums.into_iter().map(float).collect()).or(flat_bias);
+        Ok([q, k, v, sinks.map(Bytes::from_elems), bias.map(Bytes::from_elems)])
     }
 }
 
@@ -170,27 +124,26 @@ impl Kernel for Backward<'_> {
     fn begin(&mut self, units: Range<usize>) -> Result<()> {
         self.piece = units;
         let (call, Cpu { isa, workers, state, .. }) = (&self.call, &mut *self.cpu);
-        let (tiles, len, upstream) = (call.tiling.tiles(), cell::state_len(call), self.upstream);
+        let (tiles, len, given) = (call.tiling.tiles(), cell::state_len(call), &self.given);
         let state = state.get(self.piece.len() * tiles * len)?;
         let tasks = state.chunks_exact_mut(len).enumerate().map(|(index, state)| {
             let (unit, tile) = (self.piece.start + index / tiles, index % tiles);
-            Opening { call, upstream, unit, tile, state }
+            Opening { call, given, unit, tile, state }
         });
-        workers.run(tasks.collect(), 2 * call.dims.value_dim, |task, scratch| {
+        workers.run(tasks.collect(), Opening::scratch_lens(call).iter().sum(), |task, scratch| {
             isa.run((task, scratch));
             Ok(())
         })
     }
 
     fn update(&mut self, block: &Block<Bytes>, sums: Sums<Bytes>, monitor: Monitor) -> Result<()> {
-        let spreads_bias = self.wanted.bias && !self.bias_is_flat();
         let (call, Cpu { isa, workers, state, .. }) = (&self.call, &mut *self.cpu);
         let (tiling, tiles, len) = (&call.tiling, call.tiling.tiles(), cell::state_len(call));
         let shared = Shared {
             blocking: Blocking::backward(call),
-            grad_out: self.upstream[2],
+            grad_out: self.given.grad_out,
             wants_q: self.wanted.q,
-            bias: spreads_bias.then_some(&self.bias),
+            bias: self.bias.as_deref(),
             monitor,
         };
         let mut state = state.get(self.piece.len() * tiles * len)?;
@@ -214,7 +167,7 @@ impl Kernel for Backward<'_> {
         }
 
         // Units may share elements of the bias, so with its gradient they take turns.
-        for squares in squares.chunks_mut(if spreads_bias { 1 } else { usize::MAX }) {
+        for squares in squares.chunks_mut(if self.bias.is_some() { 1 } else { usize::MAX }) {
             for round in 0..squares.iter().map(|square| square.1.len()).max().unwrap_or(0) {
                 let mut cells = Vec::new();
                 for (visit, by_query, [of_keys, of_values]) in squares.iter_mut() {
@@ -248,9 +201,6 @@ impl Kernel for Backward<'_> {
     }
 
     fn finish(&mut self, sums: Sums<Bytes>) -> Result<()> {
-        if self.wanted.sinks || self.bias_is_flat() {
-            self.add_row_gradients()?;
-        }
         let (call, Cpu { isa, workers, state, .. }) = (&self.call, &mut *self.cpu);
         let (Dimensions { keys, head_dim, value_dim, .. }, len) =
             (call.dims, cell::state_len(call));
@@ -269,9 +219,10 @@ impl Kernel for Backward<'_> {
         let Some(of_q) = of_q else { return Ok(()) };
         let (tiling, tiles) = (&call.tiling, call.tiling.tiles());
         let mut state = state.get(self.piece.len() * tiles * len)?;
-        let target = Target { bytes: of_q, precision: call.precision, columns: head_dim };
+        let row = RowType { precision: call.precision, columns: head_dim };
+        let mut target = Target::new(of_q, row, tiling, self.piece.start);
         let mut tasks = Vec::new();
-        for mut outlet in target.units(tiling, self.piece.clone()) {
+        for mut outlet in self.piece.clone().map(|_| target.next_unit()) {
             for first in (0..tiles).step_by(MAX_BAND) {
                 let tiles = first..tiles.min(first + MAX_BAND);
                 let state = state.split_off_mut(..tiles.len() * len).unwrap_or_default();

@@ -6,9 +6,10 @@ use super::{
     Call,
     adjust::Spot,
     ahead::Trickle,
-    blocking::{Blocking, MAX_BAND},
+    blocking::{Blocking, MAX_BAND, MAX_CHUNK},
     call::Visit,
     isa::{MAX_WIDTH, Vectorised, width},
+    mask::TileMask,
     math,
     outlet::Outlet,
     simd::Simd,
@@ -19,19 +20,12 @@ use super::{
 use crate::{
     Dimensions,
     interval::{Interval, Packed},
+    kernel::{Finalized, Goal, Outputs, Softmax},
 };
 
 /// Values in one tile's running state.
 pub(super) fn state_len(call: &Call) -> usize {
     (STATISTICS + call.dims.value_dim) * call.tiling.width
-}
-
-/// Makes `state` that of a tile of unit `number` before it has seen any key.
-#[inline(always)]
-pub(super) fn reset(call: &Call, number: usize, tile: usize, state: &mut [f32]) {
-    let sinks = call.options.sinks.iter();
-    let sinks = sinks.flat_map(|sinks| call.queries(number, tile).map(|[_, head, _]| sinks[head]));
-    softmax::reset(state, call.tiling.width, sinks);
 }
 
 /// In the order in which a [`Band`] carves them.
@@ -56,8 +50,9 @@ pub(super) struct Band<'a> {
     pub(super) fresh: bool,
     /// `None` if it need not outlast this block.
     pub(super) state: Option<&'a mut [f32]>,
-    /// After the last block: for the output and the log-sum-exp, or for partial results alone.
-    pub(super) outlets: Option<(Outlet<'a>, Option<Outlet<'a>>)>,
+    pub(super) goal: Goal,
+    /// `None` before the last block.
+    pub(super) outlets: Option<Outputs<Outlet<'a>>>,
 }
 
 impl Vectorised for (Band<'_>, &mut [f32]) {
@@ -65,7 +60,7 @@ impl Vectorised for (Band<'_>, &mut [f32]) {
 
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(self, simd: S) {
-        let (Band { visit, blocking, tiles, fresh, state, outlets }, scratch) = self;
+        let (Band { visit, blocking, tiles, fresh, state, goal, outlets }, scratch) = self;
         let Visit { call, number, unit, .. } = visit;
         let (head_dim, tiling) = (call.dims.head_dim, &call.tiling);
         let (width, state_len) = (width::<S>(), state_len(call));
@@ -77,20 +72,20 @@ impl Vectorised for (Band<'_>, &mut [f32]) {
         let mut span = Interval::<Packed>::default();
         for (index, tile) in tiles.clone().enumerate() {
             if fresh {
-                reset(call, number, tile, &mut state[index * state_len..][..state_len]);
+                softmax::reset(&mut state[index * state_len..][..state_len], width);
             }
             let sight = &mut sights[index];
             *sight = Sight::new(tiling, tile, unit.ranges, Interval::new(0, unit.rows.len()));
             span = span.hull(sight.any);
             if !sight.any.is_empty() {
                 let queries = &mut queries[index * head_dim * width..][..head_dim * width];
-                let q = (call.q, call.options.scale);
-                tiling.load(simd, q, (number, tile, sight), [rows, queries]);
+                let factor = |lane| sight.sees_any(lane).then_some(call.options.scale);
+                tiling.load(simd, call.q, (number, tile), factor, [rows, queries]);
             }
         }
 
         // Chunks lie on a fixed grid, so a row's sums do not depend on the tiles' bands.
-        let size = blocking.chunk;
+        let (size, mut hidden) = (blocking.chunk, [0; MAX_CHUNK]);
         for first in (span.start() / size * size..span.end()).step_by(size) {
             let chunk = Interval::new(first, first + size).intersect(span);
             let [keys, values] = visit.widen(simd, chunk, [wide_keys, wide_values]);
@@ -109,38 +104,58 @@ impl Vectorised for (Band<'_>, &mut [f32]) {
                 let queries = &queries[index * head_dim * width..][..head_dim * width];
                 let scores = &mut scores[..seen.len() * width];
                 let state = &mut state[index * state_len..][..state_len];
-                let (statistics, sums) = state.split_at_mut(STATISTICS * width);
+                let (statistics, means) = state.split_at_mut(STATISTICS * width);
                 let spot = Spot::new(visit, tile, seen);
 
                 math::multiply::<S, ROWS>(simd, keys, queries, scores, ahead);
-                spot.adjust(simd, scores, &mut []);
-                sight.hide(simd, seen, scores, f32::NEG_INFINITY);
-                let keep = softmax::weigh(simd, scores, statistics, drop);
+                let dense = spot.adjust(simd, scores, &mut [], &mut hidden);
+                let mask = TileMask { sight, keys: seen, dense };
+                mask.hide(simd, scores, f32::NEG_INFINITY);
+                let blend = softmax::weigh(simd, scores, statistics, drop);
                 spot.drop_out(simd, scores);
-                softmax::add_weighted::<S, ROWS>(
-                    simd,
-                    (sight, seen),
-                    (&values, scores),
-                    keep,
-                    sums,
-                );
+                softmax::add_weighted::<S, ROWS>(simd, &mask, (&values, scores), blend, means);
             }
         }
 
-        let Some((mut out, mut lse)) = outlets else { return };
+        let Some(mut outlets) = outlets else { return };
         for (tile, state) in tiles.zip(state.chunks_exact_mut(state_len)) {
-            let Some(lse) = &mut lse else {
-                out.write(simd, (tiling, tile), state, rows);
-                continue;
-            };
-            let (mut totals, mut logs) = ([1.0; MAX_WIDTH], [0.0; MAX_WIDTH]);
-            for lane in 0..width {
-                (totals[lane], logs[lane]) = softmax::conclude(state, width, lane);
+            match goal {
+                Goal::Partial => outlets.out.write(simd, (tiling, tile), state, rows),
+                _ => finalize(simd, (visit, tile), state, &mut outlets, rows),
             }
-            let sums = &mut state[STATISTICS * width..];
-            math::divide(simd, sums, math::load(simd, &totals));
-            out.write(simd, (tiling, tile), sums, rows);
-            lse.write(simd, (tiling, tile), &logs[..width], rows);
         }
+    }
+}
+
+/// Writes the results of a tile that has seen all its keys.
+#[inline(always)]
+fn finalize<S: Simd>(
+    simd: S,
+    (Visit { call, number, .. }, tile): (Visit, usize),
+    state: &mut [f32],
+    outlets: &mut Outputs<Outlet>,
+    scratch: &mut [f32],
+) {
+    let (width, sinks, place) = (width::<S>(), call.options.sinks.as_ref(), (&call.tiling, tile));
+    let (statistics, out) = state.split_at_mut(STATISTICS * width);
+    let (mut shares, mut logs) = ([0.0; MAX_WIDTH], [0.0; MAX_WIDTH]);
+    let mut saved = [0.0; Softmax::COLUMNS * MAX_WIDTH];
+    for (lane, [_, head, _]) in call.queries(number, tile).enumerate() {
+        let sink = sinks.map(|sinks| sinks[head]);
+        let Finalized { softmax: Softmax { max, factor, sink }, share, lse } =
+            Softmax::finalize(statistics[lane], statistics[width + lane], sink);
+        (shares[lane], logs[lane]) = (share, lse);
+        (saved[lane], saved[width + lane], saved[2 * width + lane]) = (max, factor, sink);
+    }
+    // Without a sink, the keys have all of the weight.
+    if sinks.is_some() {
+        math::scale(simd, out, math::load(simd, &shares));
+    }
+    let saved = &saved[..Softmax::COLUMNS * width];
+    let arrays =
+        Outputs { out: &*out, lse: &logs[..width], softmax: Some(saved), unrounded: Some(&*out) };
+    let Outputs { out, lse, softmax, unrounded } = outlets.as_mut().zip(arrays);
+    for (outlet, lanes) in [Some(out), Some(lse), softmax, unrounded].into_iter().flatten() {
+        outlet.write(simd, place, lanes, scratch);
     }
 }

@@ -5,7 +5,7 @@ use super::Call;
 
 /// The most tiles in a band, and keys in a chunk. More gains nothing, and lengthens the f32 sums.
 pub(super) const MAX_BAND: usize = 32;
-const MAX_CHUNK: usize = 192;
+pub(super) const MAX_CHUNK: usize = 192;
 /// A chunk is a multiple of this, which the rows of every instruction set's product divide.
 const STEP: usize = 24;
 

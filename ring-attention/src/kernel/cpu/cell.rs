@@ -1,10 +1,12 @@
 //! The backward pass over one cell: some tiles of queries against some keys.
 //!
-//! The weights P are recomputed from the log-sum-exp. With δ = dO·O - dlse for each row,
+//! The weights P are recomputed from each row's [`Softmax`](crate::kernel::Softmax). With δ = dO·O - dlse for each row,
 //!
 //! ```text
 //! dP = dO Vᵀ    dS = P ∘ (dP - δ)    dQ = dS K    dK = dSᵀ Q    dV = Pᵀ dO
 //! ```
+//!
+//! A row's factor goes into its dO and δ, once, and not into each of its weights.
 //!
 //! The first three have queries in the lanes, as the forward pass has. The last two sum over queries,
 //! so they take a few tiles at once and have a head's columns in the lanes.
@@ -17,12 +19,13 @@ use super::{
     across::Across,
     adjust::Spot,
     ahead::Trickle,
-    blocking::{Blocking, MAX_BAND},
+    blocking::{Blocking, MAX_BAND, MAX_CHUNK},
     call::Visit,
     floats::Floats,
     functions::exp,
     isa::{PAIR, VECTORS, Vectorised, width},
-    math::{self, load, put, vectors},
+    mask::{HiddenLanes, TileMask},
+    math::{self, Blend, load, put, vectors},
     simd::Simd,
     softmax::{self, Chunk},
     tile::Sight,
@@ -37,8 +40,8 @@ use crate::{
 /// Tiles whose weights are summed into the keys' gradients in one product.
 const GROUP: usize = 4;
 
-/// Rows of a tile's state before the gradient of its queries: the log-sum-exp and δ.
-pub(super) const STATISTICS: usize = 2;
+/// Rows of a tile's state before the gradient of its queries: the maximum, δ and the factor.
+pub(super) const STATISTICS: usize = 3;
 
 /// Values in one tile's state.
 pub(super) fn state_len(call: &Call) -> usize {
@@ -101,6 +104,7 @@ struct Band<'a> {
     slopes: &'a mut [f32],
     /// The derivative of the softcap, for one tile.
     softcap: &'a mut [f32],
+    hidden: HiddenLanes,
     /// The next chunk's keys and values, and this chunk's sums.
     ahead: [Trickle; 2],
 }
@@ -148,13 +152,14 @@ impl Vectorised for (Cell<'_>, &mut [f32]) {
             weights,
             slopes,
             softcap,
+            hidden: [0; MAX_CHUNK],
             ahead: [Trickle::new([&[], &[]], 0); 2],
         };
 
         let states = state.chunks_mut(blocking.band * state_len(call));
         for (first, state) in tiles.clone().step_by(blocking.band).zip(states) {
             let own = first..tiles.end.min(first + blocking.band);
-            let span = band.load(simd, own, keys, &mut across, rows);
+            let span = band.load(simd, (own, state), keys, &mut across, rows);
             for start in (span.start()..span.end()).step_by(blocking.chunk) {
                 let chunk = Interval::new(start, start + blocking.chunk).intersect(span);
                 let [k, v] = visit.widen(simd, chunk, [wide_keys, wide_values]);
@@ -179,12 +184,12 @@ impl Vectorised for (Cell<'_>, &mut [f32]) {
 }
 
 impl Band<'_> {
-    /// Takes on `tiles`, and returns the span of what they see among `keys`.
+    /// Takes on `tiles` with their `state`, and returns the span of what they see among `keys`.
     #[inline(always)]
     fn load<S: Simd>(
         &mut self,
         simd: S,
-        tiles: Range<usize>,
+        (tiles, state): (Range<usize>, &[f32]),
         keys: Interval<Packed>,
         across: &mut [Option<Across>; 2],
         rows: &mut [f32],
@@ -200,11 +205,15 @@ impl Band<'_> {
             queries.zip(self.grads.chunks_exact_mut(call.dims.value_dim * width::<S>()));
         let busy = trim(0..tiles.len(), |index| self.sights[index].any);
         for (index, (queries, grads)) in transposed.enumerate().take(busy.end).skip(busy.start) {
-            let tile = (number, tiles.start + index, &self.sights[index]);
+            let (tile, sight) = ((number, tiles.start + index), &self.sights[index]);
+            let factors = &state[index * state_len(call) + (STATISTICS - 1) * width::<S>()..];
             let arrays =
-                [((call.q, call.options.scale), queries), ((self.shared.grad_out, 1.0), grads)];
-            for (across, (array, lanes)) in across.iter_mut().zip(arrays) {
-                call.tiling.load(simd, array, tile, [rows, lanes]);
+                [(call.q, Some(call.options.scale), queries), (self.shared.grad_out, None, grads)];
+            for (across, (array, scale, lanes)) in across.iter_mut().zip(arrays) {
+                // A query that gives these keys no weight must not reach them, whatever it holds.
+                let takes_part = |lane: usize| sight.sees_any(lane) && factors[lane] != 0.0;
+                let factor = |lane| takes_part(lane).then(|| scale.unwrap_or(factors[lane]));
+                call.tiling.load(simd, array, tile, factor, [rows, lanes]);
                 if let Some(across) = across {
                     across.load::<S>(index, rows);
                 }
@@ -295,22 +304,28 @@ impl Band<'_> {
             slopes,
             &mut self.ahead[1],
         );
-        spot.adjust(simd, weights, self.softcap);
+        let dense = spot.adjust(simd, weights, self.softcap, &mut self.hidden);
+        let mask = TileMask { sight, keys: seen, dense };
         spot.drop_out(simd, slopes);
         differentiate(simd, statistics, weights, slopes);
         spot.drop_out(simd, weights);
-        sight.hide(simd, seen, weights, 0.0);
-        sight.hide(simd, seen, slopes, 0.0);
+        mask.hide(simd, weights, 0.0);
+        mask.hide(simd, slopes, 0.0);
         if let Some(sums) = self.shared.bias {
             spot.add_to_bias(slopes, sums);
         }
         if call.options.softcap.is_some() {
             slopes.iter_mut().zip(&*self.softcap).for_each(|(slope, inner)| *slope *= inner);
-            sight.hide(simd, seen, slopes, 0.0);
+            mask.hide(simd, slopes, 0.0);
         }
         if self.shared.wants_q {
-            let all = math::splat(simd, 1.0);
-            softmax::add_weighted::<S, ROWS>(simd, (sight, seen), (k, slopes), all, of_queries);
+            softmax::add_weighted::<S, ROWS>(
+                simd,
+                &mask,
+                (k, slopes),
+                Blend::add(simd),
+                of_queries,
+            );
         }
     }
 }
@@ -327,12 +342,12 @@ fn trim(tiles: Range<usize>, seen: impl Fn(usize) -> Interval<Packed>) -> Range<
 fn differentiate<S: Simd>(simd: S, statistics: &[f32], weights: &mut [f32], slopes: &mut [f32]) {
     #[inline(always)]
     fn rows<S: Simd, const N: usize>(simd: S, statistics: &[f32], [p, dp]: [&mut [f32]; 2]) {
-        let (lse, delta) = (load(simd, statistics), load(simd, &statistics[width::<S>()..]));
+        let (max, delta) = (load(simd, statistics), load(simd, &statistics[width::<S>()..]));
         let len = N * S::LEN;
         for (weights, slopes) in p.chunks_exact_mut(len).zip(dp.chunks_exact_mut(len)) {
             let mut scores = vectors::<S, N>(simd, weights);
             for i in 0..N {
-                scores[i] = scores[i] - lse[i % VECTORS];
+                scores[i] = scores[i] - max[i % VECTORS];
             }
             let (weight, mut slope) = (exp(simd, scores), vectors::<S, N>(simd, slopes));
             for i in 0..N {

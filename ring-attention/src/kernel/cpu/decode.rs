@@ -12,11 +12,13 @@ use super::{
     Call, Cpu,
     adjust::Spot,
     ahead::Ahead,
-    band::{reset, state_len},
+    band::state_len,
+    blocking::MAX_CHUNK,
     call::Visit,
     floats::Floats,
     isa::{MAX_WIDTH, Vectorised, width},
-    math, partial,
+    mask::TileMask,
+    partial,
     simd::Simd,
     softmax::{self, STATISTICS},
     stored::Stored,
@@ -70,8 +72,8 @@ pub(super) fn update<'a>(
 
     let tiles = tiling.tiles();
     let state = state.get(piece.len() * tiles * state_len(call))?;
-    for (index, state) in state.chunks_exact_mut(state_len(call)).enumerate().filter(|_| fresh) {
-        reset(call, piece.start + index / tiles, index % tiles, state);
+    for state in state.chunks_exact_mut(state_len(call)).filter(|_| fresh) {
+        softmax::reset(state, tiling.width);
     }
     for (&Part { visit: Visit { number, .. }, tile, .. }, partials) in
         parts.iter().zip(partials.chunks_exact(len))
@@ -89,10 +91,10 @@ pub(super) fn update<'a>(
     Ok(())
 }
 
-/// The parts of a task's scratch memory: queries, scores, statistics and sums.
-fn scratch_lens(call: &Call) -> [usize; 4] {
+/// The parts of a task's scratch memory: queries, scores, statistics, means, and masked values.
+fn scratch_lens(call: &Call) -> [usize; 5] {
     let (Dimensions { head_dim, value_dim, .. }, width) = (call.dims, call.tiling.width);
-    [width * head_dim, CHUNK * width, STATISTICS * width, width * value_dim]
+    [width * head_dim, CHUNK * width, STATISTICS * width, width * value_dim, CHUNK * value_dim]
 }
 
 /// One tile of a unit, and some neighbouring keys.
@@ -130,19 +132,16 @@ impl Part<'_> {
         let Self { visit: visit @ Visit { call, number, unit, .. }, tile, span } = *self;
         let (Dimensions { head_dim, value_dim, .. }, tiling) = (call.dims, &call.tiling);
         let (width, count) = (width::<S>(), tiling.lanes(tile..tile + 1).count());
-        let [queries, scores, statistics, sums] = carve(scratch, scratch_lens(call));
-        let (queries, sums) = (&mut queries[..count * head_dim], &mut sums[..count * value_dim]);
+        let [queries, scores, statistics, means, masked] = carve(scratch, scratch_lens(call));
+        let (queries, means) = (&mut queries[..count * head_dim], &mut means[..count * value_dim]);
         for (query, row) in queries.chunks_exact_mut(head_dim).zip(tiling.array_rows(number, tile))
         {
             call.q.scale(simd, row * head_dim, call.options.scale, query);
         }
-        let (sight, mut ranges) = (Sight::new(tiling, tile, unit.ranges, span), [span; MAX_WIDTH]);
-        for (range, (_, row)) in ranges.iter_mut().zip(tiling.lanes(tile..tile + 1)) {
-            *range = unit.ranges[row];
-        }
-        softmax::reset(statistics, width, std::iter::empty());
+        let (sight, mut hidden) = (Sight::new(tiling, tile, unit.ranges, span), [0; MAX_CHUNK]);
+        softmax::reset(statistics, width);
         scores.fill(0.0);
-        sums.fill(0.0);
+        means.fill(0.0);
         // Memory must not lie idle during the softmax, so that too is given a part of the fetching.
         let row_bytes = (head_dim + value_dim) * size_of::<T>();
         let reads =
@@ -160,38 +159,53 @@ impl Part<'_> {
             let ahead = &mut Ahead::new(chunks, reads);
 
             stream::scores(simd, (keys, head_dim), queries, scores, ahead);
-            spot.adjust(simd, scores, &mut []);
-            sight.hide(simd, seen, scores, f32::NEG_INFINITY);
-            let mut keep = [0.0; MAX_WIDTH];
-            let factors = softmax::weigh(
+            let dense = spot.adjust(simd, scores, &mut [], &mut hidden);
+            let mask = TileMask { sight: &sight, keys: seen, dense };
+            mask.hide(simd, scores, f32::NEG_INFINITY);
+            let blend = softmax::weigh(
                 simd,
                 scores,
                 statistics,
                 #[inline(always)]
                 |rows| ahead.follow(simd, rows * SOFTMAX_BYTES),
             );
-            math::store::<S>(factors, &mut keep);
             spot.drop_out(simd, scores);
 
-            // Zero times NaN is NaN, so a query must not even touch the values that it does not see.
-            let mut add = |lanes: Range<usize>, range: Interval<Packed>| {
-                let skip = range.start().saturating_sub(seen.start());
-                let weights = &scores[skip * width..][..range.len() * width];
-                let sums = &mut sums[lanes.start * value_dim..lanes.end * value_dim];
-                let values = (&values[skip * value_dim..], value_dim);
-                stream::weighted(simd, values, (weights, lanes.start), (sums, &keep), ahead);
-            };
-            if ranges[..count].iter().all(|range| range.intersect(seen) == seen) {
-                add(0..count, seen);
-            } else {
-                (0..count).for_each(|lane| add(lane..lane + 1, ranges[lane].intersect(seen)));
+            // Where a weight of 0 would not hide a value, each query gets its own copy of the values.
+            let together = mask.zero_hides(values, value_dim);
+            let lanes = if together { count } else { 1 };
+            for (number, means) in means.chunks_exact_mut(lanes * value_dim).enumerate() {
+                let values = match together {
+                    true => values,
+                    false => seen_by(simd, (&mask, number), (values, value_dim), masked),
+                };
+                let weights = (&*scores, number);
+                stream::weighted(simd, (values, value_dim), weights, (means, blend), ahead);
             }
         }
 
         let rows = partials.chunks_exact_mut(STATISTICS + value_dim);
-        for (lane, (partial, sums)) in rows.zip(sums.chunks_exact(value_dim)).enumerate() {
+        for (lane, (partial, means)) in rows.zip(means.chunks_exact(value_dim)).enumerate() {
             partial[..STATISTICS].copy_from_slice(&[statistics[lane], statistics[width + lane]]);
-            partial[STATISTICS..].copy_from_slice(sums);
+            partial[STATISTICS..].copy_from_slice(means);
         }
     }
+}
+
+/// A copy of the values in `scratch`, with zeros for those that a lane does not see.
+#[inline(always)]
+fn seen_by<'a, S: Simd, T: Stored>(
+    simd: S,
+    (mask, lane): (&TileMask, usize),
+    (values, columns): (&[T], usize),
+    scratch: &'a mut [f32],
+) -> &'a [T] {
+    let copy = &mut bytemuck::cast_slice_mut(scratch)[..mask.keys.len() * columns];
+    let rows = copy.chunks_exact_mut(columns).zip(values.chunks_exact(columns));
+    for (index, (copy, row)) in rows.enumerate() {
+        let mut seen = [1.0; MAX_WIDTH];
+        mask.hide_key(simd, index, &mut seen, 0.0);
+        if seen[lane] == 0.0 { copy.fill(T::zeroed()) } else { copy.copy_from_slice(row) }
+    }
+    copy
 }

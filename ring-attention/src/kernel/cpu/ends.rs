@@ -1,25 +1,69 @@
 //! What the backward pass does for each tile before its first block, and after its last.
 
-use std::ops::Range;
+use std::{array, ops::Range};
+
+use burn::tensor::Bytes;
 
 use super::{
     Call,
     cell::{STATISTICS, state_len},
     floats::Floats,
     isa::{Vectorised, width},
+    math,
     outlet::Outlet,
     simd::Simd,
     workers::carve,
 };
+use crate::{
+    Result,
+    kernel::{Precision, RowTerms, Softmax, Upstream},
+};
 
-/// Makes a tile's state: its log-sum-exp, δ, and a gradient of zero.
+/// The arrays of an [`Upstream`].
+#[derive(Clone, Copy)]
+pub(super) struct Given<'a> {
+    softmax: Floats<'a>,
+    out: Floats<'a>,
+    pub(super) grad_out: Floats<'a>,
+    grad_lse: Floats<'a>,
+}
+
+impl<'a> Given<'a> {
+    pub(super) fn new(upstream: &'a Upstream<Bytes>, precision: Precision) -> Result<Self> {
+        Ok(Self {
+            softmax: Floats::new(&upstream.saved.softmax, Precision::F32)?,
+            out: Floats::new(&upstream.saved.out, Precision::F32)?,
+            grad_out: Floats::new(&upstream.grad_out, precision)?,
+            grad_lse: Floats::new(&upstream.grad_lse, Precision::F32)?,
+        })
+    }
+
+    #[inline(always)]
+    fn softmax(&self, row: usize) -> Softmax {
+        Softmax::from_row(array::from_fn(|at| self.softmax.get(row * Softmax::COLUMNS + at)))
+    }
+
+    /// For a row of so many `columns`.
+    pub(super) fn terms(&self, row: usize, columns: usize) -> RowTerms {
+        let term = |at| f64::from(self.out.get(at)) * f64::from(self.grad_out.get(at));
+        let product = (row * columns..(row + 1) * columns).map(term).sum();
+        RowTerms { softmax: self.softmax(row), product, grad_lse: self.grad_lse.get(row) }
+    }
+}
+
+/// Makes a tile's state: its [`STATISTICS`], and a gradient of zero.
 pub(super) struct Opening<'a> {
     pub(super) call: &'a Call<'a>,
-    /// out, lse, and their gradients.
-    pub(super) upstream: [Floats<'a>; 4],
+    pub(super) given: &'a Given<'a>,
     pub(super) unit: usize,
     pub(super) tile: usize,
     pub(super) state: &'a mut [f32],
+}
+
+impl Opening<'_> {
+    pub(super) fn scratch_lens(call: &Call) -> [usize; 3] {
+        [call.tiling.width * call.dims.value_dim; 3]
+    }
 }
 
 impl Vectorised for (Opening<'_>, &mut [f32]) {
@@ -27,35 +71,26 @@ impl Vectorised for (Opening<'_>, &mut [f32]) {
 
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(self, simd: S) {
-        let (Opening { call, upstream, unit, tile, state }, scratch) = self;
-        let ([out, lse, grad_out, grad_lse], columns) = (upstream, call.dims.value_dim);
-        let [wide_out, wide_grad] = carve(scratch, [columns; 2]);
+        let (Opening { call, given, unit, tile, state }, scratch) = self;
+        let [rows, out, grad_out] = carve(scratch, Opening::scratch_lens(call));
         state.fill(0.0);
-        // With a log-sum-exp of +inf, every weight of a row that sees nothing is 0.
-        state[..width::<S>()].fill(f32::INFINITY);
+        let [maxima, deltas, factors] = carve(state, [width::<S>(); STATISTICS]);
+        // Under a maximum of +inf, every weight of a row that has none is 0.
+        maxima.fill(f32::INFINITY);
         for (lane, row) in call.tiling.array_rows(unit, tile).enumerate() {
-            if lse.get(row) == f32::NEG_INFINITY {
-                continue;
+            let Softmax { max, factor, .. } = given.softmax(row);
+            if factor != 0.0 {
+                (maxima[lane], factors[lane]) = (max, factor);
+                deltas[lane] = -given.grad_lse.get(row) * factor;
             }
-            let span = row * columns..(row + 1) * columns;
-            let out = out.widen(simd, span.clone(), wide_out);
-            let product = dot(out, grad_out.widen(simd, span, wide_grad));
-            state[lane] = lse.get(row);
-            state[width::<S>() + lane] = (product - f64::from(grad_lse.get(row))) as f32;
         }
+        let factor = |lane: usize| Some(factors[lane]).filter(|&factor| factor != 0.0);
+        let (tiling, place) = (&call.tiling, (unit, tile));
+        tiling.load(simd, given.out, place, |lane| factor(lane).and(Some(1.0)), [rows, out]);
+        tiling.load(simd, given.grad_out, place, factor, [rows, grad_out]);
+        // It is rounded just as dP is. So where one key has all the weight, the two cancel exactly.
+        math::Blend::add(simd).apply(simd, math::dot(simd, out, grad_out), deltas);
     }
-}
-
-/// In several sums at once, which vectorise.
-#[inline(always)]
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    let term = |(&a, &b): (&f32, &f32)| f64::from(a) * f64::from(b);
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    let mut sums = [0.0; 8];
-    for (a, b) in a.iter().zip(b) {
-        sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, pair)| *sum += term(pair));
-    }
-    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(term)).sum()
 }
 
 /// Writes the gradient of the queries of some tiles.

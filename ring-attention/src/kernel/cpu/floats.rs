@@ -11,8 +11,8 @@ use super::{
     stored::Stored,
 };
 use crate::{
-    Error, Result,
-    kernel::{Precision, Rows},
+    Dimensions, Error, Result,
+    kernel::{Goal, Outputs, Precision, RowType, Rows},
 };
 
 #[derive(Clone, Copy)]
@@ -120,6 +120,13 @@ pub(crate) fn zeros(shape: &[usize], precision: Precision) -> Result<Bytes> {
         Precision::F32 => Bytes::from_elems(zeroed::<f32>(shape)?),
         Precision::F16 => Bytes::from_elems(zeroed::<f16>(shape)?),
         Precision::BF16 => Bytes::from_elems(zeroed::<bf16>(shape)?),
+    })
+}
+
+/// Zeroed memory for the arrays of a forward pass.
+pub(super) fn outputs(goal: Goal, dims: &Dimensions, of: Precision) -> Result<Outputs<Bytes>> {
+    goal.outputs(of, dims.value_dim).try_map(|RowType { precision, columns }| {
+        zeros(&[dims.batch, dims.heads, dims.queries, columns], precision)
     })
 }
 

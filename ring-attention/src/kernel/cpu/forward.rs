@@ -12,12 +12,11 @@ use super::{
     decode,
     floats::{self, Floats},
     outlet::Target,
-    softmax::STATISTICS,
 };
 use crate::{
-    Dimensions, Result,
+    Result,
     interval::Interval,
-    kernel::{Block, Kernel, Monitor, Needs, Precision, Sums, Unit},
+    kernel::{Block, Goal, Kernel, Monitor, Needs, Outputs, Sums, Unit},
 };
 
 pub(crate) struct Forward<'a> {
@@ -28,31 +27,18 @@ pub(crate) struct Forward<'a> {
     done: bool,
     /// Whether the running state still has to be reset.
     fresh: bool,
-    out: Bytes,
-    lse: Bytes,
-    /// Whether `out` takes [partial results](crate::kernel::PARTIAL), and `lse` nothing.
-    partial: bool,
+    goal: Goal,
+    outputs: Outputs<Bytes>,
 }
 
 impl<'a> Forward<'a> {
-    pub(crate) fn new(cpu: &'a mut Cpu, call: Call<'a>) -> Result<Self> {
-        let Dimensions { batch, heads, queries, value_dim, .. } = call.dims;
-        let out = floats::zeros(&[batch, heads, queries, value_dim], call.precision)?;
-        let lse = floats::zeros(&[batch, heads, queries], Precision::F32)?;
-        Ok(Self { cpu, call, piece: 0..0, done: false, fresh: true, out, lse, partial: false })
+    pub(crate) fn new(cpu: &'a mut Cpu, call: Call<'a>, goal: Goal) -> Result<Self> {
+        let outputs = floats::outputs(goal, &call.dims, call.precision)?;
+        Ok(Self { cpu, call, piece: 0..0, done: false, fresh: true, goal, outputs })
     }
 
-    /// A pass over only some of the keys, whose results are still to be merged.
-    pub(crate) fn partial(cpu: &'a mut Cpu, call: Call<'a>) -> Result<Self> {
-        let Dimensions { batch, heads, queries, value_dim, .. } = call.dims;
-        let out = floats::zeros(&[batch, heads, queries, STATISTICS + value_dim], Precision::F32)?;
-        let lse = floats::zeros(&[0], Precision::F32)?;
-        Ok(Self { cpu, call, piece: 0..0, done: false, fresh: true, out, lse, partial: true })
-    }
-
-    /// The output and the log-sum-exp.
-    pub(crate) fn into_results(self) -> [Bytes; 2] {
-        [self.out, self.lse]
+    pub(crate) fn into_outputs(self) -> Outputs<Bytes> {
+        self.outputs
     }
 
     /// Takes every tile of the piece through its `visits`, and writes the results if they are the `last`.
@@ -69,30 +55,29 @@ impl<'a> Forward<'a> {
         let mut kept = kept.transpose()?;
         self.done = last;
 
-        let (precision, columns) = match self.partial {
-            true => (Precision::F32, STATISTICS + call.dims.value_dim),
-            false => (call.precision, call.dims.value_dim),
-        };
-        let out = Target { bytes: &mut self.out, precision, columns };
-        let lse = Target { bytes: &mut self.lse, precision: Precision::F32, columns: 1 };
-        let [out, lse] = [out, lse].map(|target| target.units(tiling, self.piece.clone()));
+        let (goal, first_unit) = (self.goal, self.piece.start);
+        let arrays = self.outputs.as_mut().zip(goal.outputs(call.precision, call.dims.value_dim));
+        let mut targets = arrays.map(|(bytes, of)| Target::new(bytes, of, tiling, first_unit));
 
         // Narrower bands, where wide ones would be too few to share out evenly.
         let shares = if workers.threads() > 1 { 4 * workers.threads() } else { 1 };
         let per_band = (self.piece.len() * tiles / shares).clamp(1, blocking.band);
         let mut bands = Vec::new();
-        for (visit, (mut out, mut lse)) in visits.zip(out.zip(lse)) {
+        for visit in visits {
+            let mut outlets = last.then(|| targets.as_mut().map(Target::next_unit));
             for first in (0..tiles).step_by(per_band) {
                 let tiles = first..tiles.min(first + per_band);
                 let state = kept.as_mut().and_then(|all| all.split_off_mut(..tiles.len() * len));
-                let outlets = last.then(|| {
-                    let lse = (!self.partial).then(|| lse.split(tiling, tiles.clone()));
-                    (out.split(tiling, tiles.clone()), lse)
+                let outlets = outlets.as_mut().map(|outlets| {
+                    outlets.as_mut().map(|outlet| outlet.split(tiling, tiles.clone()))
                 });
                 let keys = Interval::new(0, visit.unit.rows.len());
                 let pairs = tiling.pairs(tiles.clone(), visit.unit.ranges, keys);
                 if fresh || last || pairs > 0 {
-                    bands.push((pairs, Band { visit, blocking, tiles, fresh, state, outlets }));
+                    bands.push((
+                        pairs,
+                        Band { visit, blocking, tiles, fresh, state, goal, outlets },
+                    ));
                 }
             }
         }
@@ -122,7 +107,9 @@ impl Kernel for Forward<'_> {
     fn update(&mut self, block: &Block<Bytes>, _: Sums<Bytes>, monitor: Monitor) -> Result<()> {
         let call = self.call;
         let visits = Visit::all(&call, &self.piece, block)?;
-        if (1..=self.cpu.decode_tiles).contains(&call.tiling.tiles()) {
+        // The decode kernel adds a score's terms in another order than the backward pass does.
+        let few = (1..=self.cpu.decode_tiles).contains(&call.tiling.tiles());
+        if few && self.goal != Goal::Training {
             let piece = (self.piece.clone(), std::mem::take(&mut self.fresh));
             return decode::update(self.cpu, &call, piece, visits, monitor);
         }

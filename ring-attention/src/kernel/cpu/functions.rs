@@ -30,7 +30,17 @@ fn polynomial<S: Simd, const N: usize, const TERMS: usize>(
 ///
 /// Scores stay in natural units until here, so that no finite one overflows on its way to base 2.
 #[inline(always)]
-pub(super) fn exp<S: Simd, const N: usize>(simd: S, mut x: [S::Vector; N]) -> [S::Vector; N] {
+pub(super) fn exp<S: Simd, const N: usize>(simd: S, x: [S::Vector; N]) -> [S::Vector; N] {
+    scaled_exp(simd, x, 1.0)
+}
+
+/// e^x times a constant power of two, which costs nothing more and changes no digit.
+#[inline(always)]
+pub(super) fn scaled_exp<S: Simd, const N: usize>(
+    simd: S,
+    mut x: [S::Vector; N],
+    factor: f32,
+) -> [S::Vector; N] {
     /// Minimax for 2^f on [-1/2, 1/2], to within 1e-7.
     #[allow(clippy::approx_constant)]
     const SERIES: [f32; 6] =
@@ -45,7 +55,11 @@ pub(super) fn exp<S: Simd, const N: usize>(simd: S, mut x: [S::Vector; N]) -> [S
         x[i] = x[i].mul_sub(log2_e, rounded - rounder);
         powers[i] = rounded.low_bits_as_exponent();
     }
-    let series = polynomial(simd, x, SERIES);
+    let mut coefficients = SERIES;
+    for i in 0..SERIES.len() {
+        coefficients[i] *= factor;
+    }
+    let series = polynomial(simd, x, coefficients);
     for i in 0..N {
         powers[i] = powers[i] * series[i];
     }

@@ -2,7 +2,10 @@
 
 use fearless_simd::{Fallback, Level};
 
-use super::simd::{self, Simd};
+use super::{
+    simd::{self, Simd},
+    subnormals::flushed,
+};
 
 /// Vectors of queries in a tile.
 pub(super) const VECTORS: usize = 2;
@@ -70,7 +73,7 @@ impl Isa {
                 || work.run::<S, ROWS>(simd),
             )
         }
-        match self {
+        flushed(|| match self {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(simd) => on::<_, 8, _>(simd, work),
             #[cfg(target_arch = "x86_64")]
@@ -78,7 +81,7 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             Self::Neon(simd) => on::<_, 8, _>(simd, work),
             Self::Scalar => on::<_, 4, _>(Fallback::new(), work),
-        }
+        })
     }
 
     /// Lanes in a tile.

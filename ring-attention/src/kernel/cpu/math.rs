@@ -17,6 +17,31 @@ const UNROLL: usize = 4;
 /// One value for each lane of a tile.
 pub(super) type Lanes<S> = [<S as Simd>::Vector; VECTORS];
 
+/// How each lane's new sums join what it has: `old · keep + new · take`.
+#[derive(Clone, Copy)]
+pub(super) struct Blend<S: Simd> {
+    pub(super) keep: Lanes<S>,
+    pub(super) take: Lanes<S>,
+}
+
+impl<S: Simd> Blend<S> {
+    /// They are simply added.
+    #[inline(always)]
+    pub(super) fn add(simd: S) -> Self {
+        Self { keep: splat(simd, 1.0), take: splat(simd, 1.0) }
+    }
+
+    /// Blends `sums` into `row`.
+    #[inline(always)]
+    pub(super) fn apply(&self, simd: S, sums: Lanes<S>, row: &mut [f32]) {
+        let mut lanes = load(simd, row);
+        for i in 0..VECTORS {
+            lanes[i] = sums[i].mul_add(self.take[i], lanes[i] * self.keep[i]);
+        }
+        store::<S>(lanes, row);
+    }
+}
+
 /// Compiles `work` as a function of its own, which then has all the registers to itself.
 #[inline(never)]
 pub(super) fn apart<S: Simd, T>(simd: S, work: impl FnOnce() -> T) -> T {
@@ -196,16 +221,16 @@ impl<'a> Strips<'a> {
     }
 }
 
-/// `out[c] = out[c] · keep + Σ_r matrix[skip + r][c] · tile[r]`, for each column of `matrix`.
+/// Blends `Σ_r matrix[skip + r][c] · tile[r]` into `out[c]`, for each column of `matrix`.
 #[inline(always)]
 pub(super) fn multiply_transposed<S: Simd, const ROWS: usize>(
     simd: S,
     (matrix, skip): (Strips, usize),
     tile: &[f32],
-    keep: Lanes<S>,
+    blend: Blend<S>,
     out: &mut [f32],
 ) {
-    struct ByColumn<'a, S: Simd>(Strips<'a>, usize, &'a [f32], Lanes<S>, &'a mut [f32]);
+    struct ByColumn<'a, S: Simd>(Strips<'a>, usize, &'a [f32], Blend<S>, &'a mut [f32]);
 
     impl<S: Simd> Product<S> for ByColumn<'_, S> {
         #[inline(always)]
@@ -234,13 +259,13 @@ pub(super) fn multiply_transposed<S: Simd, const ROWS: usize>(
                     }
                 }
                 for c in 0..N {
-                    merge(simd, sums[c], self.3, &mut out[c * width..]);
+                    self.3.apply(simd, sums[c], &mut out[c * width..]);
                 }
             }
         }
     }
     let count = out.len() / width::<S>();
-    ByColumn(matrix, skip, tile, keep, out).make::<ROWS>(simd, count);
+    ByColumn(matrix, skip, tile, blend, out).make::<ROWS>(simd, count);
 }
 
 /// `out[r] += Σ_t Σ_lane tiles[t][r][lane] · panel[t][lane]`: sums over the lanes of several tiles,
@@ -286,24 +311,27 @@ pub(super) fn multiply_across<S: Simd, const ROWS: usize>(
     Across(tiles, stride, panel, out).make::<ROWS>(simd, count);
 }
 
-/// `row = row · keep + sums`.
+/// Multiplies each row of `tile` by `factors`. Left to the compiler, this would go down the columns.
 #[inline(always)]
-pub(super) fn merge<S: Simd>(simd: S, sums: Lanes<S>, keep: Lanes<S>, row: &mut [f32]) {
-    let mut lanes = load(simd, row);
-    for i in 0..VECTORS {
-        lanes[i] = lanes[i].mul_add(keep[i], sums[i]);
-    }
-    store::<S>(lanes, row);
-}
-
-/// Divides each row of `tile` by `divisors`. Left to the compiler, this would go down the columns.
-#[inline(always)]
-pub(super) fn divide<S: Simd>(simd: S, tile: &mut [f32], divisors: Lanes<S>) {
+pub(super) fn scale<S: Simd>(simd: S, tile: &mut [f32], factors: Lanes<S>) {
     for row in tile.chunks_exact_mut(width::<S>()) {
         let mut lanes = load(simd, row);
         for i in 0..VECTORS {
-            lanes[i] = lanes[i] / divisors[i];
+            lanes[i] = lanes[i] * factors[i];
         }
         store::<S>(lanes, row);
     }
+}
+
+/// `Σ_c a[c] · b[c]` for each lane, in the order in which [`multiply`] adds its terms.
+#[inline(always)]
+pub(super) fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> Lanes<S> {
+    let mut sums = splat(simd, 0.0);
+    for (a, b) in a.chunks_exact(width::<S>()).zip(b.chunks_exact(width::<S>())) {
+        let (a, b) = (load(simd, a), load(simd, b));
+        for i in 0..VECTORS {
+            sums[i] = a[i].mul_add(b[i], sums[i]);
+        }
+    }
+    sums
 }

@@ -1,45 +1,43 @@
 //! Where the tiles of a band leave their rows of a result.
 
-use std::ops::Range;
+use std::{ops::Range, slice::ChunksMut};
 
 use super::{floats, isa::width, simd::Simd, tile::Tiling, transpose::transpose};
-use crate::kernel::Precision;
-
-/// A `[batch, heads, queries, columns]` result.
-pub(super) struct Target<'a> {
-    pub(super) bytes: &'a mut [u8],
-    pub(super) precision: Precision,
-    pub(super) columns: usize,
-}
+use crate::kernel::RowType;
 
 /// The rows that are still to be written, for each query head of a unit.
 pub(super) struct Outlet<'a> {
     heads: Vec<&'a mut [u8]>,
-    precision: Precision,
-    columns: usize,
+    of: RowType,
+}
+
+/// The rows of a `[batch, heads, queries, columns]` result, which are handed out a unit at a time.
+pub(super) struct Target<'a> {
+    heads: ChunksMut<'a, u8>,
+    group: usize,
+    of: RowType,
 }
 
 impl<'a> Target<'a> {
-    /// An outlet for each of some units.
-    pub(super) fn units(
-        self,
+    pub(super) fn new(
+        bytes: &'a mut [u8],
+        of: RowType,
         tiling: &Tiling,
-        units: Range<usize>,
-    ) -> impl Iterator<Item = Outlet<'a>> + use<'a> {
-        let (Self { bytes, precision, columns }, group) = (self, tiling.group);
-        let head = tiling.rows * columns * precision.element().size();
-        let mut heads = bytes.chunks_mut(head.max(1)).skip(units.start * group);
-        units.map(move |_| Outlet {
-            heads: heads.by_ref().take(group).collect(),
-            precision,
-            columns,
-        })
+        first_unit: usize,
+    ) -> Self {
+        let head = tiling.rows * of.columns * of.precision.element().size();
+        let heads = bytes[first_unit * tiling.group * head..].chunks_mut(head.max(1));
+        Self { heads, group: tiling.group, of }
+    }
+
+    pub(super) fn next_unit(&mut self) -> Outlet<'a> {
+        Outlet { heads: self.heads.by_ref().take(self.group).collect(), of: self.of }
     }
 }
 
 impl Outlet<'_> {
     fn row_bytes(&self) -> usize {
-        self.columns * self.precision.element().size()
+        self.of.columns * self.of.precision.element().size()
     }
 
     /// Hands over the rows of `tiles`, which are the first that are left.
@@ -62,13 +60,13 @@ impl Outlet<'_> {
         scratch: &mut [f32],
     ) {
         let row_bytes = self.row_bytes();
-        transpose(simd, lanes, [self.columns, width::<S>()], scratch);
-        let rows = scratch.chunks_exact(self.columns);
+        transpose(simd, lanes, [self.of.columns, width::<S>()], scratch);
+        let rows = scratch.chunks_exact(self.of.columns);
         for ((head, _), row) in tiling.lanes(tile..tile + 1).zip(rows) {
             let bytes;
             (bytes, self.heads[head]) =
                 std::mem::take(&mut self.heads[head]).split_at_mut(row_bytes);
-            floats::narrow(row, self.precision, bytes);
+            floats::narrow(row, self.of.precision, bytes);
         }
     }
 }

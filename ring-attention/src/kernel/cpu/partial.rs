@@ -2,37 +2,43 @@
 
 use burn::tensor::Bytes;
 
-use super::{floats, softmax};
+use super::floats;
 use crate::{
     Dimensions, Result,
-    kernel::{PARTIAL, Precision},
+    kernel::{Finalized, Goal, Outputs, PARTIAL, Precision, Softmax},
 };
 
 /// Folds `other` into `own`.
 #[inline(always)]
 pub(super) fn merge(own: &mut [f32], other: &[f32]) {
     let max = own[0].max(other[0]);
-    let [keep, take] = [own[0], other[0]].map(|before| (before - max).exp());
-    own[0] = max;
-    own[1..].iter_mut().zip(&other[1..]).for_each(|(sum, term)| *sum = *sum * keep + term * take);
+    let totals = [&*own, other].map(|partial| partial[1] * (partial[0] - max).exp());
+    let total = totals[0] + totals[1];
+    let [keep, take] = totals.map(|part| if total == 0.0 { 0.0 } else { part / total });
+    own[..PARTIAL].copy_from_slice(&[max, total]);
+    for (mean, other) in own[PARTIAL..].iter_mut().zip(&other[PARTIAL..]) {
+        *mean = *mean * keep + other * take;
+    }
 }
 
-/// The output and the log-sum-exp, from partial results over all the keys.
+/// The output and the log-sum-exp, from partial results over all the keys and a sink for each head.
 pub(crate) fn conclude(
     mut partials: Bytes,
     dims: &Dimensions,
     precision: Precision,
-) -> Result<[Bytes; 2]> {
-    let Dimensions { batch, heads, queries, value_dim, .. } = *dims;
-    let mut out = floats::zeros(&[batch, heads, queries, value_dim], precision)?;
-    let mut lse = floats::zeros(&[batch, heads, queries], Precision::F32)?;
-    let rows = out.chunks_exact_mut(value_dim * precision.element().size());
-    let partials = bytemuck::cast_slice_mut(&mut partials).chunks_exact_mut(PARTIAL + value_dim);
-    for ((out, lse), partial) in rows.zip(lse.as_chunks_mut().0).zip(partials) {
-        let (total, log) = softmax::conclude(partial, 1, 0);
-        partial[PARTIAL..].iter_mut().for_each(|sum| *sum /= total);
+    sinks: Option<&[f32]>,
+) -> Result<Outputs<Bytes>> {
+    let mut outputs = floats::outputs(Goal::Inference, dims, precision)?;
+    let rows = outputs.out.chunks_exact_mut(dims.value_dim * precision.element().size());
+    let partials = bytemuck::cast_slice_mut(&mut partials);
+    let partials = partials.chunks_exact_mut(PARTIAL + dims.value_dim);
+    let rows = rows.zip(outputs.lse.as_chunks_mut().0).zip(partials);
+    for (row, ((out, log), partial)) in rows.enumerate() {
+        let sink = sinks.map(|sinks| sinks[row / dims.queries % dims.heads]);
+        let Finalized { share, lse, .. } = Softmax::finalize(partial[0], partial[1], sink);
+        partial[PARTIAL..].iter_mut().for_each(|mean| *mean *= share);
         floats::narrow(&partial[PARTIAL..], precision, out);
-        *lse = log.to_ne_bytes();
+        *log = lse.to_ne_bytes();
     }
-    Ok([out, lse])
+    Ok(outputs)
 }

@@ -2,47 +2,41 @@
 #![allow(clippy::needless_range_loop)]
 
 use super::{
-    functions::exp,
+    blocking::MAX_CHUNK,
+    functions::{exp, scaled_exp},
     isa::{MAX_WIDTH, PAIR, VECTORS, width},
-    math::{self, Lanes, Strips, load, put, splat, store, vectors},
+    mask::TileMask,
+    math::{self, Blend, Lanes, Strips, load, put, splat, store, vectors},
     simd::{Simd, Vector},
-    tile::Sight,
 };
 use crate::{
     interval::{Interval, Packed},
     kernel::PARTIAL,
 };
 
-/// Rows of a tile's running state before its weighted sum of values: the maximum and the total.
+/// Rows of a tile's running state before its mean of the values: the maximum and the total.
 pub(super) const STATISTICS: usize = PARTIAL;
 
-/// Makes `state` that of a tile that has seen no key, but has seen each lane's sink, if any.
-pub(super) fn reset(state: &mut [f32], width: usize, sinks: impl Iterator<Item = f32>) {
+/// A chunk's weights are divided by this, so that they add up to less than 1, and the sum of the
+/// values under them cannot overflow.
+const HEADROOM: f32 = MAX_CHUNK.next_power_of_two() as f32;
+
+/// Makes `state` that of a tile that has seen no key.
+pub(super) fn reset(state: &mut [f32], width: usize) {
     state.fill(0.0);
     // Finite, so that a hidden score minus it is -inf and not NaN. No real score is lower.
     state[..width].fill(f32::MIN);
-    for (lane, sink) in sinks.enumerate().filter(|&(_, sink)| sink != f32::NEG_INFINITY) {
-        (state[lane], state[width + lane]) = (sink, 1.0);
-    }
 }
 
-/// What a lane's sums must be divided by, and its log-sum-exp.
-pub(super) fn conclude(state: &[f32], width: usize, lane: usize) -> (f32, f32) {
-    match (state[lane], state[width + lane]) {
-        (_, 0.0) => (1.0, f32::NEG_INFINITY),
-        (max, total) => (total, max + total.ln()),
-    }
-}
-
-/// Turns `scores` into weights under the new maximum, and updates the [`STATISTICS`]. Returns the
-/// factor that brings earlier sums under that maximum. `meanwhile` is told of the rows as they go.
+/// Turns `scores` into weights under the new maximum, and updates the [`STATISTICS`]. Returns how the
+/// values' sum under those weights joins the mean so far. `meanwhile` is told of the rows as they go.
 #[inline(always)]
 pub(super) fn weigh<S: Simd>(
     simd: S,
     scores: &mut [f32],
     statistics: &mut [f32],
     mut meanwhile: impl FnMut(usize),
-) -> Lanes<S> {
+) -> Blend<S> {
     #[inline(always)]
     fn weigh_rows<S: Simd, const N: usize>(
         simd: S,
@@ -57,7 +51,7 @@ pub(super) fn weigh<S: Simd>(
             for i in 0..N {
                 weights[i] = weights[i] - max[i % VECTORS];
             }
-            let weights = exp(simd, weights);
+            let weights = scaled_exp(simd, weights, HEADROOM.recip());
             for i in 0..N {
                 total[i % VECTORS] = total[i % VECTORS] + weights[i];
             }
@@ -93,8 +87,17 @@ pub(super) fn weigh<S: Simd>(
             total = sum;
         },
     );
-    math::merge(simd, total, keep, totals);
-    keep
+    let (headroom, one) = (S::Vector::splat(simd, HEADROOM), S::Vector::splat(simd, 1.0));
+    let (earlier, mut blend) = (load(simd, totals), Blend::add(simd));
+    for i in 0..VECTORS {
+        let kept = earlier[i] * keep[i];
+        total[i] = total[i].mul_add(headroom, kept);
+        // Only a lane that has seen no key has a total below 1.
+        let divisor = one.max(total[i]);
+        (blend.keep[i], blend.take[i]) = (kept / divisor, headroom / divisor);
+    }
+    store::<S>(total, totals);
+    blend
 }
 
 /// Neighbouring rows of a block's keys or values, in f32, both as they lie and in strips.
@@ -127,39 +130,33 @@ impl<'a> Chunk<'a> {
     }
 }
 
-/// `sums = sums · keep + Σ weights · rows`, where a hidden key's weight is 0.
+/// Blends `Σ weights · rows` into `sums`, where a hidden key's weight is 0.
 ///
-/// Zero times NaN is NaN. So if a key that some lane must not see holds one, or an infinity, the
-/// values are masked too. That is slow, and gives the same bits.
+/// Where that does not [hide](TileMask::zero_hides) a row, the rows are masked too. That is slow, and
+/// gives the same bits.
 #[inline(always)]
 pub(super) fn add_weighted<S: Simd, const ROWS: usize>(
     simd: S,
-    (sight, keys): (&Sight, Interval<Packed>),
+    mask: &TileMask,
     (chunk, weights): (&Chunk, &[f32]),
-    keep: Lanes<S>,
+    blend: Blend<S>,
     sums: &mut [f32],
 ) {
-    let (columns, rows) = (chunk.columns, chunk.rows(keys));
-    let mut finite = true;
-    for edge in sight.edges(keys) {
-        for value in &rows[edge.start * columns..edge.end * columns] {
-            finite &= value.is_finite();
-        }
-    }
-    if finite {
-        let strips = (chunk.strips, keys.start() - chunk.first);
-        return math::multiply_transposed::<S, ROWS>(simd, strips, weights, keep, sums);
+    let (columns, rows) = (chunk.columns, chunk.rows(mask.keys));
+    if mask.zero_hides(rows, columns) {
+        let strips = (chunk.strips, mask.keys.start() - chunk.first);
+        return math::multiply_transposed::<S, ROWS>(simd, strips, weights, blend, sums);
     }
     for (column, out) in sums.chunks_exact_mut(width::<S>()).enumerate() {
         let mut sum = splat(simd, 0.0);
         for (index, weights) in weights.chunks_exact(width::<S>()).enumerate() {
             let mut value = [rows[index * columns + column]; MAX_WIDTH];
-            sight.hide_key(simd, keys.start() + index, &mut value, 0.0);
+            mask.hide_key(simd, index, &mut value, 0.0);
             let (weights, value) = (load(simd, weights), load(simd, &value));
             for i in 0..VECTORS {
                 sum[i] = value[i].mul_add(weights[i], sum[i]);
             }
         }
-        math::merge(simd, sum, keep, out);
+        blend.apply(simd, sum, out);
     }
 }

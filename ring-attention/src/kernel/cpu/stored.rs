@@ -4,7 +4,7 @@ use super::simd::{Simd, Vector};
 use half::{bf16, f16};
 
 /// An element of a key or a value, which widens to f32 on its way into a register.
-pub(super) trait Stored: Copy + Sync {
+pub(super) trait Stored: bytemuck::Pod + Sync {
     fn wide(self) -> f32;
 
     /// As many elements as a vector has lanes.

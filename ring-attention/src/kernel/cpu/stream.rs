@@ -4,8 +4,8 @@
 
 use super::{
     ahead::Ahead,
-    isa::width,
-    math::apart,
+    isa::{MAX_WIDTH, width},
+    math::{Blend, apart, store},
     simd::{Simd, Vector},
     stored::Stored,
 };
@@ -126,14 +126,14 @@ fn terms<S: Simd, T: Stored, const Q: usize, const K: usize, const V: usize>(
     }
 }
 
-/// `sums[query] = sums[query] · keep[lane] + Σ_key weights[key][lane] · values[key]`, where the lanes of
-/// the queries start at `lane`.
+/// Blends `Σ_key weights[key][lane] · values[key]` into `sums[query]`, where the lanes of the queries
+/// start at `lane`.
 #[inline(always)]
 pub(super) fn weighted<S: Simd, T: Stored>(
     simd: S,
     (values, columns): (&[T], usize),
     (weights, lane): (&[f32], usize),
-    (sums, keep): (&mut [f32], &[f32]),
+    (sums, blend): (&mut [f32], Blend<S>),
     ahead: &mut Ahead,
 ) {
     #[inline(always)]
@@ -142,18 +142,31 @@ pub(super) fn weighted<S: Simd, T: Stored>(
         first: usize,
         (values, columns): (&[T], usize),
         (weights, lane): (&[f32], usize),
-        (sums, keep): (&mut [f32], &[f32]),
+        (sums, factors): (&mut [f32], &[[f32; MAX_WIDTH]; 2]),
         mut ahead: Ahead,
     ) -> Ahead {
         let (len, weights) = (S::LEN, (weights, lane + first));
-        let (sums, keep) = (&mut sums[first * columns..][..Q * columns], &keep[weights.1..][..Q]);
+        let sums = &mut sums[first * columns..][..Q * columns];
+        let blend @ [keep, take] = [&factors[0][weights.1..][..Q], &factors[1][weights.1..][..Q]];
         let mut column = 0;
         while column + V * len <= columns {
-            strip::<S, T, Q, V>(simd, (values, columns, column), weights, (sums, keep), &mut ahead);
+            strip::<S, T, Q, V>(
+                simd,
+                (values, columns, column),
+                weights,
+                (sums, blend),
+                &mut ahead,
+            );
             column += V * len;
         }
         while column + len <= columns {
-            strip::<S, T, Q, 1>(simd, (values, columns, column), weights, (sums, keep), &mut ahead);
+            strip::<S, T, Q, 1>(
+                simd,
+                (values, columns, column),
+                weights,
+                (sums, blend),
+                &mut ahead,
+            );
             column += len;
         }
         for rest in column..columns {
@@ -161,13 +174,15 @@ pub(super) fn weighted<S: Simd, T: Stored>(
                 let rows = weights.0.chunks_exact(width::<S>()).zip(values.chunks_exact(columns));
                 let sum: f32 =
                     rows.map(|(lanes, row)| lanes[weights.1 + q] * row[rest].wide()).sum();
-                sums[q * columns + rest] = sums[q * columns + rest] * keep[q] + sum;
+                sums[q * columns + rest] = sums[q * columns + rest] * keep[q] + sum * take[q];
             }
         }
         ahead
     }
-    let count = sums.len() / columns;
-    by_queries!(simd, ahead, count, all((values, columns), (weights, lane), (sums, keep)));
+    let (count, mut factors) = (sums.len() / columns, [[0.0; MAX_WIDTH]; 2]);
+    store::<S>(blend.keep, &mut factors[0]);
+    store::<S>(blend.take, &mut factors[1]);
+    by_queries!(simd, ahead, count, all((values, columns), (weights, lane), (sums, &factors)));
 }
 
 /// `V` vectors of columns, from `column` on, of the sums of `Q` queries.
@@ -176,7 +191,7 @@ fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
     simd: S,
     (values, columns, column): (&[T], usize, usize),
     (weights, lane): (&[f32], usize),
-    (out, keep): (&mut [f32], &[f32]),
+    (out, [keep, take]): (&mut [f32], [&[f32]; 2]),
     ahead: &mut Ahead,
 ) {
     let (len, zero) = (S::LEN, S::Vector::splat(simd, 0.0));
@@ -201,8 +216,8 @@ fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
     for q in 0..Q {
         for v in 0..V {
             let out = &mut out[q * columns + column + v * len..][..len];
-            let keep = S::Vector::splat(simd, keep[q]);
-            S::Vector::from_slice(simd, out).mul_add(keep, sums[q][v]).store_slice(out);
+            let kept = S::Vector::from_slice(simd, out) * S::Vector::splat(simd, keep[q]);
+            sums[q][v].mul_add(S::Vector::splat(simd, take[q]), kept).store_slice(out);
         }
     }
 }

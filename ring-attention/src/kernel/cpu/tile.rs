@@ -78,21 +78,22 @@ impl Tiling {
         self.lanes(tile..tile + 1).map(move |(head, row)| (unit * group + head) * rows + row)
     }
 
-    /// Fills `rows[lane][column]` and `lanes[column][lane]` with `scale` times a tile's rows of an
-    /// array. Lanes that see no key get zeros, whatever their rows hold.
+    /// Fills `rows[lane][column]` and `lanes[column][lane]` with a tile's rows of an array, each times
+    /// its lane's `factor`. A lane that has none gets zeros, whatever its row holds.
     #[inline(always)]
     pub(super) fn load<S: Simd>(
         &self,
         simd: S,
-        (array, scale): (Floats, f32),
-        (unit, tile, sight): (usize, usize, &Sight),
+        array: Floats,
+        (unit, tile): (usize, usize),
+        factor: impl Fn(usize) -> Option<f32>,
         [rows, lanes]: [&mut [f32]; 2],
     ) {
         let (columns, rows) = (lanes.len() / width::<S>(), &mut rows[..lanes.len()]);
         let mut sources = self.array_rows(unit, tile);
-        for (out, end) in rows.chunks_exact_mut(columns).zip(sight.ends) {
-            match sources.next().filter(|_| end > 0) {
-                Some(row) => array.scale(simd, row * columns, scale, out),
+        for (lane, out) in rows.chunks_exact_mut(columns).enumerate() {
+            match sources.next().zip(factor(lane)) {
+                Some((row, factor)) => array.scale(simd, row * columns, factor, out),
                 None => out.fill(0.0),
             }
         }
@@ -138,6 +139,11 @@ impl Sight {
         sight
     }
 
+    #[inline(always)]
+    pub(super) fn sees_any(&self, lane: usize) -> bool {
+        self.ends[lane] > 0
+    }
+
     /// The part of `keys` that the tile must work on. It is empty if no lane sees any of them.
     #[inline(always)]
     pub(super) fn within(&self, keys: Interval<Packed>) -> Interval<Packed> {
@@ -177,21 +183,6 @@ impl Sight {
                 |i| select_unpredictable((starts[i] <= key) & (key < ends[i]), row[i], value),
             );
             kept.store_slice(row);
-        }
-    }
-
-    /// Sets `tile[key][lane]` to `value` wherever the lane does not see the key.
-    #[inline(always)]
-    pub(super) fn hide<S: Simd>(
-        &self,
-        simd: S,
-        keys: Interval<Packed>,
-        tile: &mut [f32],
-        value: f32,
-    ) {
-        for index in self.edges(keys).into_iter().flatten() {
-            let row = &mut tile[index * width::<S>()..][..width::<S>()];
-            self.hide_key(simd, keys.start() + index, row, value);
         }
     }
 }

@@ -8,18 +8,20 @@ use cubecl::{bytes::Bytes, prelude::CubeDim};
 use super::{
     Buffer, Gpu,
     code::{
-        arrays,
         differentiate::{Of, differentiate},
+        rows::{self, STATISTICS},
     },
     float,
     pass::Pass,
     tables::{Owner, Table, pairs},
-    wait,
+    tiling, wait,
 };
 use crate::{
     Dimensions, Result,
-    error::zeroed,
-    kernel::{Block, Dense, Kernel, Monitor, Needs, Precision, Rows, Sums, Task, Wanted},
+    kernel::{
+        Block, Kernel, Monitor, Needs, Precision, RowGradients, RowTerms, Softmax, Sums, Task,
+        Upstream, Wanted,
+    },
 };
 
 pub(crate) struct Backward<'a> {
@@ -27,9 +29,8 @@ pub(crate) struct Backward<'a> {
     wanted: Wanted,
     /// Of the gradients of k and v.
     of_keys: Precision,
-    grad_out: Rows<Buffer>,
-    grad_lse: Rows<Buffer>,
-    /// For each query, its log-sum-exp and the δ that its scores' gradients subtract.
+    upstream: Upstream<'a, Buffer>,
+    /// For each query, its [`STATISTICS`].
     statistics: Buffer,
     /// The f32 gradients of the piece's queries.
     state: Option<Buffer>,
@@ -38,18 +39,18 @@ pub(crate) struct Backward<'a> {
 }
 
 impl<'a> Backward<'a> {
-    /// `upstream` is the output, the log-sum-exp and their gradients, each a whole buffer.
+    /// Each array of `upstream` is a whole buffer.
     pub(crate) fn new(
         gpu: &'a Gpu,
         task: Task<'a, Buffer>,
-        [out, lse, grad_out, grad_lse]: [Rows<Buffer>; 4],
+        upstream: Upstream<'a, Buffer>,
         (wanted, of_keys): (Wanted, Precision),
     ) -> Result<Self> {
         let Dimensions { batch, heads, kv_heads, queries, keys, head_dim, value_dim } = task.dims;
         let allocate = |wanted: bool, shape: [usize; 4], of: Precision| {
             wanted.then(|| gpu.allocate(&shape, of.element().size())).transpose()
         };
-        let bias = task.options.bias.as_ref().filter(|(bias, _)| wanted.bias && bias.shape[3] != 1);
+        let bias = task.options.bias.as_ref().filter(|(bias, _)| wanted.bias && !bias.is_flat());
         let gradients = [
             allocate(wanted.q, [batch, heads, queries, head_dim], task.precision)?,
             allocate(wanted.k, [batch, kv_heads, keys, head_dim], of_keys)?,
@@ -57,76 +58,63 @@ impl<'a> Backward<'a> {
             bias.map(|(bias, _)| gpu.zeros(&bias.shape, Precision::F32)).transpose()?,
         ];
 
-        let (rows, element) = (batch * heads * queries, task.precision.element().size());
-        let (statistics, (cubes, threads)) = (gpu.allocate(&[rows, 2], 4)?, gpu.spread(rows));
-        arrays::statistics::launch(
+        let (count, element) = (batch * heads * queries, task.precision.element().size());
+        let (statistics, vector) =
+            (gpu.allocate(&[count, STATISTICS], 4)?, tiling::vector(&task.dims));
+        let (cubes, threads) = gpu.spread(count);
+        rows::statistics::launch(
             &gpu.client,
             cubes,
             threads,
-            out.memory.of(element),
-            lse.memory.of(4),
-            grad_out.memory.of(element),
-            grad_lse.memory.of(4),
+            vector,
+            upstream.saved.softmax.memory.of(4),
+            upstream.saved.out.memory.of(4 * vector),
+            upstream.grad_out.memory.of(element * vector),
+            upstream.grad_lse.memory.of(4),
             statistics.of(4),
-            rows,
-            value_dim,
+            count,
+            value_dim / vector,
             float(task.precision),
         );
         let pass = Pass::new(gpu, task)?;
-        Ok(Self { pass, wanted, of_keys, grad_out, grad_lse, statistics, state: None, gradients })
+        Ok(Self { pass, wanted, of_keys, upstream, statistics, state: None, gradients })
     }
 
     /// The gradients of q, k and v, then of the sinks and the bias, which are f32.
     pub(crate) fn into_results(self) -> Result<[Option<Buffer>; 5]> {
-        let bias = self.pass.task.options.bias.as_ref().map(|(bias, _)| bias);
-        let flat = bias.filter(|bias| self.wanted.bias && bias.shape[3] == 1);
-        let [sinks, flat] = match self.wanted.sinks || flat.is_some() {
-            true => self.row_gradients(flat)?,
-            false => [None, None],
-        };
+        let Pass { gpu, task: Task { dims, options, .. }, .. } = &self.pass;
+        let RowGradients { sinks, flat_bias } =
+            RowGradients::new(dims, options, self.wanted, || self.read_terms())?;
+        let upload = |sums: Option<Vec<f32>>| sums.map(|sums| gpu.upload(&sums)).transpose();
         let [q, k, v, bias] = self.gradients;
-        Ok([q, k, v, sinks, bias.or(flat)])
+        Ok([q, k, v, upload(sinks)?, bias.or(upload(flat_bias)?)])
     }
 
-    /// The gradients that follow from each row's statistics alone, which the host sums: of the sinks,
-    /// and of a bias with one element for all the keys of a query.
-    fn row_gradients(&self, flat: Option<&Dense<Buffer>>) -> Result<[Option<Buffer>; 2]> {
-        let Pass { gpu, task: Task { dims, options, .. }, .. } = &self.pass;
-        let [statistics, grad_lse] = [&self.statistics, &self.grad_lse.memory].map(Buffer::read);
-        let floats = |read| {
+    /// Waits for the device.
+    fn read_terms(&self) -> Result<impl Iterator<Item = RowTerms> + use<>> {
+        let Upstream { saved, grad_lse, .. } = &self.upstream;
+        let reads = [&*saved.softmax.memory, &self.statistics, &grad_lse.memory].map(Buffer::read);
+        let [softmax, statistics, grad_lse] = reads.map(|read| {
             wait(read, || Ok(()))
                 .map(|bytes: Bytes| bytemuck::pod_collect_to_vec::<u8, f32>(&bytes))
-        };
-        let (statistics, grad_lse) = (floats(statistics)?, floats(grad_lse)?);
-        let mut sinks = vec![0.0f64; dims.heads];
-        let mut bias = zeroed::<f64>(&flat.map_or([0; 4], |bias| bias.shape))?;
-        let rows = 0..dims.batch * dims.heads * dims.queries;
-        for ((row, &[lse, delta]), grad_lse) in rows.zip(statistics.as_chunks().0).zip(grad_lse) {
-            let (entry, head) = (row / dims.queries / dims.heads, row / dims.queries % dims.heads);
-            let sink = options.sinks.as_ref().map_or(0.0, |sinks| (sinks[head] - lse).exp());
-            sinks[head] -= f64::from(sink * delta);
-            // A row's score gradients add up to what the sink does not take.
-            if let Some(flat) = flat.filter(|_| lse != f32::INFINITY) {
-                bias[flat.row([entry, head, row % dims.queries]).0] +=
-                    f64::from(grad_lse + sink * delta);
-            }
-        }
-        let upload = |sums: &[f64]| gpu.upload(&Vec::from_iter(sums.iter().map(|&sum| sum as f32)));
-        Ok([
-            self.wanted.sinks.then(|| upload(&sinks)).transpose()?,
-            flat.map(|_| upload(&bias)).transpose()?,
-        ])
+        });
+        let (softmax, statistics, grad_lse) = (softmax?, statistics?, grad_lse?);
+        Ok((0..).map(move |row: usize| RowTerms {
+            softmax: Softmax::from_row(softmax.as_chunks().0[row]),
+            product: statistics[(row + 1) * STATISTICS - 1].into(),
+            grad_lse: grad_lse[row],
+        }))
     }
 
     /// Adds a block's share of one gradient to its `sums`.
     fn sweep(&self, of: Of, block: &Block<Buffer>, sums: &Buffer) -> Result<()> {
         let pass @ Pass { gpu, task, .. } = &self.pass;
-        let (queries, keys) = ([task.q, &self.grad_out], [block.keys, block.values]);
+        let (queries, keys) = ([task.q, &self.upstream.grad_out], [block.keys, block.values]);
         let (owner, own, others, rows) = match of {
             Of::Queries => (Owner::Queries, queries, keys, pass.unit_rows()),
             _ => (Owner::Keys, keys, queries, usize::MAX),
         };
-        let tiling = &pass.tiling(rows, of == Of::Bias)?;
+        let tiling = &pass.tiling(rows)?;
         let table = Table::new(&block.units, owner, tiling.rows, tiling.group);
         let words = gpu.upload(&table.words)?;
 

@@ -11,7 +11,11 @@ use std::{
 use comm_core::Memory;
 use cubecl::{bytes::Bytes, future::DynFut, prelude::*, server::Handle};
 
-use super::{Gpu, code::arrays, float};
+use super::{
+    Gpu,
+    code::{arrays, rows},
+    float,
+};
 use crate::{
     Error, Result,
     executor::Spans,
@@ -171,7 +175,7 @@ impl Storage for Buffer {
         own.copy(&all, self, spans);
         let ((cubes, threads), client) = (self.gpu.spread(bytes / 4), &self.gpu.client);
         let [own, other, both] = [&own, source, &merged].map(|buffer| buffer.of(4));
-        arrays::merge::launch(client, cubes, threads, own, other, both, bytes / 4, columns, 0, 1);
+        rows::merge::launch(client, cubes, threads, own, other, both, bytes / 4, columns, 0, 1);
         self.copy(spans, &merged, &all);
     }
 

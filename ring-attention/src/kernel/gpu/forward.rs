@@ -6,7 +6,10 @@ use cubecl::prelude::CubeDim;
 
 use super::{
     Buffer, Gpu,
-    code::{arrays, attend::attend},
+    code::{
+        attend::{SLACK, attend},
+        rows::{self, CompleteLaunch},
+    },
     float,
     pass::Pass,
     tables::{Owner, Table, pairs},
@@ -14,7 +17,9 @@ use super::{
 };
 use crate::{
     Dimensions, Result,
-    kernel::{Block, Kernel, Monitor, Needs, PARTIAL, Precision, Sums, Task},
+    kernel::{
+        Block, Goal, Kernel, Monitor, Needs, Outputs, PARTIAL, Precision, RowType, Sums, Task,
+    },
 };
 
 /// With fewer cubes than this, as in decoding, several share a sweep, down to so many keys each.
@@ -26,86 +31,98 @@ pub(crate) struct Forward<'a> {
     tiling: Tiling,
     /// The piece's partial results, once it has any.
     state: Option<Buffer>,
-    results: [Buffer; 2],
-    /// Whether the first of them takes the partial results themselves.
-    partial: bool,
+    goal: Goal,
+    outputs: Outputs<Buffer>,
 }
 
-fn allocate(gpu: &Gpu, dims: &Dimensions, columns: usize, of: Precision) -> Result<[Buffer; 2]> {
-    let shape = [dims.batch, dims.heads, dims.queries, columns];
-    Ok([gpu.allocate(&shape, of.element().size())?, gpu.allocate(&shape[..3], 4)?])
+fn allocate(gpu: &Gpu, goal: Goal, dims: &Dimensions, of: Precision) -> Result<Outputs<Buffer>> {
+    goal.outputs(of, dims.value_dim).try_map(|RowType { precision, columns }| {
+        gpu.allocate(&[dims.batch, dims.heads, dims.queries, columns], precision.element().size())
+    })
 }
 
-/// Turns the partial results for some `rows` into those rows of the output and the log-sum-exp.
+/// Turns the partial results for some `span` of rows into those rows of the outputs.
 fn conclude_rows(
     state: &Buffer,
-    (rows, columns): (Range<usize>, usize),
-    ([out, lse], precision): (&[Buffer; 2], Precision),
-) {
-    let (gpu, count) = (&state.gpu, rows.len() * columns);
-    let (cubes, threads) = gpu.spread(count);
-    arrays::conclude::launch(
-        &gpu.client,
-        cubes,
-        threads,
-        state.of(4),
-        out.of(precision.element().size()),
-        lse.of(4),
-        rows.start,
-        count,
-        columns,
-        float(precision),
-    );
+    (dims, span): (&Dimensions, Range<usize>),
+    sinks: Option<&[f32]>,
+    (outputs, precision): (&Outputs<Buffer>, Precision),
+) -> Result<()> {
+    let (gpu, sinks) = (&state.gpu, sinks.unwrap_or(&[f32::NEG_INFINITY]));
+    let logits = gpu.upload(sinks)?;
+    let complete = || {
+        CompleteLaunch::new(
+            state.of(4),
+            logits.of(4),
+            sinks.len(),
+            dims.queries,
+            span.start,
+            dims.value_dim,
+            f32::NEG_INFINITY,
+        )
+    };
+    let Outputs { out, lse, softmax, unrounded } = outputs;
+    for (target, of) in [(Some(out), precision), (unrounded.as_ref(), Precision::F32)] {
+        let Some(target) = target else { continue };
+        let (count, target) = (span.len() * dims.value_dim, target.of(of.element().size()));
+        let (cubes, threads) = gpu.spread(count);
+        rows::output::launch(&gpu.client, cubes, threads, complete(), target, count, float(of));
+    }
+    for (target, whole) in [(Some(lse), false), (softmax.as_ref(), true)] {
+        let Some(target) = target else { continue };
+        let (count, (cubes, threads)) = (span.len(), gpu.spread(span.len()));
+        rows::summary::launch(&gpu.client, cubes, threads, complete(), target.of(4), count, whole);
+    }
+    Ok(())
 }
 
-/// The output and the log-sum-exp, from partial results over all the keys.
-pub(crate) fn conclude(state: &Buffer, dims: &Dimensions, of: Precision) -> Result<[Buffer; 2]> {
-    let results = allocate(&state.gpu, dims, dims.value_dim, of)?;
-    let rows = 0..dims.batch * dims.heads * dims.queries;
-    conclude_rows(state, (rows, dims.value_dim), (&results, of));
-    Ok(results)
+/// The output and the log-sum-exp, from partial results over all the keys and a sink for each head.
+pub(crate) fn conclude(
+    state: &Buffer,
+    dims: &Dimensions,
+    precision: Precision,
+    sinks: Option<&[f32]>,
+) -> Result<Outputs<Buffer>> {
+    let outputs = allocate(&state.gpu, Goal::Inference, dims, precision)?;
+    let span = 0..dims.batch * dims.heads * dims.queries;
+    conclude_rows(state, (dims, span), sinks, (&outputs, precision))?;
+    Ok(outputs)
 }
 
 impl<'a> Forward<'a> {
-    pub(crate) fn new(gpu: &'a Gpu, task: Task<'a, Buffer>, partial: bool) -> Result<Self> {
-        let results = match partial {
-            true => allocate(gpu, &task.dims, PARTIAL + task.dims.value_dim, Precision::F32)?,
-            false => allocate(gpu, &task.dims, task.dims.value_dim, task.precision)?,
-        };
+    pub(crate) fn new(gpu: &'a Gpu, task: Task<'a, Buffer>, goal: Goal) -> Result<Self> {
+        let outputs = allocate(gpu, goal, &task.dims, task.precision)?;
         let pass = Pass::new(gpu, task)?;
-        let tiling = pass.tiling(pass.unit_rows(), false)?;
-        Ok(Self { pass, tiling, state: None, results, partial })
+        let tiling = pass.tiling(pass.unit_rows())?;
+        Ok(Self { pass, tiling, state: None, goal, outputs })
     }
 
     /// With the name of the kernel.
-    pub(crate) fn into_results(self) -> ([Buffer; 2], &'static str) {
-        (self.results, self.tiling.name())
+    pub(crate) fn into_outputs(self) -> (Outputs<Buffer>, &'static str) {
+        (self.outputs, self.tiling.name())
     }
 
     fn columns(&self) -> usize {
         PARTIAL + self.pass.task.dims.value_dim
     }
 
-    /// The state of queries that have seen no key, but have seen their sinks.
+    /// The state of queries that have seen no key.
     fn blank(&self) -> Result<Buffer> {
-        let (Pass { gpu, task, .. }, rows) = (&self.pass, self.pass.rows());
-        let sinks = task.options.sinks.as_deref().unwrap_or(&[f32::NEG_INFINITY]);
-        let state = gpu.allocate(&[rows.len(), self.columns()], 4)?;
-        let count = rows.len() * self.columns();
+        let (gpu, shape) = (self.pass.gpu, [self.pass.rows().len(), self.columns()]);
+        let (state, count) = (gpu.allocate(&shape, 4)?, shape[0] * shape[1]);
         let (cubes, threads) = gpu.spread(count);
-        arrays::blank::launch(
-            &gpu.client,
-            cubes,
-            threads,
-            gpu.upload(sinks)?.of(4),
-            state.of(4),
-            rows.start,
-            count,
-            self.columns(),
-            task.dims.queries,
-            sinks.len(),
-        );
+        rows::blank::launch(&gpu.client, cubes, threads, state.of(4), count, shape[1]);
         Ok(state)
+    }
+
+    /// A power of two that brings the sum of the weights of so many keys to 1 at most.
+    fn damping(&self, keys: usize) -> f32 {
+        // No sum of f16 values comes near the end of f32, and weights in f16 have no range to spare.
+        if self.pass.task.precision == Precision::F16 {
+            return 1.0;
+        }
+        let largest = if self.tiling.side > 0 { SLACK.exp() as u64 + 1 } else { 1 };
+        ((keys as u64 * largest).next_power_of_two() as f32).recip()
     }
 }
 
@@ -117,10 +134,8 @@ impl Kernel for Forward<'_> {
     }
 
     fn begin(&mut self, units: Range<usize>) -> Result<()> {
-        self.pass.begin(units)?;
-        let has_sinks = self.pass.task.options.sinks.is_some() && !self.pass.rows().is_empty();
-        self.state = has_sinks.then(|| self.blank()).transpose()?;
-        Ok(())
+        self.state = None;
+        self.pass.begin(units)
     }
 
     fn update(&mut self, block: &Block<Buffer>, _: Sums<Buffer>, monitor: Monitor) -> Result<()> {
@@ -146,6 +161,7 @@ impl Kernel for Forward<'_> {
             pass.scoring(),
             layout,
             parts.of(4),
+            self.damping(table.sweep),
             *tiling,
             pass.types(tiling),
         );
@@ -159,7 +175,7 @@ impl Kernel for Forward<'_> {
                 let (skip, own) = (usize::from(state.is_none()), state.as_ref().unwrap_or(&parts));
                 let [own, parts, both] = [own, &parts, &merged].map(|buffer| buffer.of(4));
                 let (client, columns) = (&gpu.client, shape[2]);
-                arrays::merge::launch(
+                rows::merge::launch(
                     client, cubes, threads, own, parts, both, count, columns, skip, splits,
                 );
                 merged
@@ -175,13 +191,12 @@ impl Kernel for Forward<'_> {
             return Ok(());
         }
         let state = self.state.take().map_or_else(|| self.blank(), Ok)?;
-        if self.partial {
+        if self.goal == Goal::Partial {
             let place = (rows.start * columns, rows.len() * columns);
-            self.results[0].narrow(place, &state, Precision::F32);
-        } else {
-            let precision = self.pass.task.precision;
-            conclude_rows(&state, (rows, columns - PARTIAL), (&self.results, precision));
+            self.outputs.out.narrow(place, &state, Precision::F32);
+            return Ok(());
         }
-        Ok(())
+        let Task { dims, precision, options, .. } = self.pass.task;
+        conclude_rows(&state, (&dims, rows), options.sinks.as_deref(), (&self.outputs, precision))
     }
 }

@@ -5,6 +5,7 @@
 mod backward;
 mod buffer;
 mod code;
+mod driver;
 mod forward;
 mod pass;
 mod report;
@@ -37,6 +38,13 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
+    /// Refuses, by name, a device that cannot run the kernels.
+    pub(crate) fn check_driver(&self) -> Result<()> {
+        let device = self.client.properties();
+        let (name, bindings) = (&device.identity.name, device.hardware.max_bindings);
+        driver::Driver { name, runtime: self.client.name(), bindings }.check()
+    }
+
     /// The bytes in an array of this shape, if the device can hold it.
     pub(crate) fn fit(&self, shape: &[usize], element: usize) -> Result<usize> {
         let limit = self.client.properties().memory.max_page_size.min(MAX_BYTES);

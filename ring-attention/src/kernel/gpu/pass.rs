@@ -49,10 +49,9 @@ impl<'a> Pass<'a> {
         self.piece.start * self.unit_rows()..self.piece.end * self.unit_rows()
     }
 
-    /// With `exact`, weights stay f32, so the matrix units are not used.
-    pub(super) fn tiling(&self, rows: usize, exact: bool) -> Result<Tiling> {
-        let matrices = (!exact).then_some(self.task.precision);
-        Tiling::choose(self.gpu.client.properties(), &self.task.dims, rows, matrices)
+    /// For cubes that share so many `rows` between them.
+    pub(super) fn tiling(&self, rows: usize) -> Result<Tiling> {
+        Tiling::choose(self.gpu.client.properties(), &self.task.dims, rows, self.task.precision)
     }
 
     /// An input, as the kernels take it.
@@ -81,8 +80,7 @@ impl<'a> Pass<'a> {
                 |dense| dense.rows.memory.of(dense.element.size()),
             )
         };
-        let step =
-            |dense: Option<&Dense<Buffer>>| dense.map_or(0, |d| usize::from(d.shape[3] != 1));
+        let step = |dense: Option<&Dense<Buffer>>| dense.map_or(0, |d| usize::from(!d.is_flat()));
         let switches = Switches {
             softcap: options.softcap.is_some(),
             bias: bias.is_some(),
@@ -100,6 +98,7 @@ impl<'a> Pass<'a> {
             options.softcap.unwrap_or(1.0),
             options.dropout.as_ref().map_or(0, |dropout| dropout.threshold),
             options.dropout.as_ref().map_or(1.0, |dropout| dropout.boost),
+            f32::NEG_INFINITY,
             switches,
         )
     }

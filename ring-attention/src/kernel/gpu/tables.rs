@@ -114,11 +114,11 @@ pub(super) fn facts(task: &Task<Buffer>, units: Range<usize>) -> Result<Vec<u32>
     for (number, facts) in words.as_chunks_mut::<FACTS>().0.iter_mut().enumerate() {
         let (head, row) =
             (units.start * dims.group() + number / dims.queries, number % dims.queries);
-        let query @ [entry, head, _] = [head / dims.heads, head % dims.heads, row];
+        let query = [head / dims.heads, head % dims.heads, row];
         let [a, b] = dropout.as_ref().map_or([0; 2], |dropout| dropout.query(query));
         let [slope, place] = alibi.as_ref().map_or([0; 2], |alibi| {
-            let places = &alibi.places[entry.min(alibi.places.len() - 1)];
-            [alibi.slopes[head].to_bits(), places[row] as u32]
+            let (slope, place) = alibi.query(query);
+            [slope.to_bits(), place as u32]
         });
         let [bias, visible] =
             [bias.as_ref().map(|(bias, _)| bias), visible.as_ref()].map(|dense| {

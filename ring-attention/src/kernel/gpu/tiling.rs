@@ -41,18 +41,18 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    /// For cubes that share `rows` between them. The matrix units may be used on `matrices` of that
-    /// precision.
+    /// For cubes that share `rows` between them. Whether it uses the matrix units does not depend on
+    /// those, since every sweep of a call must round a score in the same way.
     pub(super) fn choose(
         device: &DeviceProperties,
         dims: &Dimensions,
         rows: usize,
-        matrices: Option<Precision>,
+        precision: Precision,
     ) -> Result<Self> {
         let (Dimensions { head_dim, value_dim, .. }, hardware) = (*dims, &device.hardware);
         let widest = head_dim.max(value_dim);
         let threads = THREADS.min(1 << hardware.max_units_per_cube.max(1).ilog2());
-        let vector = if (head_dim | value_dim) % 4 == 0 { 4 } else { 1 };
+        let vector = vector(dims);
         let lavapipe = device.identity.name.starts_with("llvmpipe");
         let fragments = if lavapipe { LAVAPIPE_FRAGMENTS } else { FRAGMENTS };
         let shape = |rows: usize, lanes: usize, side| {
@@ -74,9 +74,9 @@ impl Tiling {
         let plane = hardware.plane_size_max as usize;
         #[cfg(test)]
         let plane = plane.max(PLANE.load(std::sync::atomic::Ordering::Relaxed));
-        let side = matrices.and_then(|of| side(device, of));
-        let side =
-            side.filter(|&side| side <= rows.min(plane) && plane <= threads.min(side * side));
+        let queries = dims.group() * dims.queries;
+        let side = side(device, precision)
+            .filter(|&side| side <= queries.min(plane) && plane <= threads.min(side * side));
         // Where planes may be smaller than the largest, several compute the same squares. They must
         // not all add to one sum in memory.
         let with_matrices = side
@@ -148,6 +148,11 @@ impl Tiling {
     }
 }
 
+/// How many elements of a row are read at once.
+pub(super) fn vector(dims: &Dimensions) -> usize {
+    if (dims.head_dim | dims.value_dim).is_multiple_of(4) { 4 } else { 1 }
+}
+
 /// The side of the largest squares of 16-bit numbers that the device multiplies into f32.
 fn side(device: &DeviceProperties, precision: Precision) -> Option<usize> {
     let known = |&side: &u32| device.features.matmul.cmma.contains(&square(precision, side));
@@ -204,9 +209,11 @@ mod tests {
         for (side, kib, widest) in [(8, 32, 192), (16, 48, 256), (16, 227, 576)] {
             let card = card(side, kib << 10);
             for (head, rows) in (1..=1024).flat_map(|head| [1, 12, 4096].map(|rows| (head, rows))) {
-                let shape = [1, 1, 1, head];
+                let shape = [1, 1, rows, head];
                 let dims = Dimensions::new(shape, shape, shape).unwrap();
-                let tiling = Tiling::choose(&card, &dims, rows, Some(Precision::F16)).unwrap();
+                let [tiling, by_key] = [rows, usize::MAX]
+                    .map(|rows| Tiling::choose(&card, &dims, rows, Precision::F16).unwrap());
+                assert_eq!(tiling.side, by_key.side);
                 // Each row of a tile has a thread to clear its mark.
                 assert!((tiling.span..=THREADS).contains(&tiling.threads()), "{tiling:?}");
                 if tiling.side > 0 {

@@ -15,10 +15,10 @@ pub(super) use tensors::read;
 
 use super::{Drive, Processor, Reserves};
 use crate::{
-    Dimensions, Result,
+    Dimensions, Rates, Result,
     executor::Spares,
     kernel::{
-        Precision, Rows, Task, Wanted,
+        Goal, Outputs, Precision, Rows, Task, Upstream, Wanted,
         cpu::Cpu,
         gpu::{self, Backward, Buffer, Forward, Gpu},
     },
@@ -48,8 +48,16 @@ impl OnGpu {
 impl Processor for OnGpu {
     type Storage = Buffer;
 
-    /// A launch must fill the device many times over, and some devices allow only 128 MiB in an array.
-    const PIECES: usize = 6;
+    fn rates(&self) -> Rates {
+        let Rates { flops, memory_bandwidth, piece_scale, .. } = Rates::GPU;
+        // Through host memory, blocks travel no faster than a CPU's.
+        let staged = Rates { flops, memory_bandwidth, piece_scale, ..Rates::CPU };
+        if matches!(self.route, Route::Staged) { staged } else { Rates::GPU }
+    }
+
+    fn check(&self) -> Result<()> {
+        self.gpu.check_driver()
+    }
 
     fn words(&self) -> &'static str {
         self.route.words()
@@ -80,12 +88,12 @@ impl Processor for OnGpu {
 
     fn tensor(
         &self,
-        (buffer, precision): (Buffer, Precision),
+        (rows, precision): (Rows<Buffer>, Precision),
         shape: &[usize],
         dtype: DType,
     ) -> Result<DispatchTensor> {
-        self.gpu.check([&buffer])?;
-        self.cast(self.adopt(buffer, shape, tensor::dtype(precision)), dtype)
+        self.gpu.check([&*rows.memory])?;
+        self.cast(self.adopt(&rows.memory, shape, tensor::dtype(precision)), dtype)
     }
 
     fn zeros(&self, shape: &[usize], precision: Precision) -> Result<Buffer> {
@@ -96,23 +104,29 @@ impl Processor for OnGpu {
         &self,
         _: &mut Cpu,
         task: Task<Buffer>,
-        partial: bool,
+        goal: Goal,
         drive: Drive<Buffer>,
-    ) -> Result<([Buffer; 2], &'static str)> {
-        let mut kernel = Forward::new(&self.gpu, task, partial)?;
+    ) -> Result<(Outputs<Buffer>, &'static str)> {
+        let mut kernel = Forward::new(&self.gpu, task, goal)?;
         drive(&mut kernel)?;
-        Ok(kernel.into_results())
+        Ok(kernel.into_outputs())
     }
 
-    fn conclude(&self, partials: Buffer, dims: &Dimensions, of: Precision) -> Result<[Buffer; 2]> {
-        gpu::conclude(&partials, dims, of)
+    fn conclude(
+        &self,
+        partials: Buffer,
+        dims: &Dimensions,
+        precision: Precision,
+        sinks: Option<&[f32]>,
+    ) -> Result<Outputs<Buffer>> {
+        gpu::conclude(&partials, dims, precision, sinks)
     }
 
     fn backward(
         &self,
         _: &mut Cpu,
         task: Task<Buffer>,
-        upstream: [Rows<Buffer>; 4],
+        upstream: Upstream<Buffer>,
         wanted: (Wanted, Precision),
         drive: Drive<Buffer>,
     ) -> Result<[Option<Buffer>; 5]> {

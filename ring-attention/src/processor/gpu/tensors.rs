@@ -57,13 +57,13 @@ impl OnGpu {
         Ok(Buffer::new(&self.gpu, into_contiguous(tensor).handle, bytes))
     }
 
-    pub(super) fn adopt(&self, buffer: Buffer, shape: &[usize], dtype: DType) -> DispatchTensor {
+    pub(super) fn adopt(&self, buffer: &Buffer, shape: &[usize], dtype: DType) -> DispatchTensor {
         let (client, shape) = (self.gpu.client.clone(), Shape::from(shape.to_vec()));
         let tensor = CubeTensor::new_contiguous(
             client,
             self.device.clone(),
             shape.clone(),
-            buffer.handle,
+            buffer.handle.clone(),
             dtype,
         );
         let queue = get_client::<CubeBackend>(&self.device);
@@ -94,6 +94,6 @@ impl OnGpu {
         let bytes = wait(read, || Ok(()))?[..shape.num_elements() * given.size()].to_vec();
         let data = TensorData::from_bytes_vec(bytes, shape.clone(), given);
         let converted = self.gpu.upload(data.convert_dtype(dtype).as_bytes())?;
-        Ok(self.adopt(converted, &shape, dtype))
+        Ok(self.adopt(&converted, &shape, dtype))
     }
 }

@@ -2,7 +2,7 @@
 
 use burn::tensor::Device;
 use clap::ValueEnum;
-use ring_attention::comm_core::Group;
+use ring_attention::{check_device, comm_core::Group};
 
 use crate::failure::{Failure, Result};
 
@@ -52,12 +52,22 @@ impl DeviceName {
             _ => (vec![Device::flex()], false),
         };
         match self {
-            _ if !devices.is_empty() => Ok((devices, software)),
+            _ if !devices.is_empty() => Ok((usable(devices)?, software)),
             Self::Cuda => Err(Failure::other("CUDA finds no GPU: check nvidia-smi")),
             _ => Err(Failure::other(
                 "wgpu finds no device: install the Vulkan loader and a driver, or Mesa's lavapipe",
             )),
         }
+    }
+}
+
+/// Those that can run the kernels, or why the first cannot if there are none.
+fn usable(mut devices: Vec<Device>) -> Result<Vec<Device>> {
+    let first = devices.first().map_or(Ok(()), check_device);
+    devices.retain(|device| check_device(device).is_ok());
+    match first {
+        Err(error) if devices.is_empty() => Err(Failure::other(error.to_string())),
+        _ => Ok(devices),
     }
 }
 

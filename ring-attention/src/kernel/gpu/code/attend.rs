@@ -13,9 +13,11 @@ use crate::kernel::{PARTIAL, gpu::tiling::Tiling};
 
 /// Matrix fragments are slow to scale, so a row's weights stay under an earlier maximum until a score
 /// is this much higher. They are then at most e⁵, which f16 holds.
-const SLACK: f32 = 5.0;
+pub const SLACK: f32 = 5.0;
 
 /// Writes the [partial results](PARTIAL) of a piece over a block, as `[split][row]`.
+///
+/// Weights are multiplied by `damping`, a power of two, so that the sums of values cannot overflow.
 #[cube(launch)]
 pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
     q: &[Vector<E, N>],
@@ -24,6 +26,7 @@ pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
     scoring: &Scoring<B, V>,
     layout: &Layout,
     parts: &mut [f32],
+    damping: f32,
     #[comptime] tiling: Tiling,
     #[define(E, T, B, V)] _types: [ElemType; 4],
 ) {
@@ -50,8 +53,11 @@ pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
     sync_cube();
     let own = Own::<T, N>::new::<E>(q, &visit.queries, visit.first, &mut keys);
     let mut sums = Sums::<N>::new(&scratch, tiling.value_dim, tiling);
-    let mut top = f32::NEG_INFINITY.runtime();
+    let mut top = scoring.minus_infinity;
     let mut total = 0.0f32;
+    // The same of the weights as the values got them. Their mean divides by this, so that what the
+    // values have in common comes through whole.
+    let mut applied = 0.0f32;
 
     let mut start = first;
     while start < end {
@@ -61,7 +67,7 @@ pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
 
         let mut scores = own.times::<E>(q, &keys, &mut scratch);
         let stop = min(min(end, high), start + tiling.span);
-        let mut highest = f32::NEG_INFINITY.runtime();
+        let mut highest = scoring.minus_infinity;
         for index in 0..rounds(comptime!(tiling.scores()), tiling) {
             let key = start + share(index, tiling);
             let position = layout.position(&visit, key, positions);
@@ -89,6 +95,7 @@ pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
         let factor = select(highest > bound && !is_hidden(top), f32::exp(top - highest), 1.0f32);
         top = select(highest > bound, highest, top);
         total *= factor;
+        applied *= factor;
         if comptime!(matrices) {
             if outgrown[0] == start as u32 + 1 {
                 sums.scale(factor);
@@ -102,8 +109,9 @@ pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
             let hidden = is_hidden(scores[index]);
             let weight = f32::exp(scores[index] - top);
             total += select(hidden, 0.0f32, weight);
-            let kept =
-                scoring.kept(weight, &facts, layout.position(&visit, start + key, positions));
+            applied += select(hidden, 0.0f32, f32::cast_from(T::cast_from(weight * damping)));
+            let position = layout.position(&visit, start + key, positions);
+            let kept = scoring.kept(weight * damping, &facts, position);
             let kept = select(hidden, 0.0f32, values.spoil(kept, start, slot(index, tiling)));
             if key < tiling.span {
                 weights[key * comptime!(tiling.pitch()) + row(tiling)] = T::cast_from(kept);
@@ -118,14 +126,25 @@ pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
     let real = query < visit.queries.count;
     let rows = (layout.end_unit - layout.first_unit) * visit.queries.count;
     let at = (visit.split * rows + place) * comptime!(PARTIAL + tiling.value_dim);
-    lanes[UNIT_POS as usize] = total;
-    sync_cube();
+    total = over_lanes(total, &mut lanes, tiling);
+    applied = over_lanes(applied, &mut lanes, tiling);
     if real && share(0usize, tiling) == 0 {
-        for lane in 1..tiling.lanes {
-            total += lanes[lane * tiling.rows + row(tiling)];
-        }
         parts[at] = select(is_hidden(top), f32::MIN, top);
         parts[at + 1] = total;
     }
-    sums.write(parts, at + PARTIAL, real, scoring.boost, false);
+    let factor = scoring.boost / select(total == 0.0, 1.0f32, applied);
+    sums.write(parts, at + PARTIAL, real, factor, false);
+}
+
+/// The sum of a value over the threads that share a row.
+#[cube]
+fn over_lanes(own: f32, lanes: &mut Shared<[f32]>, #[comptime] tiling: Tiling) -> f32 {
+    lanes[UNIT_POS as usize] = own;
+    sync_cube();
+    let mut sum = 0.0f32;
+    for lane in 0..tiling.lanes {
+        sum += lanes[lane * tiling.rows + row(tiling)];
+    }
+    sync_cube();
+    sum
 }

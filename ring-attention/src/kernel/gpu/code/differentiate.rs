@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 use super::{
     block::{Layout, Rows, Visit, rounds, row, share},
     products::{Own, slot, square},
+    rows::STATISTICS,
     scores::{Facts, Scoring, is_hidden},
     sums::Sums,
     tile::Tile,
@@ -25,7 +26,8 @@ pub enum Of {
 struct Query {
     low: usize,
     high: usize,
-    lse: f32,
+    max: f32,
+    factor: f32,
     delta: f32,
     facts: Facts,
 }
@@ -41,7 +43,15 @@ fn query<B: Float, V: Int>(
     let (low, high) = layout.range(visit, row);
     let place = visit.queries.locate(row);
     let facts = scoring.facts(place - layout.origin);
-    Query { low, high, lse: statistics[2 * place], delta: statistics[2 * place + 1], facts }
+    let at = STATISTICS * place;
+    Query {
+        low,
+        high,
+        max: statistics[at],
+        factor: statistics[at + 1],
+        delta: statistics[at + 2],
+        facts,
+    }
 }
 
 /// The pair's weight for the values' gradient, or else the gradient of its score; and whether it is
@@ -58,7 +68,7 @@ fn weigh<B: Float, V: Int>(
 ) -> (f32, bool) {
     let in_range = query.low <= key && key < query.high;
     let (score, rate) = scoring.score(product, in_range, &query.facts, position);
-    let mut weight = f32::exp(score - query.lse);
+    let mut weight = f32::exp(score - query.max) * query.factor;
     if comptime!(of == Of::Values) {
         weight = scoring.kept(weight, &query.facts, position);
     } else {
@@ -67,7 +77,7 @@ fn weigh<B: Float, V: Int>(
     if comptime!(of == Of::Queries || of == Of::Keys) {
         weight *= rate;
     }
-    (weight, is_hidden(score))
+    (weight, is_hidden(score) || query.factor == 0.0)
 }
 
 /// Adds a block's share of one gradient to `target`. The `scored` arrays are q and k, and the
@@ -108,8 +118,10 @@ pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
 
     let mut scored_tile = Tile::<T, N>::new(tiling.head_dim, tiling);
     let mut valued_tile = Tile::<T, N>::new(tiling.value_dim, tiling);
-    let mut scratch = square::<f32>(comptime!(tiling.side > 0), tiling);
-    let mut weights = square::<T>(true, tiling);
+    // The bias takes the gradients of the scores unrounded, so those go through the scratch.
+    let of_bias = comptime!(of == Of::Bias);
+    let mut scratch = square::<f32>(comptime!(tiling.side > 0 || of_bias), tiling);
+    let mut weights = square::<T>(comptime!(!of_bias), tiling);
     sync_cube();
     let scorer = Own::<T, N>::new::<E>(own_scored, &own_rows, visit.first, &mut scored_tile);
     let valued_rows = rows(&visit, by_query, true);
@@ -138,6 +150,9 @@ pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
             }
             valuer.times::<E>(own_valued, &valued_tile, &mut scratch)
         };
+        if comptime!(of_bias && tiling.side > 0) {
+            sync_cube();
+        }
 
         for index in 0..rounds(comptime!(tiling.scores()), tiling) {
             let other = start + share(index, tiling);
@@ -158,19 +173,24 @@ pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
                 scored_tile.spoil(weight, start, slot(index, tiling))
             };
             if share(index, tiling) < tiling.span {
-                weights[share(index, tiling) * comptime!(tiling.pitch()) + row(tiling)] =
-                    T::cast_from(select(hidden || other >= end, 0.0f32, weight));
+                let at = share(index, tiling) * comptime!(tiling.pitch()) + row(tiling);
+                let weight = select(hidden || other >= end, 0.0f32, weight);
+                if comptime!(of_bias) {
+                    scratch[at] = weight;
+                } else {
+                    weights[at] = T::cast_from(weight);
+                }
             }
         }
         sync_cube();
 
-        if comptime!(of == Of::Bias) {
+        if comptime!(of_bias) {
             // Queries may share an element, so one thread adds for all of its key's.
             if real && share(0usize, tiling) == 0 {
                 for other in 0..min(tiling.span, end - start) {
                     let facts = scoring.facts(visit.queries.locate(start + other) - layout.origin);
-                    let weight = weights[other * comptime!(tiling.pitch()) + row(tiling)];
-                    target[facts.bias + own_position as usize] += f32::cast_from(weight);
+                    let weight = scratch[other * comptime!(tiling.pitch()) + row(tiling)];
+                    target[facts.bias + own_position as usize] += weight;
                 }
             }
         } else if comptime!(of_values) {
@@ -182,7 +202,7 @@ pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
         start += tiling.span;
     }
 
-    if comptime!(of != Of::Bias) {
+    if comptime!(!of_bias) {
         let origin = if comptime!(by_query) { layout.origin } else { layout.first_key };
         let factor = if comptime!(of_values) { scoring.boost } else { scoring.scale };
         let at = (own_rows.locate(own) - origin) * columns;

@@ -35,6 +35,8 @@ pub struct Scoring<B: Float, V: Int> {
     pub softcap: f32,
     pub threshold: u32,
     pub boost: f32,
+    /// WGSL has no literal for it.
+    pub minus_infinity: f32,
     #[cube(comptime)]
     pub on: Switches,
 }
@@ -87,7 +89,9 @@ impl<B: Float, V: Int> Scoring<B, V> {
             rate = 1.0 - squashed * squashed;
         }
         if comptime!(on.bias) {
-            score += f32::cast_from(self.bias[query.bias + key as usize * self.bias_step]);
+            let term = f32::cast_from(self.bias[query.bias + key as usize * self.bias_step]);
+            score += term;
+            seen = seen && !is_hidden(term);
         }
         if comptime!(on.alibi) {
             score -= query.slope * f32::abs(f32::cast_from(query.place - key as i32));
@@ -96,7 +100,7 @@ impl<B: Float, V: Int> Scoring<B, V> {
             let flag = self.visible[query.visible + key as usize * self.visible_step];
             seen = seen && u32::cast_from(flag) != 0;
         }
-        (select(seen, score, f32::NEG_INFINITY), rate)
+        (select(seen, score, self.minus_infinity), rate)
     }
 
     /// `value`, or 0 if [`Dropout`] drops this pair.

@@ -1,0 +1,112 @@
+//! What Burn's graph does not tell: which nodes a backward pass will run, and which are dead.
+//!
+//! Each is read off a side effect of Burn 0.22. The tests of `graphs.rs` fail if one goes away.
+
+use std::{
+    sync::{
+        Arc, Mutex, OnceLock, PoisonError,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread::{self, ThreadId},
+};
+
+use burn::{
+    backend::flex::{FlexTensor, Layout},
+    tensor::{AllocationProperty, Bytes, DType, StreamId, Tensor},
+};
+
+use super::graft::{graft, only};
+use crate::{Error, Result, tensor::detached};
+
+/// When a backward pass took a node on.
+///
+/// Before its first step, a pass collects the tensors that each of its nodes has set by for gradient
+/// checkpointing, and drops those that it will not need, in the order in which it found the nodes.
+#[derive(Clone, Default)]
+pub(super) struct Visit(Arc<OnceLock<u64>>);
+
+/// Memory that notes when it is freed.
+struct Witness(Visit);
+
+impl AsRef<[u8]> for Witness {
+    fn as_ref(&self) -> &[u8] {
+        &[]
+    }
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        static CLOCK: AtomicU64 = AtomicU64::new(0);
+        self.0.0.get_or_init(|| CLOCK.fetch_add(1, Relaxed));
+    }
+}
+
+impl Visit {
+    /// A tensor of no elements for the node to set by.
+    pub(super) fn witness(&self) -> FlexTensor {
+        let memory = bytes::Bytes::from_owner(Witness(self.clone()));
+        let memory = Bytes::from_shared(memory, AllocationProperty::Native);
+        FlexTensor::new(memory, Layout::contiguous([0].into()), DType::F32)
+    }
+
+    pub(super) fn time(&self) -> Option<u64> {
+        self.0.get().copied()
+    }
+}
+
+/// Has Burn free the dead nodes in the graphs of some tensors.
+///
+/// Burn does that only at the end of a backward pass, and only in that pass's graph. So each graph is
+/// given a new leaf, whose backward pass does nothing else. The nodes that tie it in are dead from the
+/// start, so the first sweep of the graph frees them. If that is another rank's, the two share the graph.
+pub(super) struct Sweep {
+    leaves: Vec<Tensor<1>>,
+    freed_by: Arc<Mutex<Vec<ThreadId>>>,
+}
+
+struct Tie(Arc<Mutex<Vec<ThreadId>>>);
+
+impl Drop for Tie {
+    fn drop(&mut self) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(thread::current().id());
+    }
+}
+
+impl Sweep {
+    /// Burn walks the live part of a graph recursively. This is enough for a depth of 100,000.
+    const STACK: usize = 64 << 20;
+
+    pub(super) fn new(mut tensors: Vec<Tensor<1>>) -> Self {
+        tensors.retain(Tensor::is_tracked);
+        let kind = |x: &Tensor<1>| (x.device(), x.gradient_checkpointing_strategy());
+        let freed_by = Arc::<Mutex<_>>::default();
+        let leaves = tensors.chunk_by(|a, b| kind(a) == kind(b)).map(|alike| {
+            let leaf = alike[0].clone().detach().require_grad();
+            for tensor in alike {
+                let mut parents = only(Some(tensor.clone().into_dispatch()));
+                parents[1] = Some(leaf.clone().into_dispatch());
+                let tie = Tie(freed_by.clone());
+                drop(graft::<1>(detached(tensor), parents, None, move |_| {
+                    let _ = &tie;
+                    only(None)
+                }));
+            }
+            leaf
+        });
+        Self { leaves: leaves.collect(), freed_by }
+    }
+
+    /// Returns whether another thread had swept one of the graphs first.
+    pub(super) fn run(self) -> Result<bool> {
+        let (Self { leaves, freed_by }, stream) = (self, StreamId::current());
+        let sweep = move || stream.executes(|| leaves.into_iter().for_each(|x| drop(x.backward())));
+        let failed = |cause: &dyn ToString| {
+            Error::Exhausted(format!("cannot free Burn's dead nodes: {}", cause.to_string()))
+        };
+        let builder = thread::Builder::new().name("graph-sweep".into()).stack_size(Self::STACK);
+        let sweeper = builder.spawn(sweep).map_err(|error| failed(&error))?;
+        let own = sweeper.thread().id();
+        sweeper.join().map_err(|_| failed(&"it panicked"))?;
+        Ok(freed_by.lock().unwrap_or_else(PoisonError::into_inner).iter().any(|&id| id != own))
+    }
+}
