@@ -13,7 +13,7 @@ const TEST: &str =
     "test --locked -p ring-attention --features wgpu --lib --test gpu -- --test-threads 1";
 
 /// Between them, these launch every kernel with every option.
-const AS_WGSL: &str = "gpu::every_option gpu::ties gpu::extreme gpu::a_decode_step";
+const AS_WGSL: &str = "gpu::each_kernel gpu::ties gpu::a_decode_step";
 
 pub(crate) fn run() -> Result<()> {
     // With this variable, the build scripts behind `cuda` fetch and link nothing.

@@ -154,18 +154,30 @@ fn calls_are_planned_with_the_rates_of_their_device() {
     });
 }
 
-#[test]
-fn every_option_works_under_every_strategy() {
+/// For a batch of 2 with 4 heads.
+fn every_option(tokens: usize) -> Options {
     let dense = |shape, seed| Array::random(shape, DType::F32, seed);
-    let options = Options {
+    Options {
         softcap: Some(5.0),
-        slopes: Some(vec![0.1, 0.2, 0.05, 0.3]),
+        slopes: Some(vec![0.1, 0.2, 0.05, 0.3, 0.0, 0.4, 0.2, 0.1]),
         sinks: Some(dense([1, 1, 1, 4], 1)),
-        bias: Some(dense([1, 4, 1, 75], 2)),
-        visible: Some(dense([2, 1, 75, 75], 3).map(|x| f64::from(x > -1.0))),
+        bias: Some(dense([1, 4, 1, tokens], 2)),
+        visible: Some(dense([2, 1, tokens, tokens], 3).map(|x| f64::from(x > -1.0))),
         dropout: 0.3,
         scale: None,
-    };
+    }
+}
+
+/// It is as small as it can be, for drivers that are slow to compile.
+#[test]
+fn each_kernel_compiles_with_every_option() {
+    let case = Case { options: every_option(4), ..causal(4, [2, 4, 4, 4, 4], DType::F16) };
+    assert_right(case.trained(), Machine::with_ranks(2));
+}
+
+#[test]
+fn every_option_works_under_every_strategy() {
+    let options = every_option(75);
     for (dtype, strategies) in
         [(DType::F16, &Strategy::FIXED[..]), (DType::BF16, &[Strategy::Ring])]
     {
