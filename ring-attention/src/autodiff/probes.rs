@@ -3,6 +3,7 @@
 //! Each is read off a side effect of Burn 0.22. The tests of `graphs.rs` fail if one goes away.
 
 use std::{
+    panic::{self, AssertUnwindSafe},
     sync::{
         Arc, Mutex, OnceLock, PoisonError,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -12,7 +13,7 @@ use std::{
 
 use burn::{
     backend::flex::{FlexTensor, Layout},
-    tensor::{AllocationProperty, Bytes, DType, StreamId, Tensor},
+    tensor::{AllocationProperty, Bytes, DType, Tensor},
 };
 
 use super::graft::{graft, only};
@@ -98,15 +99,11 @@ impl Sweep {
 
     /// Returns whether another thread had swept one of the graphs first.
     pub(super) fn run(self) -> Result<bool> {
-        let (Self { leaves, freed_by }, stream) = (self, StreamId::current());
-        let sweep = move || stream.executes(|| leaves.into_iter().for_each(|x| drop(x.backward())));
-        let failed = |cause: &dyn ToString| {
-            Error::Exhausted(format!("cannot free Burn's dead nodes: {}", cause.to_string()))
-        };
-        let builder = thread::Builder::new().name("graph-sweep".into()).stack_size(Self::STACK);
-        let sweeper = builder.spawn(sweep).map_err(|error| failed(&error))?;
-        let own = sweeper.thread().id();
-        sweeper.join().map_err(|_| failed(&"it panicked"))?;
+        let (Self { leaves, freed_by }, own) = (self, thread::current().id());
+        let sweep = || leaves.into_iter().for_each(|leaf| drop(leaf.backward()));
+        // It panics if it gets no memory for the stack.
+        panic::catch_unwind(AssertUnwindSafe(|| stacker::grow(Self::STACK, sweep)))
+            .map_err(|_| Error::Exhausted("there is no memory to walk Burn's graph".into()))?;
         Ok(freed_by.lock().unwrap_or_else(PoisonError::into_inner).iter().any(|&id| id != own))
     }
 }
