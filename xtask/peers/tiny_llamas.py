@@ -54,6 +54,8 @@ def main() -> None:
         for parameter in model.parameters():
             parameter.data.normal_(0, 0.3 if parameter.dim() == 2 else 1)
         model.to(dtype).save_pretrained(folder / name, max_shard_size="60KB")
+        tokenizer.bos_token = tokenizer.eos_token
+        tokenizer.add_bos_token = name == "llama3"
         tokenizer.save_pretrained(folder / name)
 
 

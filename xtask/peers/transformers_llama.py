@@ -28,7 +28,7 @@ class Job:
         if any(found.values()):
             raise ValueError(f"{name} does not load cleanly: {found}")
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-        ids = self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        ids = self.tokenizer(text, verbose=False).input_ids
         self.ids = torch.tensor([ids[:tokens]])
 
     def loss(self) -> Any:

@@ -46,6 +46,9 @@ pub(crate) struct Input {
     /// Take only the text's first N tokens
     #[arg(long, value_name = "N")]
     pub(crate) tokens: Option<NonZero<usize>>,
+    /// Leave out the tokens that the tokenizer adds, such as the beginning-of-text token
+    #[arg(long)]
+    pub(crate) no_special_tokens: bool,
 }
 
 #[derive(Args)]

@@ -1,29 +1,27 @@
 //! Downloads from the Hugging Face hub, into the cache that `transformers` uses too.
 //!
-//! The crate hf-hub fails on mirrors that send no ETag with a part of a file, and waits for ever on a
-//! server that has gone silent.
+//! The crate hf-hub is not used, because a rank would wait only ten seconds for another's download, and
+//! for ever for a server that has gone silent.
 
 use std::{
     env,
-    fs::{self, File},
+    fs::{self, File, TryLockError},
     io::{self, Read},
     path::{Path, PathBuf},
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use ureq::{AgentBuilder, RedirectAuthHeaders, Response};
+use anyhow::{Context, Result, ensure};
+use ureq::Response;
 
-use crate::report::progress;
+use crate::{client::Client, proxy::Proxies, report::progress};
 
 pub(crate) struct Hub {
     pub(crate) endpoint: String,
     pub(crate) cache: PathBuf,
-    pub(crate) token: Option<String>,
+    pub(crate) client: Client,
     pub(crate) offline: bool,
-    pub(crate) use_proxy: bool,
-    /// The longest that a download may stand still.
-    pub(crate) patience: Duration,
     pub(crate) show_progress: bool,
 }
 
@@ -47,10 +45,13 @@ impl Hub {
         Ok(Self {
             endpoint: variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()),
             cache: path("HF_HUB_CACHE").unwrap_or(home.join("hub")),
-            token: token.map(|token| token.trim().into()),
+            client: Client {
+                token: token.map(|token| token.trim().into()),
+                proxies: Proxies::new(|name| env::var(name).ok()),
+                patience: Duration::from_secs(300),
+                pause: Duration::from_secs(1),
+            },
             offline: variable("HF_HUB_OFFLINE").is_some_and(is_on),
-            use_proxy: true,
-            patience: Duration::from_secs(300),
             show_progress,
         })
     }
@@ -62,11 +63,12 @@ impl Hub {
         let main = root.join("refs/main");
         if !main.exists() {
             ensure!(!self.offline, "it has not been downloaded, and HF_HUB_OFFLINE is set");
-            let response = self.ask("HEAD", &format!("{resolve}/main/config.json"))?;
+            // A renamed model redirects to its new name. The answer with the commit may redirect too.
+            let url = format!("{resolve}/main/config.json");
+            let response = self.client.ask("HEAD", &url, |answer| commit_of(answer).is_some())?;
             let response = response.context("the hub has no such model")?;
-            let commit = response.header("x-repo-commit").filter(|commit| is_commit(commit));
-            let commit = commit.context("the hub names no commit: has the model been renamed?")?;
-            create(&root, &main, || Ok(Some(commit.as_bytes())))?;
+            let commit = commit_of(&response).context("the hub names no commit")?;
+            self.create(&root, &main, || Ok(Some(commit.as_bytes())))?;
         }
         let commit = fs::read_to_string(&main)?.trim().to_owned();
         ensure!(is_commit(&commit), "{} names no commit: remove it", main.display());
@@ -74,25 +76,47 @@ impl Hub {
         Ok(Snapshot { hub: self, folder, root, url })
     }
 
-    /// None if there is no such file.
-    fn ask(&self, method: &str, url: &str) -> Result<Option<Response>> {
-        // The commit is in the first answer, and not in that of the server that it redirects to.
-        let agent = AgentBuilder::new().redirects(if method == "HEAD" { 0 } else { 5 });
-        let agent = agent.redirect_auth_headers(RedirectAuthHeaders::SameHost);
-        let agent = agent.try_proxy_from_env(self.use_proxy).timeout_read(self.patience);
-        let mut request = agent.build().request(method, url);
-        if let Some(token) = &self.token {
-            // ureq's own error would show it.
-            ensure!(token.bytes().all(|byte| byte.is_ascii_graphic()), "the token is malformed");
-            request = request.set("Authorization", &format!("Bearer {token}"));
+    /// Writes a file whole or not at all, under a model's `root` in the cache. The ranks of a host take
+    /// turns, and only the first has to.
+    fn create<R: Read>(
+        &self,
+        root: &Path,
+        path: &Path,
+        contents: impl FnOnce() -> Result<Option<R>>,
+    ) -> Result<()> {
+        let folder = path.parent().unwrap_or(root);
+        let turn = fs::create_dir_all(folder).and_then(|()| File::create(root.join(".lock")));
+        let turn = turn.with_context(|| format!("cannot write in {}", folder.display()))?;
+        let draft = root.join(".unfinished");
+        self.wait_for(&turn, &draft)?;
+        if !path.exists()
+            && let Some(mut contents) = contents()?
+        {
+            let mut file = File::create(&draft)?;
+            io::copy(&mut contents, &mut file)?;
+            file.sync_all()?;
+            fs::rename(draft, path)?;
         }
-        match request.call() {
-            Ok(response) => Ok(Some(response)),
-            Err(ureq::Error::Status(404, _)) => Ok(None),
-            Err(ureq::Error::Status(status @ (401 | 403), _)) => {
-                bail!("the hub answers {status}: check the name, and set HF_TOKEN if it is gated")
+        Ok(())
+    }
+
+    /// Takes the lock, waiting for as long as its holder's `draft` grows. It outwaits one
+    /// stalled request of the holder.
+    fn wait_for(&self, lock: &File, draft: &Path) -> Result<()> {
+        let (mut size, mut since) = (None, Instant::now());
+        loop {
+            match lock.try_lock() {
+                Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(20)),
+                outcome => return Ok(outcome?),
             }
-            Err(error) => bail!("{error}"),
+            let now = fs::metadata(draft).ok().map(|facts| facts.len());
+            if now != size {
+                (size, since) = (now, Instant::now());
+            }
+            ensure!(
+                since.elapsed() < 2 * self.client.patience,
+                "another process is downloading this model, and makes no progress"
+            );
         }
     }
 }
@@ -103,8 +127,9 @@ impl Snapshot {
         if self.hub.offline {
             return Ok(());
         }
-        create(&self.root, &self.folder.join(file), || {
-            let response = self.hub.ask("GET", &format!("{}/{file}", self.url))?;
+        self.hub.create(&self.root, &self.folder.join(file), || {
+            let response =
+                self.hub.client.ask("GET", &format!("{}/{file}", self.url), |_| false)?;
             Ok(response.map(|response| {
                 let bytes = response.header("content-length").and_then(|text| text.parse().ok());
                 progress(self.hub.show_progress, &format!("downloading {file}"), bytes.unwrap_or(0))
@@ -114,29 +139,10 @@ impl Snapshot {
     }
 }
 
-fn is_commit(text: &str) -> bool {
-    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+fn commit_of(response: &Response) -> Option<&str> {
+    response.header("x-repo-commit").filter(|commit| is_commit(commit))
 }
 
-/// Writes a file whole or not at all, under a model's `root` in the cache. The ranks of a host take
-/// turns, and only the first has to.
-fn create<R: Read>(
-    root: &Path,
-    path: &Path,
-    contents: impl FnOnce() -> Result<Option<R>>,
-) -> Result<()> {
-    let folder = path.parent().unwrap_or(root);
-    let turn = fs::create_dir_all(folder).and_then(|()| File::create(root.join(".lock")));
-    let turn = turn.with_context(|| format!("cannot write in {}", folder.display()))?;
-    turn.lock()?;
-    if !path.exists()
-        && let Some(mut contents) = contents()?
-    {
-        let draft = root.join(".unfinished");
-        let mut file = File::create(&draft)?;
-        io::copy(&mut contents, &mut file)?;
-        file.sync_all()?;
-        fs::rename(draft, path)?;
-    }
-    Ok(())
+fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -46,7 +46,8 @@ impl Job {
         let source = Source::open(&program.model, first)?;
         let config = Config::read(&source)?;
         let tokenizer = Tokenizer::read(&source)?;
-        let ids = tokenizer.encode(&text, input.tokens.map_or(usize::MAX, Into::into))?;
+        let most = input.tokens.map_or(usize::MAX, Into::into);
+        let ids = tokenizer.encode(&text, most, !input.no_special_tokens)?;
 
         let (mut device, mut ends, mut destination) = (Device::flex(), Vec::new(), None);
         let (task, fewest, added) = match &program.command {

@@ -4,6 +4,7 @@
 //!
 //! Start reading at `model.rs`, and then at `score.rs`, `generate.rs` or `finetune.rs`.
 
+mod client;
 mod config;
 mod finetune;
 mod flags;
@@ -11,6 +12,7 @@ mod generate;
 mod hub;
 mod job;
 mod model;
+mod proxy;
 mod ranks;
 mod report;
 mod rotary;

@@ -29,14 +29,15 @@ impl Tokenizer {
         Ok(Self(tokenizer))
     }
 
-    /// The text's first tokens, at `most` so many, with no special tokens added.
-    pub(crate) fn encode(&self, text: &str, most: usize) -> Result<Vec<u32>> {
+    /// The text's first tokens, at `most` so many. The `special` ones are those that the tokenizer puts
+    /// around a text, such as the one that Llama 3 expects at its beginning.
+    pub(crate) fn encode(&self, text: &str, most: usize, special: bool) -> Result<Vec<u32>> {
         // The start of a huge text will do, but the tokens near a cut may not be those of the whole.
         let enough = most.saturating_add(1024);
         let mut bytes = enough.saturating_mul(8);
         loop {
             let start = &text[..text.floor_char_boundary(bytes)];
-            let encoding = self.0.encode_fast(start, false).map_err(Error::from_boxed)?;
+            let encoding = self.0.encode_fast(start, special).map_err(Error::from_boxed)?;
             if encoding.len() >= enough || start.len() == text.len() {
                 return Ok(encoding.get_ids().iter().copied().take(most).collect());
             }

@@ -59,7 +59,7 @@ fn impossible_sizes_are_refused() {
         ("--kv-heads 3", "does not divide"),
         ("--ranks 2 --strategy pass-q --backward", "pass-q strategy is for inference"),
         ("--baseline --sinks", "does not take --sinks"),
-        ("--baseline --backward --tokens 100000", "scores at once"),
+        ("--baseline --backward --tokens 100000", "of memory"),
         ("--head-dim 0", "head size of 0"),
         ("--tokens 99999999999", "past the limit"),
         ("--tokens 10 --document-lengths 6,6", "past the 10"),

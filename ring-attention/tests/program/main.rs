@@ -3,7 +3,12 @@
 
 mod about;
 mod bench;
+mod check;
+mod copies;
 mod files;
+mod memory;
+mod names;
+mod output;
 mod plan;
 mod processes;
 mod run;

@@ -177,3 +177,8 @@ pub(crate) fn qkv(dtype: Dtype) -> Vec<(&'static str, Tensor)> {
         .map(|(seed, (name, shape))| (name, Tensor::waves(dtype, &shape, seed)))
         .collect()
 }
+
+/// One head of size 1, with a token for each value.
+pub(crate) fn column(values: &[f64]) -> Tensor {
+    Tensor::new(Dtype::F32, &[1, 1, values.len(), 1], values)
+}

@@ -31,6 +31,27 @@ fn a_short_text_is_taken_whole_and_a_long_one_from_its_start() {
 }
 
 #[test]
+fn a_text_starts_with_the_token_that_its_tokenizer_puts_there() {
+    let tiny = Tiny::new();
+    tiny.write("text", "zcafé");
+    let with_z = tiny.loss("");
+    tiny.write("text", "café");
+    let bare = tiny.loss("");
+
+    let tokenizer = fs::read(tiny.path("tokenizer.json")).unwrap();
+    let mut tokenizer: serde_json::Value = serde_json::from_slice(&tokenizer).unwrap();
+    let template = json!([
+        {"SpecialToken": {"id": "z", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}},
+    ]);
+    tokenizer["post_processor"] = json!({
+        "type": "TemplateProcessing", "single": template, "pair": template,
+        "special_tokens": {"z": {"id": "z", "ids": [25], "tokens": ["z"]}},
+    });
+    tiny.write("tokenizer.json", tokenizer.to_string());
+    assert_eq!([tiny.loss(""), tiny.loss("--no-special-tokens")], [with_z, bare]);
+}
+
+#[test]
 fn what_is_no_text_is_refused() {
     let tiny = Tiny::new();
     tiny.refuses("score @missing", "cannot read");

@@ -176,4 +176,13 @@ impl Array {
     pub(crate) fn values(&self, index: [usize; 3]) -> impl Iterator<Item = f64> {
         self.dtype.decode(self.row(index))
     }
+
+    pub(crate) fn value(&self, index: [usize; 3], column: usize) -> f64 {
+        let bytes = &self.row(index)[column * self.dtype.size()..];
+        self.dtype.decode(bytes).next().unwrap_or(f64::NAN)
+    }
+
+    pub(crate) fn all_values(&self) -> impl Iterator<Item = f64> {
+        self.dtype.decode(&self.bytes)
+    }
 }

@@ -1,9 +1,11 @@
 //! `ring-attention bench`.
 
 mod baseline;
+mod random;
 
 use std::time::Instant;
 
+pub(crate) use random::Random;
 use ring_attention::{
     Dimensions, RingAttention,
     comm_core::{Collectives, Communicator, Reduction},
@@ -11,12 +13,12 @@ use ring_attention::{
 use serde_json::json;
 
 use crate::{
-    array::Array,
-    check::check,
+    check::Checker,
     failure::Result,
     flags::BenchFlags,
     job::{Baseline, Job},
-    problem::{Masks, Operand, Problem, Selection, Source, placement},
+    memory::{self, Uses},
+    problem::{Masks, Operand, Positions, Problem, placement},
     progress, ranks,
 };
 
@@ -67,6 +69,9 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
     if flags.baseline {
         baseline::admit(problem, ring.world_size())?;
     }
+    let extra = if flags.baseline { baseline::bytes(problem) } else { 0.0 };
+    let uses = Uses { device: flags.ranks.device, checks: true, gathers: false, extra };
+    memory::admit_job(ring, problem, uses)?;
     let theirs = |inputs| baseline::attend(inputs, &problem.flags);
     let theirs = flags.baseline.then_some::<&Baseline>(&theirs);
     let device = flags.ranks.device.open(ring.group())?;
@@ -90,10 +95,12 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
             bytes_sent = ring.stats().bytes_sent - before.bytes_sent;
             wait = wait.max((ring.stats().wait - before.wait).as_secs_f64());
         }
-        let (rss, ran) = (peak_rss(), computed.ran);
+        let (rss, ran) = (memory::peak_rss(), computed.ran);
         // Threads share a process, whose peak none of them may raise before all have read it.
         ring.barrier()?;
-        Ok((check(ring, &attention, problem, &source, &computed.into_results(problem)?)?, rss, ran))
+        drop(job);
+        let (results, positions) = (&computed.into_results(problem)?, &Positions::new(&attention));
+        Ok((Checker { ring, positions, problem, source: &source, results }.check()?, rss, ran))
     })?;
 
     let pairs = attention.pairs(dims.batch).saturating_mul(dims.heads as u64);
@@ -138,45 +145,4 @@ fn bench_rank(ring: &RingAttention, flags: &BenchFlags, problem: &Problem) -> Re
     ];
     report.extend(rss.map(|_| format!("memory  {:.0} MiB in the largest process", most_rss / mib)));
     Ok(report.join("\n"))
-}
-
-/// The most memory that this process has held, where the system tells.
-fn peak_rss() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-    Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
-}
-
-/// Uniform values of variance 1, each a function of the seed and of its place. So a rank can make
-/// any row, and the job is the same however it is split.
-struct Random<'a>(&'a Problem);
-
-impl Source for Random<'_> {
-    fn rows(&self, operand: Operand, selection: &Selection) -> Result<Array> {
-        let mix = |state: u64, word: usize| {
-            let x =
-                (state ^ state >> 32).wrapping_add(word as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-            (x ^ x >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9)
-        };
-        let mut array = self.0.zeros(operand, selection)?;
-        let (dtype, [_, heads, tokens, _], row_bytes) =
-            (array.dtype, array.shape, array.row_bytes());
-        if operand == Operand::AlibiSlopes {
-            let heads = self.0.dims.heads as f64;
-            dtype.encode(
-                (1..).map(|head| (-8.0 * f64::from(head) / heads).exp2()),
-                &mut array.bytes,
-            );
-            return Ok(array);
-        }
-        for (number, row) in array.bytes.chunks_exact_mut(row_bytes).enumerate() {
-            let entry = selection.entries.start + number / tokens / heads;
-            let head = selection.heads.start + number / tokens % heads;
-            let place = [operand as usize + 1, entry, head, selection.tokens[number % tokens]];
-            let key = place.into_iter().fold(self.0.flags.seed, mix);
-            let unit = |column| f64::from((mix(key, column) >> 32) as i32) / 2f64.powi(31);
-            dtype.encode((0..).map(|column| unit(column) * 3f64.sqrt()), row);
-        }
-        Ok(array)
-    }
 }

@@ -36,7 +36,7 @@ pub(crate) struct RunFlags {
     /// The order of the axes of q, k, v and out
     #[arg(long, default_value = "bhsd")]
     pub(crate) dims: Order,
-    /// Recompute sampled rows in f64, and fail if the error is too large
+    /// Recompute samples of every result in f64, and fail if an error is too large
     #[arg(long)]
     pub(crate) check: bool,
     #[command(flatten)]
@@ -98,24 +98,28 @@ pub(crate) struct BenchFlags {
     pub(crate) ranks: RankFlags,
 }
 
+/// A flag with a value that turns it off. Under its own name, clap would take `Option` to mean that
+/// the flag was left out.
+type OrOff<T> = Option<T>;
+
 #[derive(Args, Clone)]
 #[command(next_help_heading = "What is computed")]
 pub(crate) struct JobFlags {
     /// Hide the keys after each query
     #[arg(long)]
     pub(crate) causal: bool,
-    /// Hide the keys more than N positions before each query
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    pub(crate) window_left: Option<usize>,
-    /// Hide the keys more than N positions after each query
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    pub(crate) window_right: Option<usize>,
+    /// Hide the keys more than N positions before each query; -1 hides none
+    #[arg(long, value_name = "N", default_value = "-1", value_parser = window, allow_negative_numbers = true)]
+    pub(crate) window_left: OrOff<usize>,
+    /// Hide the keys more than N positions after each query; -1 hides none
+    #[arg(long, value_name = "N", default_value = "-1", value_parser = window, allow_negative_numbers = true)]
+    pub(crate) window_right: OrOff<usize>,
     /// Multiply q·k by X [default: 1/√(head size)]
     #[arg(long, value_name = "X", value_parser = finite, allow_hyphen_values = true)]
     pub(crate) scale: Option<f32>,
-    /// Replace a score s by X·tanh(s/X)
-    #[arg(long, value_name = "X", value_parser = positive, allow_hyphen_values = true)]
-    pub(crate) softcap: Option<f32>,
+    /// Replace a score s by X·tanh(s/X); 0 is off
+    #[arg(long, value_name = "X", default_value = "0", value_parser = softcap, allow_hyphen_values = true)]
+    pub(crate) softcap: OrOff<f32>,
     /// Zero each attention weight with probability P
     #[arg(long, value_name = "P", default_value = "0", value_parser = probability, allow_hyphen_values = true)]
     pub(crate) dropout: f32,
@@ -160,11 +164,19 @@ fn finite(text: &str) -> Result<f32, &'static str> {
         .ok_or("expected a number that is finite in f32")
 }
 
-fn positive(text: &str) -> Result<f32, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|x: &f32| x.is_normal() && *x > 0.0)
-        .ok_or("expected a finite number above 0")
+fn window(text: &str) -> Result<OrOff<usize>, &'static str> {
+    match text {
+        "-1" => Ok(None),
+        _ => text.parse().map(Some).or(Err("expected a number of positions, or -1 for no limit")),
+    }
+}
+
+fn softcap(text: &str) -> Result<OrOff<f32>, &'static str> {
+    match text.parse::<f64>() {
+        Ok(0.0) => Ok(None),
+        Ok(cap) if cap > 0.0 && (cap as f32).is_normal() => Ok(Some(cap as f32)),
+        _ => Err("expected a finite number above 0, or 0 for no cap"),
+    }
 }
 
 fn probability(text: &str) -> Result<f32, &'static str> {

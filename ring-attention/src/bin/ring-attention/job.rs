@@ -11,7 +11,7 @@ use ring_attention::{Attention, RingAttention, Scores, Strategy};
 use crate::{
     array::{Array, Scalar},
     failure::{Failure, Result},
-    problem::{Operand, Problem, Selection, Source},
+    problem::{Operand, Positions, Problem, Selection, Source},
 };
 
 pub(crate) struct Job<'a> {
@@ -50,6 +50,16 @@ pub(crate) struct Results {
     pub(crate) weights: Option<Scalar>,
 }
 
+impl Results {
+    /// Each with its name, and the operand that it is laid out like.
+    pub(crate) fn named(&self) -> impl Iterator<Item = (String, Operand, &Array)> {
+        let lse = self.lse.iter().map(|lse| ("lse".into(), Operand::GradLse, lse));
+        let gradients = self.gradients.iter();
+        let gradients = gradients.map(|(&of, array)| (format!("grad_{}", of.name()), of, array));
+        [("out".into(), Operand::GradOut, &self.out)].into_iter().chain(lse).chain(gradients)
+    }
+}
+
 impl<'a> Job<'a> {
     pub(crate) fn load(
         problem: &Problem,
@@ -62,21 +72,17 @@ impl<'a> Job<'a> {
         scores = flags.scale.into_iter().fold(scores, Scores::scale);
         scores = flags.softcap.into_iter().fold(scores, Scores::softcap);
 
-        let (queries, keys) = (attention.positions(), attention.key_positions());
+        let positions = Positions::new(attention);
         let mut floats = BTreeMap::new();
         for (&operand, spec) in &problem.operands {
-            let tokens = match operand {
-                Operand::K | Operand::V => &keys[..],
-                _ if problem.is_whole(operand) => &[0],
-                _ => &queries[..],
-            };
+            let tokens = positions.of(problem, operand);
             let rows = Selection { entries: 0..spec.shape[0], heads: 0..spec.shape[1], tokens };
             let array = source.rows(operand, &rows)?;
             match operand {
                 Operand::Visible => scores = scores.visible(array.into_mask(device)),
                 Operand::AlibiSlopes => {
                     scores = scores
-                        .alibi(array.values([0; 3]).map(|slope| slope as f32).collect::<Vec<_>>());
+                        .alibi(array.all_values().map(|slope| slope as f32).collect::<Vec<_>>());
                 }
                 _ => {
                     // The library's kernels only load and store a dtype. Burn's compute in it.

@@ -10,6 +10,7 @@ use crate::{
     bench,
     failure::{Failure, Result},
     flags::{BenchFlags, up_to},
+    memory::size,
 };
 
 /// With more ranks, the table has only the least, the mean and the most.
@@ -143,15 +144,4 @@ fn table(ranks: &[RankForecast]) -> String {
         "rank", "pairs", "of mean", "sent", "memory"
     );
     [head].into_iter().chain(rows.into_iter().map(line)).collect::<Vec<_>>().join("\n")
-}
-
-fn size(bytes: f64) -> String {
-    match ((bytes.max(1.0).log2() / 10.0) as usize).min(4) {
-        0 => format!("{bytes:.0} B"),
-        power => format!(
-            "{:.1} {}iB",
-            bytes / 1024f64.powi(power as i32),
-            ["K", "M", "G", "T"][power - 1]
-        ),
-    }
 }

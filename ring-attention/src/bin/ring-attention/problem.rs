@@ -10,11 +10,13 @@ use ring_attention::{
 
 use crate::{
     array::{Array, Scalar},
-    failure::Result,
+    failure::{Result, require},
     flags::{JobFlags, LayoutName, StrategyName},
     job::Ran,
     ranks::device,
 };
+
+const MAX_EMPTY_TOKENS: usize = 1 << 20;
 
 /// The tensors that are read as `[batch, heads, tokens, columns]`, with 1 for an axis that they lack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +42,11 @@ impl Operand {
         ["q", "k", "v", "sinks", "bias", "alibi_slopes", "visible", "grad_out", "grad_lse"]
             [self as usize]
     }
+
+    /// Whether its tokens are keys.
+    pub(crate) fn of_keys(self) -> bool {
+        matches!(self, Self::K | Self::V)
+    }
 }
 
 /// An operand's shape and dtype, as stored.
@@ -49,11 +56,63 @@ pub(crate) struct Spec {
     pub(crate) dtype: Scalar,
 }
 
+impl Spec {
+    /// In f64, which no product of sizes overflows.
+    pub(crate) fn bytes(self) -> f64 {
+        self.shape.iter().map(|&axis| axis as f64).product::<f64>() * self.dtype.size() as f64
+    }
+}
+
 /// Some rows of an operand: these tokens, in rising order, of these entries and heads.
 pub(crate) struct Selection<'a> {
     pub(crate) entries: Range<usize>,
     pub(crate) heads: Range<usize>,
     pub(crate) tokens: &'a [usize],
+}
+
+impl<'a> Selection<'a> {
+    pub(crate) fn of_head(entry: usize, head: usize, tokens: &'a [usize]) -> Self {
+        Self { entries: entry..entry + 1, heads: head..head + 1, tokens }
+    }
+}
+
+/// The tokens that are read at a time, where an operand is not needed whole.
+pub(crate) const CHUNK: usize = 1024;
+
+/// Where one rank's tokens lie in the sequence, in rising order.
+pub(crate) struct Positions {
+    pub(crate) queries: Vec<usize>,
+    pub(crate) keys: Vec<usize>,
+}
+
+impl Positions {
+    pub(crate) fn new(attention: &Attention) -> Self {
+        Self { queries: attention.positions(), keys: attention.key_positions() }
+    }
+
+    /// Those of the rank's rows of an operand.
+    pub(crate) fn of(&self, problem: &Problem, operand: Operand) -> &[usize] {
+        match operand {
+            _ if operand.of_keys() => &self.keys,
+            _ if problem.is_whole(operand) => &[0],
+            _ => &self.queries,
+        }
+    }
+
+    /// Visits the rank's rows of an operand, a few at a time.
+    pub(crate) fn each_chunk(
+        &self,
+        problem: &Problem,
+        operand: Operand,
+        mut visit: impl FnMut(&Selection) -> Result<()>,
+    ) -> Result<()> {
+        let [batch, heads, ..] = problem.operands[&operand].shape;
+        (0..batch * heads).try_for_each(|head| {
+            self.of(problem, operand).chunks(CHUNK).try_for_each(|tokens| {
+                visit(&Selection::of_head(head / heads, head % heads, tokens))
+            })
+        })
+    }
 }
 
 /// Supplies any rows of the operands, in the dtype that is computed in.
@@ -87,6 +146,13 @@ impl Problem {
         flags: &JobFlags,
         masks: Masks,
     ) -> Result<Self> {
+        // Planning takes time and memory for each token, which in an empty batch no data backs.
+        let tokens = dims.queries.max(dims.keys);
+        require!(
+            dims.batch > 0 || tokens <= MAX_EMPTY_TOKENS,
+            "q has a batch of 0 with {tokens} tokens, and an empty batch may have \
+             {MAX_EMPTY_TOKENS} at most"
+        );
         let mut problem =
             Self { dims, dtype, flags: flags.clone(), masks, operands: BTreeMap::new() };
         [Operand::Q, Operand::K, Operand::V].into_iter().for_each(|operand| problem.add(operand));
@@ -178,10 +244,23 @@ impl Problem {
     /// they are rounded.
     pub(crate) fn computed(&self, operand: Operand) -> Scalar {
         match self.operands[&operand].dtype.computed() {
-            Scalar::Bool => Scalar::Bool,
+            _ if operand == Operand::Visible => Scalar::Bool,
             _ if self.is_whole(operand) || operand == Operand::GradLse => Scalar::F32,
             dtype => dtype,
         }
+    }
+
+    /// The operands that the job computes a gradient of.
+    pub(crate) fn differentiated(&self) -> impl Iterator<Item = Operand> {
+        use Operand::{Bias, GradOut, K, Q, Sinks, V};
+        [Q, K, V, Sinks, Bias].into_iter().filter(|&operand| self.has(GradOut) && self.has(operand))
+    }
+
+    /// The shape and dtype of each result, as it is written.
+    pub(crate) fn outputs(&self) -> impl Iterator<Item = Spec> {
+        let out = Spec { shape: self.full_shape(Operand::GradOut), dtype: self.dtype };
+        let lse = Spec { shape: self.full_shape(Operand::GradLse), dtype: Scalar::F32 };
+        [out, lse].into_iter().chain(self.differentiated().map(|operand| self.operands[&operand]))
     }
 
     /// Zeros in the shape of a selection.

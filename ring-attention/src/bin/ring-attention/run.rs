@@ -9,12 +9,13 @@ use ring_attention::{
 
 use crate::{
     array::{Array, Scalar},
-    check::check,
+    check::{Checker, Verdict, input_not_finite},
     failure::{Failure, Result},
     file::{Entry, Input, Output},
     flags::RunFlags,
     job::{Job, Results},
-    problem::{Operand, placement},
+    memory::{self, Uses},
+    problem::{Operand, Positions, Spec, placement},
     progress, ranks,
 };
 
@@ -31,11 +32,15 @@ pub(crate) fn run(flags: &RunFlags) -> Result<()> {
 /// Rank 0 returns what to print.
 fn run_rank(ring: &RingAttention, flags: &RunFlags, input: &Input) -> Result<Option<String>> {
     let problem = &input.problem;
-    let output =
-        (ring.rank() == 0).then(|| Output::create(&flags.output, &flags.input)).transpose()?;
+    let uses = Uses { device: flags.ranks.device, checks: flags.check, gathers: true, extra: 0.0 };
+    memory::admit_job(ring, problem, uses)?;
+    let bytes = problem.outputs().map(Spec::bytes).sum::<f64>() as u64;
+    let create = || Output::create(&flags.output, &flags.input, bytes);
+    let output = (ring.rank() == 0).then(create).transpose()?;
     if output.is_some() {
         input.remarks.iter().for_each(|remark| crate::note(remark));
     }
+    input.compare_copies(ring)?;
     let attention = ring.prepare(problem.sequence())?;
     let device = flags.ranks.device.open(ring.group())?;
 
@@ -53,10 +58,8 @@ fn run_rank(ring: &RingAttention, flags: &RunFlags, input: &Input) -> Result<Opt
 
             let ran = computed.ran;
             let results = computed.into_results(problem)?;
-            let verdict = flags
-                .check
-                .then(|| check(ring, &attention, problem, input, &results))
-                .transpose()?;
+            let verdict = flags.check.then(|| check(ring, &attention, input, &results));
+            let verdict = verdict.transpose()?;
             let entries = collect(ring, &attention, input, results)?;
             let Some(output) = output else { return Ok(None) };
             output.write(entries)?;
@@ -76,6 +79,20 @@ fn run_rank(ring: &RingAttention, flags: &RunFlags, input: &Input) -> Result<Opt
             Ok(Some(report.join("\n")))
         },
     )
+}
+
+fn check(
+    ring: &RingAttention,
+    attention: &Attention,
+    input: &Input,
+    results: &Results,
+) -> Result<Verdict> {
+    let (problem, positions) = (&input.problem, &Positions::new(attention));
+    let places = input_not_finite(ring, positions, problem, input)?;
+    if ring.rank() == 0 && !places.is_empty() {
+        crate::note(&format!("warning: the input is not finite: {}", places.join("; ")));
+    }
+    Checker { ring, positions, problem, source: input, results }.check()
 }
 
 /// Gives rank 0 the tensors to write, and the others none.

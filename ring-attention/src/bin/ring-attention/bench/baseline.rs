@@ -1,16 +1,17 @@
 //! Burn's own attention, to compare with.
 
 use burn::tensor::{Tensor, module::attention, ops::AttentionModuleOptions};
+use ring_attention::Dimensions;
 
 use crate::{
+    array::Scalar,
     failure::{Result, require},
     flags::JobFlags,
-    problem::{Operand, Problem},
+    problem::{Operand, Problem, Spec},
 };
 
-/// The most scores in a job with gradients. Burn then holds several arrays of them, and aborts the
-/// process if one does not fit.
-const SCORES: usize = 1 << 29;
+/// With gradients Burn holds about so many f32 arrays of all the scores at once.
+const SCORE_ARRAYS: f64 = 8.0;
 
 /// Refuses what Burn's attention cannot do.
 pub(super) fn admit(problem: &Problem, ranks: usize) -> Result<()> {
@@ -25,12 +26,18 @@ pub(super) fn admit(problem: &Problem, ranks: usize) -> Result<()> {
     ] {
         require!(!given, "--baseline is Burn's own attention, which does not take {what}");
     }
-    let scores = problem.full_shape(Operand::Bias).into_iter().fold(1, usize::saturating_mul);
-    require!(
-        scores <= SCORES || !problem.has(Operand::GradOut),
-        "--baseline with --backward holds all {scores} scores at once, and the limit is {SCORES}"
-    );
     Ok(())
+}
+
+/// The memory that Burn's attention takes besides the job's tensors.
+pub(super) fn bytes(problem: &Problem) -> f64 {
+    let in_f32 = |shape| Spec { shape, dtype: Scalar::F32 }.bytes();
+    let Dimensions { batch, heads, keys, head_dim, value_dim, .. } = problem.dims;
+    let repeated = in_f32([batch, heads, keys, head_dim + value_dim]);
+    match problem.has(Operand::GradOut) {
+        true => 2.0 * repeated + SCORE_ARRAYS * in_f32(problem.full_shape(Operand::Bias)),
+        false => repeated,
+    }
 }
 
 pub(super) fn attend([q, k, v]: [Tensor<4>; 3], flags: &JobFlags) -> Tensor<4> {

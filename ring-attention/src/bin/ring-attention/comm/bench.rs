@@ -10,6 +10,7 @@ use serde_json::json;
 use super::operations::{Operation, Place, Work};
 use crate::{
     failure::Result,
+    memory::Room,
     ranks::{self, BackendName, RankFlags, seconds},
 };
 
@@ -58,6 +59,8 @@ pub(super) fn bench(flags: &Flags) -> Result<()> {
     let cases: Vec<_> = flags.op.iter().flat_map(sizes).collect();
     ranks::run(&flags.ranks, |ring| {
         let comm = ring.group();
+        let most = cases.iter().map(|&(op, bytes)| op.copies() * bytes as f64).fold(0.0, f64::max);
+        Room::survey(ring)?.admit(most)?;
         let mut place = place(comm, flags.ranks.backend)?;
         let bar = ProgressBar::new(cases.len() as u64 * u64::from(BATCHES));
         if comm.rank() > 0 || flags.seconds.mul_f64(cases.len() as f64) <= Duration::from_secs(1) {

@@ -23,6 +23,17 @@ pub(super) enum Operation {
     AllToAll,
 }
 
+impl Operation {
+    /// How many buffers of the given size a rank holds at most, with the messages in flight.
+    pub(super) fn copies(self) -> f64 {
+        match self {
+            Self::Barrier => 0.0,
+            Self::AllReduce | Self::AllGather | Self::ReduceScatter | Self::Broadcast => 3.0,
+            Self::SendRecv | Self::AllToAll => 4.0,
+        }
+    }
+}
+
 /// One rank's values.
 pub(super) struct Buffers {
     /// How many of the values are each rank's share.
@@ -154,8 +165,9 @@ impl<'a> Work<'a> {
             Operation::Broadcast => values.eq(all.map(from(0))),
             Operation::AllToAll => host
                 .parts
-                .concat()
-                .into_iter()
+                .iter()
+                .flatten()
+                .copied()
                 .eq((0..ranks).flat_map(|r| share(rank).map(from(r)))),
         };
         if right { Ok(()) } else { Err(Failure::other(format!("rank {rank} received wrong data"))) }

@@ -13,6 +13,9 @@ use crate::failure::{Failure, Result, require};
 /// The format's own limit.
 const MAX_HEADER: u64 = 100_000_000;
 
+/// Parsing takes many times a header's size in memory, and an input has only a few tensors.
+const MAX_PARSED: u64 = 4 << 20;
+
 const FROM_TORCH: &str = "convert it with safetensors.torch.save_file({n: t.contiguous() for n, t in \
                           torch.load(PATH).items()}, \"input.safetensors\")";
 const FROM_NUMPY: &str = "convert it with safetensors.numpy.save_file({n: a.copy(order=\"C\") for n, \
@@ -22,6 +25,14 @@ const FROM_ARRAYS: &str = "save q, k and v together with safetensors.numpy.save_
 
 pub(super) fn unreadable(path: &Path, error: io::Error) -> Failure {
     Failure::input(format!("cannot read {}: {error}", path.display()))
+}
+
+/// Text from a file, cut to a length that suits a message.
+pub(super) fn brief(text: &str) -> String {
+    match text.char_indices().nth(200) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into(),
+    }
 }
 
 /// Returns the tensors, and where their data starts.
@@ -55,14 +66,19 @@ pub(super) fn read(path: &Path) -> Result<(Metadata, u64)> {
         size >= start,
         "{name} is truncated: it has {size} bytes, and its header alone needs {start}"
     );
+    require!(
+        length <= MAX_PARSED,
+        "{name} has a header of {length} bytes, past the limit of {MAX_PARSED}"
+    );
 
     file.take(start.saturating_sub(bytes.len() as u64))
         .read_to_end(&mut bytes)
         .map_err(unreadable)?;
-    let tensors: Metadata = serde_json::from_slice(
-        bytes.get(8..start as usize).unwrap_or_default(),
-    )
-    .map_err(|error| Failure::input(format!("{name} has a damaged safetensors header: {error}")))?;
+    let json = bytes.get(8..start as usize).unwrap_or_default();
+    let tensors: Metadata = serde_json::from_slice(json).map_err(|error| {
+        let error = brief(&error.to_string());
+        Failure::input(format!("{name} has a damaged safetensors header: {error}"))
+    })?;
     let needed = start.saturating_add(tensors.data_len() as u64);
     require!(
         size >= needed,

@@ -3,16 +3,18 @@
 use std::path::Path;
 
 use clap::ValueEnum;
-use ring_attention::Dimensions;
+use ring_attention::{Dimensions, RingAttention};
 
 use super::{
     Entry, Order,
-    store::{Store, Stored},
+    shapes::{order_of, spec, stored_shape},
+    store::{Reader, Store},
 };
 use crate::{
     array::{Array, Scalar},
     failure::{Failure, Result, require},
     flags::JobFlags,
+    memory,
     problem::{Masks, Operand, Problem, Selection, Source, Spec},
 };
 
@@ -56,26 +58,30 @@ impl Input {
             }
             Ok(problem)
         };
-        let mut others = Order::value_variants().iter().copied().filter(|&other| other != order);
-        let mut alternative = || others.find(|&other| read_as(other).is_ok());
-        let problem = read_as(order).map_err(|failure| match alternative() {
-            Some(other) => Failure::input(format!(
-                "read as {order}, {failure}. The shapes fit {}: pass --dims {other}",
-                other.axes()
-            )),
-            None => failure,
+        // Other ways to read the axes, for when this one fails or looks wrong.
+        let advice = || {
+            let others = Order::value_variants().iter().filter(|&&other| other != order);
+            let fitting = others.filter_map(|&other| {
+                let Dimensions { heads, queries, .. } = read_as(other).ok()?.dims;
+                Some(format!(
+                    "If the axes are {}, so that q has {queries} tokens of {heads} heads, pass \
+                     --dims {other}",
+                    other.axes()
+                ))
+            });
+            fitting.chain(without_batch(&q.shape)).collect::<Vec<_>>().join(". ")
+        };
+        let problem = read_as(order).map_err(|failure| match advice() {
+            advice if advice.is_empty() => failure,
+            advice => Failure::input(format!("read as {order}, {failure}. {advice}")),
         })?;
 
         let mut remarks = Vec::new();
         let Dimensions { heads, queries, keys, .. } = problem.dims;
-        if heads > queries.max(keys)
-            && let Some(other) = alternative()
-        {
-            remarks.push(format!(
-                "warning: read as {order}, there are {heads} heads and only {keys} keys. If the \
-                 axes are {}, pass --dims {other}",
-                other.axes()
-            ));
+        if heads > queries.max(keys) {
+            let odd =
+                format!("warning: read as {order}, there are {heads} heads and only {keys} keys.");
+            remarks.push(format!("{odd} {}", advice()).trim_end().into());
         }
         if let Some([first @ (1..), ..]) = problem.masks.cu_seqlens.as_deref() {
             remarks.push(format!(
@@ -91,6 +97,11 @@ impl Input {
         Ok(Self { store, order, problem, remarks })
     }
 
+    /// Collective. Fails unless all ranks have the same input.
+    pub(crate) fn compare_copies(&self, ring: &RingAttention) -> Result<()> {
+        self.store.file.compare_copies(ring)
+    }
+
     /// A result, to be written in the shape and order that `like` has, or would have.
     pub(crate) fn entry(&self, name: String, like: Operand, array: Array) -> Entry {
         let shape = match self.store.get(like.name()) {
@@ -101,39 +112,13 @@ impl Input {
     }
 }
 
-/// `--dims` applies to the operands that have a head's columns.
-fn order_of(order: Order, operand: Operand) -> Order {
-    let follows = matches!(operand, Operand::Q | Operand::K | Operand::V | Operand::GradOut);
-    if follows { order } else { Order::Bhsd }
-}
-
-fn stored_shape(order: Order, operand: Operand, shape: [usize; 4]) -> Vec<usize> {
-    match operand {
-        Operand::GradLse => shape[usize::from(order == Order::Thd)..3].to_vec(),
-        Operand::Sinks | Operand::AlibiSlopes => vec![shape[3]],
-        _ => order_of(order, operand).write(shape),
-    }
-}
-
-/// Checks an operand besides q, k and v.
-fn spec(problem: &Problem, order: Order, operand: Operand, tensor: &Stored) -> Result<Spec> {
-    let (name, given, mut shape) = (&tensor.name, &tensor.shape, problem.full_shape(operand));
-    let dtype = if operand == Operand::Visible { tensor.flag() } else { tensor.float() }?;
-    if matches!(operand, Operand::Bias | Operand::Visible) {
-        let full = std::mem::replace(&mut shape, [1; 4]);
-        shape.iter_mut().rev().zip(given.iter().rev()).for_each(|(axis, &given)| *axis = given);
-        require!(
-            given.len() <= 4
-                && shape.iter().zip(full).all(|(&axis, full)| axis == full || axis == 1),
-            "{name} has shape {given:?}, which does not broadcast to {full:?}: [batch, heads, queries, keys]"
-        );
-    } else {
-        let expected = stored_shape(order, operand, shape);
-        require!(*given == expected, "{name} has shape {given:?}, not {expected:?}");
-    }
-    let of_q = problem.dtype;
-    require!(operand != Operand::GradOut || dtype == of_q, "{name} is {dtype}, but q is {of_q}");
-    Ok(Spec { shape, dtype })
+/// The usual cause of three axes besides `--dims thd`, for a tensor of this shape.
+fn without_batch(shape: &[usize]) -> Option<String> {
+    let &[first, tokens, size] = shape else { return None };
+    Some(format!(
+        "If q has {tokens} tokens, add the axis that it lacks: [1, {first}, {tokens}, {size}] for \
+         {first} heads, or [{first}, 1, {tokens}, {size}] for a batch of {first}"
+    ))
 }
 
 fn masks(store: &Store) -> Result<Masks> {
@@ -144,12 +129,14 @@ fn masks(store: &Store) -> Result<Masks> {
         store.integers(tensor).map(Some)
     }
     let key_ranges = store.get("key_ranges").map(|tensor| {
-        let &[lists @ ..=Dimensions::MAX_HEADS, queries, 2] = &tensor.shape[..] else {
-            let (name, shape) = (&tensor.name, &tensor.shape);
+        let (name, shape) = (&tensor.name, &tensor.shape);
+        let &[lists @ ..=Dimensions::MAX_HEADS, queries, 2] = &shape[..] else {
             return Err(Failure::input(format!(
                 "{name} has shape {shape:?}, not [batch or 1, queries, 2]"
             )));
         };
+        // A list takes memory even if it is empty, and there are a few copies of each.
+        memory::admit_reading(name, (4 * lists * size_of::<Vec<()>>()) as f64)?;
         let ends: Vec<usize> = store.integers(tensor)?;
         let mut ranges = ends.as_chunks().0.iter().map(|&[start, end]| start..end);
         Ok((0..lists).map(|_| ranges.by_ref().take(queries).collect()).collect())
@@ -165,9 +152,20 @@ fn masks(store: &Store) -> Result<Masks> {
 
 impl Source for Input {
     fn rows(&self, operand: Operand, selection: &Selection) -> Result<Array> {
-        let (tensor, order) = (self.store.need(operand.name())?, order_of(self.order, operand));
+        let tensor = self.store.need(operand.name())?;
+        self.store.read(tensor, |reader| self.read_rows(reader, operand, selection))
+    }
+}
+
+impl Input {
+    fn read_rows(
+        &self,
+        mut reader: Reader,
+        operand: Operand,
+        selection: &Selection,
+    ) -> Result<Array> {
+        let order = order_of(self.order, operand);
         let Spec { shape, dtype: stored } = self.problem.operands[&operand];
-        let mut reader = self.store.reader(tensor)?;
         let mut array = self.problem.zeros(operand, selection)?;
         let (computed, mut row) = (array.dtype, vec![0; shape[3] * stored.size()]);
 
@@ -194,7 +192,7 @@ impl Source for Input {
             if let Some(odd) = values().find(|x| !fits(x)) {
                 return Err(Failure::input(format!(
                     "{} holds {odd:?}, which {expected}",
-                    tensor.name
+                    reader.tensor.name
                 )));
             }
             computed.encode(values(), array.row_mut(index));

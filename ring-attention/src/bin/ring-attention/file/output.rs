@@ -1,9 +1,9 @@
 //! The output file, which appears whole or not at all.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, BufWriter, Write},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use safetensors::{
@@ -11,10 +11,10 @@ use safetensors::{
     tensor::{Metadata, TensorInfo},
 };
 
-use super::Order;
+use super::{Order, destination::Destination};
 use crate::{
     array::{Array, Scalar},
-    failure::{Failure, Result, require},
+    failure::{Failure, Result},
 };
 
 /// A tensor to write.
@@ -25,36 +25,23 @@ pub(crate) struct Entry {
     pub(super) array: Array,
 }
 
-pub(crate) struct Output {
-    path: PathBuf,
-    folder: PathBuf,
-}
+/// More than the header of the few results can take.
+const HEADER: u64 = 2048;
+
+pub(crate) struct Output(Destination);
 
 impl Output {
-    /// Checks, before any work is done, that the file can be written and that nothing is lost by it.
-    pub(crate) fn create(path: &Path, input: &Path) -> Result<Self> {
-        let name = path.display();
-        // A link is followed, so that it is its target that is replaced.
-        let real = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-        require!(
-            fs::canonicalize(input).ok().as_ref() != Some(&real),
-            "--output {name} is the input file"
-        );
-        let replaceable = fs::metadata(&real).ok().is_none_or(|facts| facts.is_file());
-        let names_a_file = real.file_name().is_some() && !name.to_string().ends_with('/');
-        require!(replaceable && names_a_file, "--output {name} is not a regular file");
-
-        let folder =
-            real.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        tempfile::tempfile_in(folder)
-            .map_err(|e| Failure::input(format!("cannot write {name}: {e}")))?;
-        Ok(Self { folder: folder.into(), path: real })
+    /// Checks, before any work is done, that tensors of so many `bytes` can be written.
+    pub(crate) fn create(path: &Path, input: &Path, bytes: u64) -> Result<Self> {
+        Destination::new(path, input, bytes.saturating_add(HEADER)).map(Self)
     }
 
-    pub(crate) fn write(self, mut entries: Vec<Entry>) -> Result<()> {
+    pub(crate) fn write(mut self, mut entries: Vec<Entry>) -> Result<()> {
         // Wide elements first keeps every tensor aligned.
         entries.sort_by_key(|entry| std::cmp::Reverse(entry.array.dtype.size()));
+        drop(self.0.reservation.take());
         let contents = |file: &File| {
+            self.0.inherit(file)?;
             let mut file = BufWriter::with_capacity(1 << 20, file);
             file.write_all(&header(&entries)?)?;
             for Entry { order, array, .. } in &entries {
@@ -63,7 +50,7 @@ impl Output {
             file.into_inner()?.sync_all()
         };
         (self.replace(contents)).map_err(|error| {
-            Failure::other(format!("cannot write {}: {error}", self.path.display()))
+            Failure::other(format!("cannot write {}: {error}", self.0.path.display()))
         })
     }
 
@@ -75,19 +62,19 @@ impl Output {
         {
             use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
             let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-            if let Ok(file) = open(&self.folder, flags, Mode::from(0o666)).map(File::from) {
+            if let Ok(file) = open(&self.0.folder, flags, Mode::from(0o666)).map(File::from) {
                 contents(&file)?;
                 let handle = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&file));
                 let link =
                     |path: &Path| Ok(linkat(CWD, &handle, CWD, path, AtFlags::SYMLINK_FOLLOW)?);
-                if let Ok(named) = names.make_in(&self.folder, link) {
-                    return Ok(named.persist(&self.path)?);
+                if let Ok(named) = names.make_in(&self.0.folder, link) {
+                    return Ok(named.persist(&self.0.path)?);
                 }
             }
         }
-        let named = names.make_in(&self.folder, |path| File::create_new(path))?;
+        let named = names.make_in(&self.0.folder, |path| File::create_new(path))?;
         contents(named.as_file())?;
-        Ok(named.persist(&self.path).map(drop)?)
+        Ok(named.persist(&self.0.path).map(drop)?)
     }
 }
 

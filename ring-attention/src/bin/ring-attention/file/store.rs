@@ -4,21 +4,24 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io::{self, BufReader, Read},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use safetensors::Dtype;
 
-use super::header::{self, unreadable};
+use super::{
+    header::{self, brief, unreadable},
+    names,
+    stamp::Stamped,
+};
 use crate::{
     array::Scalar,
     failure::{Failure, Result, require},
-    problem::Operand,
+    memory,
 };
 
-const MASKS: [&str; 5] =
-    ["cu_seqlens", "cu_seqlens_k", "key_lengths", "query_offset", "key_ranges"];
-const ALIASES: [(&str, &str); 3] = [("query", "q"), ("key", "k"), ("value", "v")];
+/// No tensor has more, and a message must stay short enough to show a shape.
+const MAX_AXES: usize = 8;
 
 pub(super) struct Stored {
     /// As the file spells it.
@@ -59,25 +62,25 @@ impl Stored {
 }
 
 pub(super) struct Store {
-    path: PathBuf,
+    pub(super) file: Stamped,
     tensors: BTreeMap<&'static str, Stored>,
 }
 
 impl Store {
     pub(super) fn open(path: &Path) -> Result<Self> {
-        let (contents, data) = header::read(path)?;
-        let names = || Operand::ALL.map(Operand::name).into_iter().chain(MASKS);
+        let file = Stamped::new(path)?;
+        let header = header::read(path);
+        let (contents, data) = file.verify().and(header)?;
         let mut tensors = BTreeMap::new();
         for (name, info) in contents.tensors().into_iter().collect::<BTreeMap<_, _>>() {
-            let mut spellings = names().map(|name| (name, name)).chain(ALIASES);
-            let Some((_, proper)) =
-                spellings.find(|(spelling, _)| name.eq_ignore_ascii_case(spelling))
-            else {
-                let (path, known) = (path.display(), names().collect::<Vec<_>>().join(", "));
+            let Some(proper) = names::proper(&name, info) else {
+                let (path, name, known) = (path.display(), brief(&name), names::known());
                 return Err(Failure::input(format!(
                     "{path} has a tensor named {name:?}; the known names are {known}"
                 )));
             };
+            let axes = info.shape.len();
+            require!(axes <= MAX_AXES, "{name} has {axes} axes, and no input has more than 4");
             let (shape, (from, to)) = (info.shape.clone(), info.data_offsets);
             let stored = Stored {
                 name: name.clone(),
@@ -93,7 +96,7 @@ impl Store {
                 )));
             }
         }
-        Ok(Self { path: path.into(), tensors })
+        Ok(Self { file, tensors })
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&Stored> {
@@ -101,27 +104,37 @@ impl Store {
     }
 
     pub(super) fn need(&self, name: &str) -> Result<&Stored> {
-        let missing =
-            || format!("{} has no tensor {name}; q, k and v are required", self.path.display());
+        let missing = || {
+            format!("{} has no tensor {name}; q, k and v are required", self.file.path.display())
+        };
         self.get(name).ok_or_else(|| Failure::input(missing()))
     }
 
-    pub(super) fn reader<'a>(&'a self, tensor: &'a Stored) -> Result<Reader<'a>> {
-        let file = File::open(&self.path).map_err(|error| unreadable(&self.path, error))?;
-        Ok(Reader { path: &self.path, tensor, file: BufReader::new(file), position: 0 })
+    /// Lends a reader of the tensor, and fails if the file is no longer the one that was opened.
+    pub(super) fn read<T>(
+        &self,
+        tensor: &Stored,
+        read: impl FnOnce(Reader) -> Result<T>,
+    ) -> Result<T> {
+        let path = &self.file.path;
+        self.file
+            .read(|file| read(Reader { path, tensor, file: BufReader::new(file), position: 0 }))
     }
 
     /// All the values of an integer tensor. Those that do not fit `T` are refused as negative.
     pub(super) fn integers<T: TryFrom<i64>>(&self, tensor: &Stored) -> Result<Vec<T>> {
         const LIMIT: usize = 1 << 31;
+        /// Bytes in the copies of a value that exist while the masks are checked.
+        const PER_INTEGER: f64 = 32.0;
         let size = match tensor.dtype {
             Dtype::I32 => 4,
             Dtype::I64 => 8,
             _ => return Err(tensor.wrong_dtype("i32 or i64")),
         };
         require!(tensor.bytes <= LIMIT, "{} is larger than the limit of 2 GiB", tensor.name);
+        memory::admit_reading(&tensor.name, (tensor.bytes / size) as f64 * PER_INTEGER)?;
         let mut bytes = vec![0; tensor.bytes];
-        self.reader(tensor)?.read(0, &mut bytes)?;
+        self.read(tensor, |mut reader| reader.read(0, &mut bytes))?;
         let value = |bytes: &[u8]| {
             use bytemuck::pod_read_unaligned as read;
             let value = if size == 4 { read::<i32>(bytes).into() } else { read::<i64>(bytes) };
@@ -137,7 +150,7 @@ impl Store {
 /// Reads parts of one tensor, fastest in rising order.
 pub(super) struct Reader<'a> {
     path: &'a Path,
-    tensor: &'a Stored,
+    pub(super) tensor: &'a Stored,
     file: BufReader<File>,
     position: u64,
 }

@@ -1,0 +1,182 @@
+//! One query's scores in f64, with none of the library's masks, plan or kernel.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use super::{
+    approx::{Approx, EPSILON},
+    dropout::Dropout,
+};
+use crate::{
+    array::Array,
+    failure::Result,
+    problem::{Operand, Problem, Selection, Source},
+};
+
+/// Some queries of one head, with their rows of every operand but k and v.
+pub(super) struct Queries<'a> {
+    problem: &'a Problem,
+    entry: usize,
+    head: usize,
+    positions: &'a [usize],
+    rows: BTreeMap<Operand, Array>,
+}
+
+impl<'a> Queries<'a> {
+    pub(super) fn read(
+        problem: &'a Problem,
+        source: &dyn Source,
+        [entry, head]: [usize; 2],
+        positions: &'a [usize],
+    ) -> Result<Self> {
+        let mut rows = BTreeMap::new();
+        for (&operand, spec) in problem.operands.iter().filter(|(operand, _)| !operand.of_keys()) {
+            // An axis of length 1 is broadcast.
+            let (entry, head) = (entry.min(spec.shape[0] - 1), head.min(spec.shape[1] - 1));
+            let tokens = if problem.is_whole(operand) { &[0] } else { positions };
+            rows.insert(operand, source.rows(operand, &Selection::of_head(entry, head, tokens))?);
+        }
+        Ok(Self { problem, entry, head, positions, rows })
+    }
+
+    pub(super) fn get(&self, index: usize) -> Query<'_> {
+        let row = |operand| {
+            let array = self.rows.get(&operand)?;
+            Some(Row { array, index: [0, 0, index.min(array.shape[2] - 1)] })
+        };
+        let all = |operand| row(operand).map_or(Vec::new(), |row| row.all());
+        let of_head = |operand| row(operand).map(|row| row.at(self.head));
+        let (problem, position) = (self.problem, self.positions[index]);
+        let (keys, place) = reach(problem, self.entry, position);
+        let sink = of_head(Operand::Sinks).filter(|&sink| sink != f64::NEG_INFINITY);
+        let default_scale = (problem.dims.head_dim as f64).sqrt().recip();
+        Query {
+            q: all(Operand::Q),
+            grad_out: all(Operand::GradOut),
+            grad_lse: row(Operand::GradLse).map_or(0.0, |row| row.at(0)),
+            keys,
+            sink: sink.map(|sink| Approx::exact(sink).widened(4.0 * EPSILON)),
+            dropout: Dropout::new(&problem.flags, [self.entry, self.head, position]),
+            scale: problem.flags.scale.map_or(default_scale, f64::from),
+            softcap: problem.flags.softcap.map(f64::from),
+            slope: of_head(Operand::AlibiSlopes).unwrap_or(0.0),
+            place,
+            bias: row(Operand::Bias),
+            visible: row(Operand::Visible),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Row<'a> {
+    array: &'a Array,
+    index: [usize; 3],
+}
+
+impl Row<'_> {
+    fn all(self) -> Vec<f64> {
+        self.array.values(self.index).collect()
+    }
+
+    /// A row of one column is broadcast.
+    fn at(self, column: usize) -> f64 {
+        self.array.value(self.index, column.min(self.array.shape[3] - 1))
+    }
+}
+
+pub(super) struct Query<'a> {
+    pub(super) q: Vec<f64>,
+    /// Empty without a backward pass.
+    pub(super) grad_out: Vec<f64>,
+    grad_lse: f64,
+    /// It sees no others.
+    pub(super) keys: Range<usize>,
+    pub(super) sink: Option<Approx>,
+    pub(super) dropout: Dropout,
+    pub(super) scale: f64,
+    softcap: Option<f64>,
+    slope: f64,
+    /// Its position among the keys.
+    place: i128,
+    bias: Option<Row<'a>>,
+    visible: Option<Row<'a>>,
+}
+
+pub(super) struct Score {
+    pub(super) logit: Approx,
+    /// The softcap's derivative, or 1.
+    pub(super) damping: Approx,
+}
+
+impl Query<'_> {
+    /// None if the key is hidden.
+    pub(super) fn score(&self, key: usize, k: &[f64]) -> Option<Score> {
+        if !self.keys.contains(&key) || self.visible.is_some_and(|row| row.at(key) == 0.0) {
+            return None;
+        }
+        let bias = self.bias.map_or(0.0, |row| row.at(key));
+        let (mut logit, mut damping) = (Approx::dot(&self.q, k) * self.scale, Approx::exact(1.0));
+        if let Some(cap) = self.softcap {
+            let [low, squashed, high] =
+                [-logit.slack, 0.0, logit.slack].map(|off| ((logit.value + off) / cap).tanh());
+            let squashed = Approx::between(low, squashed, high).widened(8.0 * EPSILON);
+            (logit, damping) = (squashed * cap, damping - squashed * squashed);
+        }
+        let penalty = self.slope * (self.place - key as i128).abs() as f64;
+        logit += Approx { value: bias, slack: 4.0 * EPSILON * bias.abs() };
+        logit += Approx { value: -penalty, slack: 4.0 * EPSILON * penalty.abs() };
+        let hidden = bias == f64::NEG_INFINITY || logit.value == f64::NEG_INFINITY;
+        (!hidden).then_some(Score { logit, damping })
+    }
+
+    /// The loss's gradient by the key's weight, before dropout.
+    pub(super) fn grad_weight(&self, key: usize, v: &[f64]) -> Approx {
+        Approx::dot(&self.grad_out, v) * self.dropout.factor(key)
+    }
+
+    /// δ, which the backward pass subtracts from the gradient of every weight.
+    pub(super) fn delta(&self, out: impl Iterator<Item = Approx>) -> Approx {
+        let (values, slacks): (Vec<_>, Vec<_>) = out.map(|out| (out.value, out.slack)).unzip();
+        let slack = slacks.iter().zip(&self.grad_out).map(|(slack, grad)| slack * grad.abs()).sum();
+        let rest = Approx { value: -self.grad_lse, slack };
+        Approx::dot(&values, &self.grad_out) + rest.widened(2.0 * EPSILON)
+    }
+
+    /// The sum of each weight times its gradient, given δ.
+    pub(super) fn mean_grad_weight(&self, delta: Approx) -> Approx {
+        delta + Approx::exact(self.grad_lse)
+    }
+}
+
+/// The keys that the flags and the integer tensors leave a query, and its position among the keys.
+fn reach(problem: &Problem, entry: usize, query: usize) -> (Range<usize>, i128) {
+    let Problem { dims, flags, masks, .. } = problem;
+    let mut keys = 0..dims.keys;
+    let mut offset = dims.keys as i128 - dims.queries as i128;
+    if let Some(offsets) = &masks.query_offset {
+        offset = offsets[entry].into();
+    }
+    if let Some(q_ends) = &masks.cu_seqlens {
+        let k_ends = masks.cu_seqlens_k.as_ref().unwrap_or(q_ends);
+        let next = q_ends.partition_point(|&end| end <= query);
+        if next == 0 || next == q_ends.len() {
+            return (0..0, 0);
+        }
+        keys = k_ends[next - 1]..k_ends[next];
+        offset = k_ends[next] as i128 - q_ends[next] as i128;
+    }
+    let place = query as i128 + offset;
+    let listed = masks.key_ranges.as_ref().map(|all| &all[entry % all.len()][query]);
+    let starts = [
+        flags.window_left.map(|left| place - left as i128),
+        listed.map(|range| range.start as i128),
+    ];
+    let ends = [
+        flags.causal.then_some(place + 1),
+        flags.window_right.map(|right| place + right as i128 + 1),
+        masks.key_lengths.as_ref().map(|lengths| lengths[entry] as i128),
+        listed.map(|range| range.end as i128),
+    ];
+    let start = starts.into_iter().flatten().fold(keys.start as i128, i128::max);
+    let end = ends.into_iter().flatten().fold(keys.end as i128, i128::min);
+    (if start < end { start as usize..end as usize } else { 0..0 }, place)
+}
