@@ -1,6 +1,6 @@
 //! `--check`. Its own module has the tests that plant errors.
 
-use safetensors::Dtype::{BOOL, F32};
+use safetensors::Dtype::{BOOL, F32, I32};
 
 use crate::sandbox::{Sandbox, Tensor, column, qkv};
 
@@ -38,7 +38,7 @@ fn padding_that_is_not_finite_passes_and_is_named() {
         ("q", column(&[1.0])),
         ("k", column(&[0.0, 1.0, f64::INFINITY])),
         ("v", column(&[1.0, 2.0, f64::NAN])),
-        ("key_lengths", Tensor::new(safetensors::Dtype::I32, &[1], &[2.0])),
+        ("key_lengths", Tensor::new(I32, &[1], &[2.0])),
         ("visible", Tensor::new(BOOL, &[3], &[0.0, 1.0, 1.0])),
         ("grad_out", column(&[1.0])),
     ]);

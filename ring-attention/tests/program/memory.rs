@@ -32,7 +32,7 @@ fn a_job_past_the_address_limit_is_refused_with_both_sizes() {
         "bench --tokens 268435456 --heads 1 --head-dim 1 --ranks 2",
         "bench --tokens 8192 --baseline --backward",
         "bench-comm --bytes 1GiB --ranks 2",
-        "bench-comm --bytes 1GiB --op all-to-all",
+        "bench-comm --bytes 2GiB --op all-to-all",
         "run in -o out --window-left 0 --window-right 0",
     ] {
         let done = sandbox.start_under(&CAPPED, words).finish();

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// With gradients Burn holds about so many f32 arrays of all the scores at once.
-const SCORE_ARRAYS: f64 = 8.0;
+const SCORE_ARRAYS: f64 = 6.0;
 
 /// Refuses what Burn's attention cannot do.
 pub(super) fn admit(problem: &Problem, ranks: usize) -> Result<()> {

@@ -6,7 +6,7 @@ use crate::array::Scalar;
 
 pub(super) const EPSILON: f64 = f32::EPSILON as f64;
 
-/// A weight or a product below this may be flushed to zero. It is a little more than the smallest
+/// Any number below this may be flushed to zero. It is a little more than the smallest
 /// normal f32, because an exponential is cut off at a round argument.
 pub(super) const TINY: f64 = 4.0 * f32::MIN_POSITIVE as f64;
 
@@ -34,13 +34,15 @@ impl Approx {
 
     /// The error of a dot product goes by the sizes of its terms, however much they cancel.
     pub(super) fn dot(a: &[f64], b: &[f64]) -> Self {
-        let (mut value, mut size) = (0.0, 0.0);
+        let terms = a.len() as f64;
+        let (mut value, mut size, mut exposed) = (0.0, 0.0, terms);
         for (a, b) in a.iter().zip(b) {
             value += a * b;
             size += (a * b).abs();
+            // If one factor is flushed, the other magnifies the loss.
+            exposed += a.abs() + b.abs();
         }
-        let terms = a.len() as f64;
-        Self { value, slack: EPSILON * (4.0 + terms / 16.0) * size + terms * TINY }
+        Self { value, slack: EPSILON * (4.0 + terms / 16.0) * size + TINY * exposed }
     }
 
     /// After a step with this relative error, whose result may also be flushed to zero.
@@ -59,9 +61,10 @@ impl Approx {
 
     /// Adds this multiple of `row` to `sums`.
     pub(super) fn accumulate(self, row: &[f64], sums: &mut [Self]) {
+        let flushing = TINY * (1.0 + self.value.abs());
         for (sum, x) in sums.iter_mut().zip(row) {
             sum.value += self.value * x;
-            sum.slack += self.slack * x.abs() + TINY;
+            sum.slack += self.slack * x.abs() + flushing;
         }
     }
 }

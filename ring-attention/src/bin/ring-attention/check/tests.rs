@@ -1,5 +1,8 @@
 //! Errors planted in right results.
 
+use std::sync::Arc;
+
+use burn::tensor::Device;
 use clap::Parser;
 use ring_attention::{
     RingAttention,
@@ -67,13 +70,12 @@ struct Plant {
 
 /// Asserts that the library's results pass, and that with each planted error both ranks fail.
 fn assert_found(problem: Problem, logits: fn(f64) -> f64, plants: Vec<Plant>) {
-    let shared = std::sync::Arc::new((problem, plants));
+    let shared = Arc::new((problem, plants));
     let rings = RingAttention::builder().threads(1).build_local(2).unwrap();
     on_each_rank(rings, move |ring| {
         let (ring, (problem, plants)) = (&ring, &*shared);
         let source = &Changed(Random(problem), logits);
-        let (attention, device) =
-            (ring.prepare(problem.sequence()).unwrap(), burn::tensor::Device::flex());
+        let (attention, device) = (ring.prepare(problem.sequence()).unwrap(), Device::flex());
         let job = Job::load(problem, source, (&attention, &device), None).unwrap();
         let mut results = job.compute(ring).unwrap().into_results(problem).unwrap();
         let positions = &Positions::new(&attention);

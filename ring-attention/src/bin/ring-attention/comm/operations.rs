@@ -28,8 +28,10 @@ impl Operation {
     pub(super) fn copies(self) -> f64 {
         match self {
             Self::Barrier => 0.0,
-            Self::AllReduce | Self::AllGather | Self::ReduceScatter | Self::Broadcast => 3.0,
-            Self::SendRecv | Self::AllToAll => 4.0,
+            Self::AllGather | Self::Broadcast => 1.0,
+            Self::AllReduce | Self::ReduceScatter => 1.5,
+            Self::SendRecv => 2.0,
+            Self::AllToAll => 3.0,
         }
     }
 }

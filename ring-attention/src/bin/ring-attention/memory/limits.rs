@@ -7,10 +7,8 @@ use std::{
     sync::LazyLock,
 };
 
-/// The addresses that the allocator sets aside for a thread when that first allocates, and how many
-/// threads for each core get their own.
+/// Kept back under an address limit, because the allocator sets so many aside at a time for a thread.
 const ARENA: f64 = (64 << 20) as f64;
-const ARENAS_PER_CORE: usize = 8;
 
 /// Process ids repeat between the containers of a host, so they cannot tell processes apart.
 static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(()));
@@ -21,19 +19,6 @@ pub(super) struct Limit {
     pub(super) free: f64,
     /// The same for all on a host that share the limit.
     pub(super) scope: u64,
-    /// Whether memory counts that is set aside but never used.
-    counts_addresses: bool,
-}
-
-impl Limit {
-    /// What so many threads may yet take of the limit, besides what they allocate.
-    pub(super) fn overhead(&self, threads: usize) -> f64 {
-        if !self.counts_addresses {
-            return 0.0;
-        }
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        ARENA * threads.min(ARENAS_PER_CORE * cores) as f64
-    }
 }
 
 /// The tightest first.
@@ -53,20 +38,16 @@ fn limits_under(root: &Path) -> Vec<Limit> {
     let swap = kib(&machine, "SwapFree:").unwrap_or(0.0);
 
     let mut limits = Vec::new();
-    let mut add = |name, free: Option<f64>, scope, counts_addresses| {
-        limits.extend(free.map(|free| Limit {
-            name,
-            free: free.max(0.0),
-            scope,
-            counts_addresses,
-        }));
+    let mut add = |name, free: Option<f64>, scope| {
+        limits.extend(free.map(|free| Limit { name, free: free.max(0.0), scope }));
     };
-    add("the machine", kib(&machine, "MemAvailable:").map(|free| free + swap), 0, false);
+    add("the machine", kib(&machine, "MemAvailable:").map(|free| free + swap), 0);
     let left = |limit, used| Some(field(&rlimits, limit)? - kib(&status, used)?);
-    add("the address limit (ulimit -v)", left("Max address space", "VmSize:"), *PROCESS, true);
-    add("the data limit (ulimit -d)", left("Max data size", "VmData:"), *PROCESS, false);
+    let addresses = left("Max address space", "VmSize:").map(|free| free - ARENA);
+    add("the address limit (ulimit -v)", addresses, *PROCESS);
+    add("the data limit (ulimit -d)", left("Max data size", "VmData:"), *PROCESS);
     for folder in cgroups(root, &proc("self/cgroup"), &proc("self/mountinfo")) {
-        add("the cgroup's limit", cgroup_free(&folder, swap), identity(&folder), false);
+        add("the cgroup's limit", cgroup_free(&folder, swap), identity(&folder));
     }
     limits.sort_by(|a, b| a.free.total_cmp(&b.free));
     limits

@@ -42,14 +42,13 @@ impl<'a> Room<'a> {
     /// others ask for.
     pub(crate) fn admit(&self, bytes: f64) -> Result<()> {
         let asked = self.ring.all_gather(vec![bytes])?;
-        let threads = self.ring.threads() + 1;
         self.limits.iter().try_for_each(|(limit, sharers)| {
             let needed: f64 = sharers.iter().flat_map(|&rank| &asked[rank]).sum();
             let who = match sharers.len() {
                 1 => "the job needs".into(),
                 count => format!("{count} ranks of the job need"),
             };
-            fit(&who, needed + limit.overhead(threads * sharers.len()), limit)
+            fit(&who, needed, limit)
         })
     }
 }
