@@ -33,10 +33,9 @@ fn ranks_may_have_their_own_copies_only_if_those_are_equal() {
     for changed in [false, true] {
         let (sandboxes, root) = ([false, changed].map(with_input), address("127.0.0.71"));
         let ranks = [0, 1].map(|number| sandboxes[number].start(&rank(&root, number)));
-        let [first, second] = ranks.map(|rank| rank.finish());
-        if changed {
-            first.failed(2, "ranks 0 and 1 have different copies of in");
-            assert_ne!(second.code, Some(0));
+        for done in ranks.map(|rank| rank.finish()) {
+            let told = done.stderr.contains("ranks 0 and 1 have different copies of in");
+            assert_eq!([told, done.code != Some(0)], [changed; 2], "{done:?}");
         }
         assert_eq!(sandboxes[0].path("out").exists(), !changed);
     }

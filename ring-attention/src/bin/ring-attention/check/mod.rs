@@ -8,7 +8,8 @@ mod query;
 mod rows;
 mod softmax;
 mod tally;
-#[cfg(all(test, feature = "shm"))]
+#[cfg(test)]
+#[cfg(feature = "shm")]
 mod tests;
 
 use std::fmt;
