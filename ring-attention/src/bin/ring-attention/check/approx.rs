@@ -6,9 +6,9 @@ use crate::array::Scalar;
 
 pub(super) const EPSILON: f64 = f32::EPSILON as f64;
 
-/// Any number below this may be flushed to zero. It is a little more than the smallest
-/// normal f32, because an exponential is cut off at a round argument.
-pub(super) const TINY: f64 = 4.0 * f32::MIN_POSITIVE as f64;
+/// Any number below this may be flushed to zero. It is above the smallest normal f32, because a kernel
+/// scales its weights down so that their sum cannot overflow.
+pub(super) const TINY: f64 = 8192.0 * f32::MIN_POSITIVE as f64;
 
 /// The relative error of a weight that is one of so many terms in an f32 sum.
 pub(super) fn summing(terms: usize) -> f64 {

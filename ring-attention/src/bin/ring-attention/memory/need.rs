@@ -1,7 +1,7 @@
 //! About how much of its host's memory a rank of `run` or `bench` takes.
 
 use ring_attention::{
-    Rates, RingAttention,
+    Rates, RingAttention, Strategy,
     comm_core::{Collectives, Communicator},
 };
 
@@ -39,9 +39,17 @@ pub(crate) fn admit_job(ring: &RingAttention, problem: &Problem, uses: Uses) -> 
     room.admit(need.peak(0.0))?;
     let forecast = (ring.rank() == 0 && uses.device == DeviceName::Cpu)
         .then(|| problem.sequence().forecast(&ring.group().hosts(), Rates::default()).ok());
-    let ranks = forecast.flatten().map(|forecast| forecast.ranks).unwrap_or_default();
-    let peaks = ring.broadcast(ranks.iter().map(|rank| rank.peak_bytes).collect(), 0)?;
-    room.admit(need.peak(peaks.get(ring.rank()).map_or(0.0, |&peak| peak as f64)))
+    let peaks = forecast.flatten().map(|forecast| {
+        // The forecast leaves out that rows of a bias and a dense mask follow queries that move.
+        let copies = match forecast.strategy {
+            Strategy::PassQ => ring.world_size() - 1,
+            _ => usize::from(forecast.team > 1),
+        };
+        let moved = copies as f64 * need.dense();
+        forecast.ranks.iter().map(|rank| rank.peak_bytes as f64 + moved).collect()
+    });
+    let peaks: Vec<f64> = ring.broadcast(peaks.unwrap_or_default(), 0)?;
+    room.admit(need.peak(peaks.get(ring.rank()).copied().unwrap_or(0.0)))
 }
 
 struct Need<'a> {
@@ -91,11 +99,12 @@ impl Need<'_> {
         spec.bytes()
     }
 
-    /// The operands that the forecast does not know of, and the gradient of the bias.
+    /// The rank's own rows of a bias, its gradient and a dense mask, which the forecast does not know of.
     fn dense(&self) -> f64 {
         let problem = self.problem;
         let all = problem.operands.keys().copied().chain(problem.differentiated());
-        let dense = all.filter(|operand| matches!(operand, Operand::Bias | Operand::Visible));
+        let is_dense = |&operand: &Operand| matches!(operand, Operand::Bias | Operand::Visible);
+        let dense = all.filter(is_dense).filter(|&operand| !problem.is_whole(operand));
         dense.map(|operand| self.own(operand)).sum()
     }
 
