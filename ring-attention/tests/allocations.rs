@@ -96,7 +96,7 @@ fn a_plan_that_does_not_fit_is_an_error() {
     };
     // First the ranges of the queries are too large, and then the places of the keys in a team.
     let many_keys = || Sequence::new(1 << 21).queries(2);
-    assert!(matches!(plan(Sequence::new(1 << 28), Strategy::Ring), Err(Error::Exhausted(_))));
+    assert!(matches!(plan(Sequence::new(1 << 22), Strategy::Ring), Err(Error::Exhausted(_))));
     assert!(matches!(plan(many_keys(), Strategy::Ulysses), Err(Error::Exhausted(_))));
     plan(many_keys(), Strategy::Ring).unwrap();
 }

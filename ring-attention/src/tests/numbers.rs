@@ -257,6 +257,23 @@ fn a_few_queries_with_huge_logits_pass_gradients_to_values_alone() {
     }
 }
 
+#[test]
+fn the_gradient_of_a_bias_that_many_queries_share_does_not_drift() {
+    const QUERIES: usize = 1 << 17;
+    let mut case = means(Sequence::new(3).queries(QUERIES));
+    let (grad_out, wanted) =
+        (Some(Array::column(&vec![1.0; QUERIES])), [false, false, false, false, true]);
+    (case.options.bias, case.training) =
+        (Some(Array::zeros([1, 1, 1, 3])), Some(Training { grad_out, grad_lse: None, wanted }));
+    let got = case.run(Machine::with_ranks(1).rings()).gradients[4].take().unwrap();
+    let expected = Array::column(&[-1.0, 0.0, 1.0]).map(|x| x / 3.0);
+    Array::column(&got.values).map(|x| x / QUERIES as f64).assert_near(
+        &expected,
+        DType::F32,
+        "grad_bias",
+    );
+}
+
 /// They are what makes these cores slow.
 #[cfg(target_arch = "x86_64")]
 #[test]

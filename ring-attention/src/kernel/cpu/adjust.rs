@@ -1,12 +1,10 @@
 //! The score options, on one tile's scores for a run of keys. One that is off costs one test per run.
 
-use std::{
-    hint::select_unpredictable,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
-};
+use std::hint::select_unpredictable;
 
 use super::{
     Call,
+    bias::BiasSums,
     call::Visit,
     functions::tanh,
     isa::{MAX_WIDTH, PAIR, VECTORS, width},
@@ -123,16 +121,14 @@ impl<'a> Spot<'a> {
         }
     }
 
-    /// Adds the gradients of the scores to that of a bias with an element for each key, which holds
-    /// the bits of f32 values. No other thread may be at the same keys.
+    /// Adds the gradients of the scores to that of the bias. No other thread may be at the same keys.
     #[inline(always)]
-    pub(super) fn add_to_bias(&self, gradients: &[f32], sums: &[AtomicU32]) {
+    pub(super) fn add_to_bias(&self, gradients: &[f32], sums: &BiasSums) {
         let Some((dense, _)) = &self.call.options.bias else { return };
         for (lane, query) in self.lanes() {
-            let sums = &sums[dense.row(query).0..];
+            let (first, _) = dense.row(query);
             for (row, &key) in gradients.chunks_exact(self.call.tiling.width).zip(self.keys) {
-                let sum = &sums[key as usize];
-                sum.store((f32::from_bits(sum.load(Relaxed)) + row[lane]).to_bits(), Relaxed);
+                sums.add(first + key as usize, row[lane]);
             }
         }
     }

@@ -4,12 +4,13 @@
 //! cells, which run in rounds in which no two share a query or a key. The square depends on the sizes
 //! alone, so every sum has a fixed order whatever the threads.
 
-use std::{cmp::Reverse, ops::Range, sync::atomic::AtomicU32};
+use std::{cmp::Reverse, ops::Range};
 
 use burn::tensor::Bytes;
 
 use super::{
     Call, Cpu,
+    bias::BiasSums,
     blocking::{Blocking, MAX_BAND},
     call::Visit,
     cell::{self, Cell, Shared},
@@ -19,7 +20,6 @@ use super::{
 };
 use crate::{
     Dimensions, Result,
-    error::zeroed,
     interval::Interval,
     kernel::{Block, Kernel, Monitor, Needs, Precision, RowGradients, RowType, Sums, Upstream},
 };
@@ -50,9 +50,7 @@ pub(crate) struct Backward<'a> {
     of_keys: Precision,
     /// Of q, k and v.
     gradients: [Option<Bytes>; 3],
-    /// Of a bias with an element for each key, as the bits of f32 values. Cells that run together add
-    /// to different ones.
-    bias: Option<Vec<AtomicU32>>,
+    bias: Option<BiasSums>,
 }
 
 impl<'a> Backward<'a> {
@@ -68,7 +66,7 @@ impl<'a> Backward<'a> {
             wanted.then(|| floats::zeros(&shape, precision)).transpose()
         };
         let bias = call.options.bias.as_ref().filter(|(bias, _)| wanted.bias && !bias.is_flat());
-        let bias = bias.map(|(bias, _)| zeroed::<u32>(&bias.shape)).transpose()?;
+        let bias = bias.map(|(bias, _)| BiasSums::new(bias.shape, &call.dims)).transpose()?;
         Ok(Self {
             cpu,
             call,
@@ -81,7 +79,7 @@ impl<'a> Backward<'a> {
                 zeros(wanted.k, [batch, kv_heads, keys, head_dim], of_keys)?,
                 zeros(wanted.v, [batch, kv_heads, keys, value_dim], of_keys)?,
             ],
-            bias: bias.map(|zeros| zeros.into_iter().map(AtomicU32::new).collect()),
+            bias,
         })
     }
 
@@ -91,8 +89,7 @@ impl<'a> Backward<'a> {
         let rows = || Ok((0..).map(|row| given.terms(row, dims.value_dim)));
         let RowGradients { sinks, flat_bias } =
             RowGradients::new(&dims, options, self.wanted, rows)?;
-        let float = |bits: AtomicU32| f32::from_bits(bits.into_inner());
-        let bias = self.bias.map(|sums| sums.into_iter().map(float).collect()).or(flat_bias);
+        let bias = self.bias.map(BiasSums::into_values).or(flat_bias);
         Ok([q, k, v, sinks.map(Bytes::from_elems), bias.map(Bytes::from_elems)])
     }
 }
@@ -143,7 +140,7 @@ impl Kernel for Backward<'_> {
             blocking: Blocking::backward(call),
             grad_out: self.given.grad_out,
             wants_q: self.wanted.q,
-            bias: self.bias.as_deref(),
+            bias: self.bias.as_ref(),
             monitor,
         };
         let mut state = state.get(self.piece.len() * tiles * len)?;

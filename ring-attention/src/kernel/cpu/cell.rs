@@ -12,13 +12,14 @@
 //! so they take a few tiles at once and have a head's columns in the lanes.
 #![allow(clippy::needless_range_loop)]
 
-use std::{ops::Range, sync::atomic::AtomicU32};
+use std::ops::Range;
 
 use super::{
     Call,
     across::Across,
     adjust::Spot,
     ahead::Trickle,
+    bias::BiasSums,
     blocking::{Blocking, MAX_BAND, MAX_CHUNK},
     call::Visit,
     floats::Floats,
@@ -75,7 +76,7 @@ pub(super) struct Shared<'a> {
     pub(super) blocking: Blocking,
     pub(super) grad_out: Floats<'a>,
     pub(super) wants_q: bool,
-    pub(super) bias: Option<&'a [AtomicU32]>,
+    pub(super) bias: Option<&'a BiasSums>,
     pub(super) monitor: Monitor<'a>,
 }
 
@@ -251,9 +252,14 @@ impl Band<'_> {
             let values = |keys| offset(rows(keys).start)..offset(rows(keys).end);
             // The products across the group run over its hull, with zeros where a tile is blind.
             let seen = seen[place];
-            if seen != hull {
-                self.weights[values(hull)].fill(0.0);
-                self.slopes[values(hull)].fill(0.0);
+            let blind = match seen.is_empty() {
+                true => [hull, seen],
+                false => [(hull.start(), seen.start()), (seen.end(), hull.end())]
+                    .map(|(start, end)| Interval::new(start, end)),
+            };
+            for keys in blind.into_iter().filter(|keys| !keys.is_empty()) {
+                self.weights[values(keys)].fill(0.0);
+                self.slopes[values(keys)].fill(0.0);
             }
             if !seen.is_empty() {
                 let v = &v[rows(seen).start * self.visit.call.dims.value_dim..];

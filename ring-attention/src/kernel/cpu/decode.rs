@@ -61,7 +61,7 @@ pub(super) fn update<'a>(
         }
     }
 
-    let len = tiling.lanes(0..1).count() * columns;
+    let len = tiling.count(0..1) * columns;
     let partials = partials.get(parts.len() * len + columns)?;
     let (row, partials) = partials.split_at_mut(columns);
     let tasks = parts.iter().zip(partials.chunks_exact_mut(len)).collect();
@@ -79,7 +79,7 @@ pub(super) fn update<'a>(
         parts.iter().zip(partials.chunks_exact(len))
     {
         let state = &mut state[((number - piece.start) * tiles + tile) * state_len(call)..];
-        let count = tiling.lanes(tile..tile + 1).count();
+        let count = tiling.count(tile..tile + 1);
         for (lane, other) in partials.chunks_exact(columns).take(count).enumerate() {
             let lanes = state.chunks_exact(tiling.width);
             row.iter_mut().zip(lanes).for_each(|(value, lanes)| *value = lanes[lane]);
@@ -131,7 +131,7 @@ impl Part<'_> {
     ) {
         let Self { visit: visit @ Visit { call, number, unit, .. }, tile, span } = *self;
         let (Dimensions { head_dim, value_dim, .. }, tiling) = (call.dims, &call.tiling);
-        let (width, count) = (width::<S>(), tiling.lanes(tile..tile + 1).count());
+        let (width, count) = (width::<S>(), tiling.count(tile..tile + 1));
         let [queries, scores, statistics, means, masked] = carve(scratch, scratch_lens(call));
         let (queries, means) = (&mut queries[..count * head_dim], &mut means[..count * value_dim]);
         for (query, row) in queries.chunks_exact_mut(head_dim).zip(tiling.array_rows(number, tile))

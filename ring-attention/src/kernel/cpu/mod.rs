@@ -10,6 +10,7 @@ mod adjust;
 mod ahead;
 mod backward;
 mod band;
+mod bias;
 mod blocking;
 mod call;
 mod cell;

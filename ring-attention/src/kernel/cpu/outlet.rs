@@ -61,12 +61,15 @@ impl Outlet<'_> {
     ) {
         let row_bytes = self.row_bytes();
         transpose(simd, lanes, [self.of.columns, width::<S>()], scratch);
-        let rows = scratch.chunks_exact(self.of.columns);
-        for ((head, _), row) in tiling.lanes(tile..tile + 1).zip(rows) {
+        // With one head, the tile's rows lie together.
+        let (count, columns) = (tiling.count(tile..tile + 1), self.of.columns);
+        let run = if self.heads.len() == 1 { count } else { 1 };
+        let runs = scratch[..count * columns].chunks_exact(run * columns);
+        for ((head, _), values) in tiling.lanes(tile..tile + 1).zip(runs) {
             let bytes;
             (bytes, self.heads[head]) =
-                std::mem::take(&mut self.heads[head]).split_at_mut(row_bytes);
-            floats::narrow(row, self.of.precision, bytes);
+                std::mem::take(&mut self.heads[head]).split_at_mut(run * row_bytes);
+            floats::narrow(values, self.of.precision, bytes);
         }
     }
 }

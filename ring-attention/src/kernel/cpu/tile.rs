@@ -36,11 +36,19 @@ impl Tiling {
         (self.group * self.rows).div_ceil(self.width)
     }
 
+    /// The queries in `tiles`.
+    #[inline(always)]
+    pub(super) fn count(&self, tiles: Range<usize>) -> usize {
+        (tiles.end * self.width)
+            .min(self.group * self.rows)
+            .saturating_sub(tiles.start * self.width)
+    }
+
     /// The head within the unit, and the row, of each lane of `tiles` that holds a query.
     #[inline(always)]
     pub(super) fn lanes(&self, tiles: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
         let (group, first) = (self.group, tiles.start * self.width);
-        let count = (tiles.end * self.width).min(group * self.rows).saturating_sub(first);
+        let count = self.count(tiles);
         let next = move |&(head, row): &(usize, usize)| {
             Some(if head + 1 < group { (head + 1, row) } else { (0, row + 1) })
         };

@@ -185,13 +185,21 @@ pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
         sync_cube();
 
         if comptime!(of_bias) {
-            // Queries may share an element, so one thread adds for all of its key's.
+            // Queries may share an element, so one thread adds for all of its key's. It adds up
+            // neighbours that do so first, which keeps the error of a long sum small.
             if real && share(0usize, tiling) == 0 {
+                let mut element = scoring.facts(visit.queries.locate(start) - layout.origin).bias;
+                let mut sum = 0.0f32;
                 for other in 0..min(tiling.span, end - start) {
                     let facts = scoring.facts(visit.queries.locate(start + other) - layout.origin);
-                    let weight = scratch[other * comptime!(tiling.pitch()) + row(tiling)];
-                    target[facts.bias + own_position as usize] += weight;
+                    if facts.bias != element {
+                        target[element + own_position as usize] += sum;
+                        element = facts.bias;
+                        sum = 0.0f32;
+                    }
+                    sum += scratch[other * comptime!(tiling.pitch()) + row(tiling)];
                 }
+                target[element + own_position as usize] += sum;
             }
         } else if comptime!(of_values) {
             sums.add::<T>(&weights, &valued_tile);
