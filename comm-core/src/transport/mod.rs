@@ -12,7 +12,7 @@ mod side;
 mod solo;
 mod transfer;
 
-use std::task::Poll;
+use std::{task::Poll, time::Instant};
 
 pub use inbox::Inbox;
 pub(crate) use mailbox::Mailbox;
@@ -102,5 +102,15 @@ pub trait Transport: Send + Sync + 'static {
     /// The lowest rank that is known to run on the host of `peer`. All ranks must answer alike.
     fn host(&self, peer: usize) -> usize {
         peer
+    }
+
+    /// Tells every rank, without blocking and outside all streams, that this rank's work was making
+    /// progress at `when`. It is called a few times in each [deadline](crate::Limits::deadline).
+    /// Without it, a wait ends at the deadline however busy the awaited rank is.
+    fn announce_progress(&self, _when: Instant) {}
+
+    /// The latest time that `peer` has [announced](Self::announce_progress), on this rank's clock.
+    fn last_progress(&self, _peer: usize) -> Option<Instant> {
+        None
     }
 }
