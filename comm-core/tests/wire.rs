@@ -20,9 +20,9 @@ fn refusal(offset: usize, patch: &[u8]) -> String {
 }
 
 #[test]
-fn version_one_has_these_bytes() {
+fn version_two_has_these_bytes() {
     let words = [5u64, 7, 24, 2, 2, 3].map(u64::to_le_bytes).concat();
-    assert_eq!(header().encode(), [b"COMM\x01\x00\x01\x0a", &words[..]].concat());
+    assert_eq!(header().encode(), [b"COMM\x02\x00\x01\x0a", &words[..]].concat());
 }
 
 #[test]
@@ -37,7 +37,7 @@ fn a_header_is_read_only_when_it_is_whole() {
 #[test]
 fn each_bad_field_is_refused_by_name() {
     assert!(refusal(0, b"GET ").contains("magic number"));
-    assert!(refusal(4, &[2]).contains("wire version 2 and this build uses 1"));
+    assert!(refusal(4, &[1]).contains("wire version 1 and this build uses 2"));
     assert!(refusal(6, &[9]).contains("unknown kind 9"));
     assert!(refusal(7, &[99]).contains("unknown element type 99"));
     assert!(refusal(24, &[0, 4]).contains("claims 1024 bytes; the limit is 1000"));

@@ -8,6 +8,8 @@ use std::{
 use comm_core::{Cause, CommError, CommResult};
 use socket2::{Domain, Socket, Type};
 
+use crate::open_files;
+
 /// The host and the port. It refuses a text that no lookup could resolve, so that it is not retried
 /// until the timeout.
 pub(crate) fn split(address: &str) -> CommResult<(&str, u16)> {
@@ -36,12 +38,12 @@ pub(crate) fn is_loopback(ip: IpAddr) -> bool {
 }
 
 pub(crate) fn cannot_listen(address: impl ToString, error: io::Error) -> CommError {
-    let (address, source) = (address.to_string(), Cause::new(error));
+    let (address, source) = (address.to_string(), Cause::new(open_files::explain(error)));
     CommError::ConnectionFailed { peer: None, address, source }
 }
 
 pub(crate) fn cannot_reach(peer: usize, address: impl ToString, error: io::Error) -> CommError {
-    let (address, source) = (address.to_string(), Cause::new(error));
+    let (address, source) = (address.to_string(), Cause::new(open_files::explain(error)));
     CommError::ConnectionFailed { peer: Some(peer), address, source }
 }
 

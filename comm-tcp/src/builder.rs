@@ -1,13 +1,11 @@
-use std::{net::TcpListener, thread, time::Duration};
+use std::{net::TcpListener, sync::Arc, thread, time::Duration};
 
 use comm_core::{Cause, CommError, CommResult, Group, Limits};
 
 use crate::{
-    Launch, TcpComm, address,
-    handshake::Secret,
-    launch::Meeting,
+    KeySource, Launch, TcpComm, address,
     rendezvous::{self, Formed, Seat},
-    settings::{Settings, needs_a_secret},
+    settings::{Secret, Settings},
     transport::Tcp,
 };
 
@@ -37,18 +35,39 @@ impl TcpBuilder {
         self
     }
 
-    /// What every peer must prove that it knows, on loopback too. The default is the variable
-    /// `COMM_SECRET`. Someone who sees a handshake can try guesses at it, so make it long and random.
+    /// What every peer must prove that it knows, and what keys the encryption. Someone who can pose
+    /// as a rank's port can try guesses at it, so make it long and random.
+    ///
+    /// The default is the variable `COMM_SECRET`, or else the text of a file that only the user can
+    /// read, made on first use: `~/.comm-tcp-key`, or the one that `COMM_KEY_FILE` names.
     pub fn secret(mut self, secret: impl AsRef<[u8]>) -> Self {
-        self.settings.secret = Secret(Some(secret.as_ref().into()));
+        self.settings.secret = Some(Secret(secret.as_ref().into()));
         self
     }
 
-    /// Allows addresses beyond loopback without a secret, so that anyone who can reach a rank's port
-    /// can join the job or end it. The variable `COMM_INSECURE=1` does the same.
+    /// Does without the key file. Unless there is a secret, anyone who can reach a rank's port can
+    /// then join the job or end it. The variable `COMM_INSECURE=1` does the same.
     pub fn insecure(mut self) -> Self {
         self.settings.insecure = true;
         self
+    }
+
+    /// Turns encryption off, for a network that is trusted. Peers still prove the secret when they
+    /// connect, but whoever can read or change packets can then read or change the data. Every rank
+    /// must choose alike. The variable `COMM_PLAINTEXT=1` does the same.
+    pub fn plaintext(mut self) -> Self {
+        self.settings.encrypted = false;
+        self
+    }
+
+    /// Whether links will be encrypted.
+    pub fn encrypts(&self) -> bool {
+        self.settings.encrypted
+    }
+
+    /// What will decide who can join, or why that cannot work. It makes no key file.
+    pub fn key_source(&self) -> CommResult<KeySource> {
+        self.settings.key_source()
     }
 
     /// The network interface that peers reach this rank on, by name or by IP address. The default is
@@ -61,63 +80,59 @@ impl TcpBuilder {
     /// Joins as `rank`, given one `host:port` per rank. It listens on its own entry, which must be
     /// an address that the others can reach. Every port but rank 0's may be 0, for any free one.
     pub fn connect(self, addresses: &[String], rank: usize) -> CommResult<TcpComm> {
-        let seat = self.seat(rank, addresses.len())?;
         addresses.iter().try_for_each(|address| address::split(address).map(drop))?;
+        let seat = self.seat(rank, addresses.len(), false)?;
         let listener = self.settings.listen(&addresses[rank])?;
         self.form(seat, Some(listener), &addresses[0])
     }
 
     /// Joins a job of which only the meeting place is known.
     pub fn join(mut self, launch: &Launch) -> CommResult<TcpComm> {
-        match launch.one_host {
-            Some(true) => self.settings.interface = None,
-            Some(false) if !self.settings.may_leave_loopback() => {
-                return Err(needs_a_secret("a job on several hosts"));
-            }
-            _ => {}
+        if launch.one_host {
+            self.settings.interface = None;
         }
-        let seat = self.seat(launch.rank, launch.world_size)?;
-        self.start(match seat.rank {
-            0 => rendezvous::convene(seat, &launch.meeting),
-            _ => rendezvous::join(seat, None, &launch.meeting),
+        let seat = self.seat(launch.rank, launch.world_size, false)?;
+        self.start(match launch.convenes() {
+            true => rendezvous::convene(seat, launch),
+            false => rendezvous::join(seat, None, launch),
         })
     }
 
     /// Is rank 0, on a listener that is already bound. The others [`join`](Self::join) its address.
     pub fn host(self, listener: TcpListener, world_size: usize) -> CommResult<TcpComm> {
-        self.settings.permitted(vec![address::of(&listener)?])?;
-        self.form(self.seat(0, world_size)?, Some(listener), "")
+        self.form(self.seat(0, world_size, false)?, Some(listener), "")
     }
 
     /// Forms a whole job within this process, on loopback, and returns its ranks in order.
     pub fn loopback(mut self, world_size: usize) -> CommResult<Vec<TcpComm>> {
         self.settings.interface = None;
-        self.seat(0, world_size).map(drop)?;
+        let first = self.seat(0, world_size, true)?;
         let listener = self.settings.listen("127.0.0.1:0")?;
         let root = address::of(&listener)?.to_string();
         let mut listener = Some(listener);
-        let failed = |peer, why: String| CommError::ConnectionFailed {
-            peer: Some(peer),
-            address: root.clone(),
-            source: Cause::new(why),
+        let fail = |error| first.failure.get_or_init(|| error).clone();
+        let lost = |peer, why: String| {
+            let (address, source) = (root.clone(), Cause::new(why));
+            fail(CommError::ConnectionFailed { peer: Some(peer), address, source })
         };
         thread::scope(|scope| {
             let start = |rank| {
                 let (this, root, listener) = (&self, &root, listener.take());
-                let form = move || this.form(this.seat(rank, world_size)?, listener, root);
-                (rank, thread::Builder::new().spawn_scoped(scope, form))
+                let seat = Seat { rank, ..first.clone() };
+                let form = move || this.form(seat, listener, root).map_err(fail);
+                let thread = thread::Builder::new().spawn_scoped(scope, form);
+                thread.map_err(|error| lost(rank, error.to_string()))
             };
             let threads: Vec<_> = (0..world_size).map(start).collect();
-            (threads.into_iter())
+            (threads.into_iter().enumerate())
                 .map(|(rank, thread)| {
-                    let thread = thread.map_err(|error| failed(rank, error.to_string()))?;
-                    thread.join().map_err(|_| failed(rank, "its thread panicked".into()))?
+                    thread?.join().map_err(|_| lost(rank, "its thread panicked".into()))?
                 })
                 .collect()
         })
     }
 
-    fn seat(&self, rank: usize, world_size: usize) -> CommResult<Seat> {
+    fn seat(&self, rank: usize, world_size: usize, within_process: bool) -> CommResult<Seat> {
         let timeout = self.settings.timeout;
         let problem = if !(1..=MAX_RANKS).contains(&world_size) {
             format!("a job has 1 to {MAX_RANKS} ranks, not {world_size}")
@@ -125,18 +140,19 @@ impl TcpBuilder {
             format!("there is no rank {rank} in a job of {world_size}: ranks count from 0")
         } else if !(Duration::from_millis(10)..=MAX_TIMEOUT).contains(&timeout) {
             format!("the timeout must be from 10 ms to a year, not {timeout:?}")
-        } else if self.settings.secret.0.as_ref().is_some_and(|secret| secret.is_empty()) {
-            "COMM_SECRET is empty: give it a value, or unset it".into()
         } else {
-            return Ok(Seat { rank, world_size, settings: self.settings.clone() });
+            let terms = self.settings.terms(within_process || world_size == 1)?;
+            let (settings, failure) = (self.settings.clone(), Arc::default());
+            return Ok(Seat { rank, world_size, settings, terms, failure });
         };
         Err(CommError::InvalidConfig(problem))
     }
 
     fn form(&self, seat: Seat, listener: Option<TcpListener>, root: &str) -> CommResult<TcpComm> {
+        let launch = Launch::new(seat.rank, seat.world_size, root);
         self.start(match listener {
-            Some(listener) if seat.rank == 0 => rendezvous::host(seat, listener, 0),
-            listener => rendezvous::join(seat, listener, &Meeting::at(root)),
+            Some(listener) if seat.rank == 0 => rendezvous::host(seat, listener, None),
+            listener => rendezvous::join(seat, listener, &launch),
         })
     }
 

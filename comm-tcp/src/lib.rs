@@ -4,8 +4,8 @@
 //! rank is special. A thread per rank moves data while the caller computes, and exchanges heartbeats
 //! with a few peers, so a rank that dies or freezes is an error on every other.
 //!
-//! Beyond loopback, peers must prove that they know the job's [secret](TcpBuilder::secret). Traffic
-//! is neither encrypted nor signed: whoever can read or change packets can read or change the data.
+//! Every link is authenticated and encrypted, by the Noise protocol. Its key comes from the job's
+//! [secret](TcpBuilder::secret), or else from a file that only the user can read.
 //!
 //! ```
 //! use comm_core::{Communicator, TensorData};
@@ -20,20 +20,24 @@
 
 mod address;
 mod builder;
+mod clock;
 mod door;
 mod engine;
-mod handshake;
+mod key_file;
 mod launch;
 mod link;
+mod open_files;
 mod protocol;
 mod reactor;
 mod rendezvous;
+mod secure;
 mod settings;
 mod transport;
 
 pub use builder::TcpBuilder;
 use comm_core::{CommResult, Communicator, Group};
 pub use launch::Launch;
+pub use settings::KeySource;
 
 /// One rank of a job over TCP.
 ///

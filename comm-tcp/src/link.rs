@@ -1,19 +1,23 @@
 //! One connection: its handshake, and then its session. Nothing here blocks.
 
 use std::{
+    fmt::Display,
     io::{self, IoSlice, Read, Write},
     net::SocketAddr,
     sync::Arc,
     time::Instant,
 };
 
-use comm_core::wire::{Fault, Session, control};
+use comm_core::{
+    Cause, CommError,
+    wire::{Fault, Session, control},
+};
 use mio::net::TcpStream;
 
 use crate::{
-    handshake::{Greeting, Handshake, Secret},
     protocol::Control,
     reactor::{Readiness, Registrar},
+    secure::{Secure, Terms},
 };
 
 /// Bytes that a link moves one way in a turn, so that it keeps neither the other way nor other links
@@ -21,94 +25,91 @@ use crate::{
 const TURN: usize = 256 << 10;
 
 pub(crate) struct Link {
+    /// What is said to it waits there until the handshake is done.
     pub(crate) session: Session,
-    socket: Socket,
-    /// Until it is done, with what is to be said after it.
-    handshake: Option<(Handshake, Vec<Control>)>,
+    stream: Secure<Socket>,
 }
 
 impl Link {
-    pub(crate) fn dialled(stream: TcpStream, secret: &Secret, to: &Registrar) -> io::Result<Self> {
-        Self::new(stream, Handshake::dialler(secret.clone(), random()?), to)
+    pub(crate) fn dialled(stream: TcpStream, terms: Terms, to: &Registrar) -> io::Result<Self> {
+        Secure::dialler(Socket::new(stream, to)?, terms).map(Self::new)
     }
 
-    pub(crate) fn accepted(stream: TcpStream, secret: &Secret, to: &Registrar) -> io::Result<Self> {
-        let (handshake, challenge) = Handshake::listener(secret.clone(), random()?);
-        let mut link = Self::new(stream, handshake, to)?;
-        link.session.say(&challenge).map_err(io::Error::other)?;
-        Ok(link)
+    pub(crate) fn accepted(stream: TcpStream, terms: Terms, to: &Registrar) -> io::Result<Self> {
+        Secure::listener(Socket::new(stream, to)?, terms).map(Self::new)
     }
 
-    fn new(mut stream: TcpStream, handshake: Handshake, to: &Registrar) -> io::Result<Self> {
-        let ready = to.watch(&mut stream)?;
-        // This fails only on a connection that is already broken, which the first read reports.
-        stream.set_nodelay(true).ok();
-        let now = Instant::now();
-        let socket = Socket { stream, ready, turn: 0, heard: now, spoke: now, moved: false };
-        Ok(Self { session: Session::default(), socket, handshake: Some((handshake, Vec::new())) })
+    fn new(stream: Secure<Socket>) -> Self {
+        let mut session = Session::default();
+        // No byte reaches it from a peer that has not passed the handshake.
+        session.trust();
+        Self { session, stream }
     }
 
     /// This end's address and the other's.
     pub(crate) fn ends(&self) -> io::Result<[SocketAddr; 2]> {
-        Ok([self.socket.stream.local_addr()?, self.socket.stream.peer_addr()?])
+        let stream = &self.stream.socket.stream;
+        Ok([stream.local_addr()?, stream.peer_addr()?])
     }
 
-    pub(crate) fn is_trusted(&self) -> bool {
-        self.handshake.is_none()
+    /// Takes the handshake as far as it can go for now. Returns whether it is done.
+    pub(crate) fn establish(&mut self) -> Result<bool, Fault> {
+        self.stream.socket.turn = 0;
+        self.stream.establish()
     }
 
-    pub(crate) fn last_heard(&mut self) -> &mut Instant {
-        &mut self.socket.heard
+    pub(crate) fn speaks_the_protocol(&self) -> bool {
+        self.stream.speaks_the_protocol()
+    }
+
+    /// Whether any byte has come since it was last asked.
+    pub(crate) fn has_heard(&mut self) -> bool {
+        std::mem::take(&mut self.stream.socket.heard)
     }
 
     pub(crate) fn last_spoke(&self) -> Instant {
-        self.socket.spoke
+        self.stream.socket.spoke
     }
 
     /// Queues a control message.
     pub(crate) fn say(&mut self, control: &Control) {
-        if let Some((_, later)) = &mut self.handshake {
-            later.push(control.clone());
-        } else if let Err(error) = self.session.say(control) {
+        if let Err(error) = self.session.say(control) {
             // Only an error with a huge text can be too long, and a short one says so instead.
             self.say(&Control::Abort(error));
         }
     }
 
-    /// Closes the connection, and tells it why if that can be done at once.
-    pub(crate) fn refuse(mut self, reason: String) {
-        tracing::warn!(from = ?self.socket.stream.peer_addr().ok(), reason, "refused a connection");
-        match self.handshake {
-            Some(_) => drop(self.session.say(&Greeting::Refused(reason))),
-            None => self.say(&Control::Refused(reason)),
-        }
+    /// Closes the connection, after a last message if that can be sent at once.
+    pub(crate) fn close_with(mut self, last: &Control) {
+        self.say(last);
         self.flush().ok();
     }
 
     /// Whether there is work that no event will announce.
     pub(crate) fn is_busy(&self) -> bool {
-        let Readiness { read, write } = &*self.socket.ready;
-        read.is_set() || (write.is_set() && !self.session.is_flushed())
+        let Readiness { read, write } = &*self.stream.socket.ready;
+        let may_write = self.stream.is_established() && !self.session.is_flushed();
+        read.is_set() || (write.is_set() && (may_write || !self.stream.is_flushed()))
     }
 
     /// Makes the next read and write try the socket, though the reactor has not said that they may.
     pub(crate) fn presume_ready(&self) {
-        self.socket.ready.read.set();
-        self.socket.ready.write.set();
+        self.stream.socket.ready.read.set();
+        self.stream.socket.ready.write.set();
     }
 
     /// Whether any byte has moved since it was last asked.
     pub(crate) fn has_moved(&mut self) -> bool {
-        std::mem::take(&mut self.socket.moved)
+        std::mem::take(&mut self.stream.socket.moved)
     }
 
     /// Writes as much as the socket and the turn allow.
     pub(crate) fn flush(&mut self) -> Result<(), Fault> {
-        self.socket.turn = 0;
-        self.session.write(&mut self.socket)
+        self.stream.socket.turn = 0;
+        self.session.write(&mut self.stream)
     }
 
-    /// Takes a turn at reading, up to the next control message.
+    /// Takes a turn at the handshake, and then at reading, up to the next control message.
     pub(crate) fn hear(&mut self) -> Result<Option<Control>, Fault> {
         self.hear_by(Session::read)
     }
@@ -120,29 +121,28 @@ impl Link {
 
     fn hear_by(
         &mut self,
-        read: impl Fn(&mut Session, &mut Socket) -> Result<Option<Vec<u8>>, Fault>,
+        read: impl Fn(&mut Session, &mut Secure<Socket>) -> Result<Option<Vec<u8>>, Fault>,
     ) -> Result<Option<Control>, Fault> {
-        let garbled = |error: comm_core::CommError| Fault::Protocol(error.to_string());
-        self.socket.turn = 0;
-        while let Some(bytes) = read(&mut self.session, &mut self.socket)? {
-            let Some((handshake, _)) = &mut self.handshake else {
-                return control::decode(&bytes).map(Some).map_err(garbled);
-            };
-            if let Some(reply) = handshake.hear(&bytes).map_err(Fault::Protocol)? {
-                self.session.say(&reply).map_err(garbled)?;
-            }
-            if let Some((_, later)) = self.handshake.take_if(|(handshake, _)| handshake.is_done()) {
-                self.session.trust();
-                later.iter().for_each(|control| self.say(control));
-            }
+        if !self.establish()? {
+            return Ok(None);
         }
-        Ok(None)
+        let Some(bytes) = read(&mut self.session, &mut self.stream)? else { return Ok(None) };
+        control::decode(&bytes).map(Some).map_err(|error| Fault::Protocol(error.to_string()))
     }
 
     /// The connection alone. Its transfers are dropped.
     pub(crate) fn into_stream(self) -> TcpStream {
-        self.socket.stream
+        self.stream.socket.stream
     }
+}
+
+/// What `receiver` got from `sender`, who listens at `address`, is not what was sent.
+pub(crate) fn tampered(sender: usize, address: impl Display, receiver: usize) -> CommError {
+    let text = format!(
+        "bytes were changed, replayed or reordered on the link from rank {sender} ({address}) to \
+         rank {receiver}"
+    );
+    CommError::RecvFailed { peer: sender, source: Cause::new(text) }
 }
 
 pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
@@ -156,19 +156,25 @@ struct Socket {
     stream: TcpStream,
     ready: Arc<Readiness>,
     turn: usize,
-    heard: Instant,
+    heard: bool,
     spoke: Instant,
     moved: bool,
 }
 
 impl Socket {
+    fn new(mut stream: TcpStream, to: &Registrar) -> io::Result<Self> {
+        let ready = to.watch(&mut stream)?;
+        // This fails only on a connection that is already broken, which its first use reports.
+        stream.set_nodelay(true).ok();
+        Ok(Self { stream, ready, turn: 0, heard: false, spoke: Instant::now(), moved: false })
+    }
+
     fn check_turn(&self) -> io::Result<()> {
         if self.turn < TURN { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
     }
 
-    fn count(&mut self, bytes: usize) -> Instant {
+    fn count(&mut self, bytes: usize) {
         (self.turn, self.moved) = (self.turn + bytes, true);
-        Instant::now()
     }
 }
 
@@ -176,7 +182,8 @@ impl Read for Socket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.check_turn()?;
         let bytes = self.ready.read.attempt(|| self.stream.read(buffer))?;
-        self.heard = self.count(bytes);
+        self.count(bytes);
+        self.heard = true;
         Ok(bytes)
     }
 }
@@ -185,16 +192,21 @@ impl Write for Socket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.check_turn()?;
         let bytes = self.ready.write.attempt(|| self.stream.write(bytes))?;
-        self.spoke = self.count(bytes);
+        self.count(bytes);
+        self.spoke = Instant::now();
         Ok(bytes)
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
+        if let [only] = slices {
+            return self.write(only);
+        }
         self.check_turn()?;
         let socket = socket2::SockRef::from(&self.stream);
         let bytes =
             self.ready.write.attempt(|| socket.send_vectored_with_flags(slices, NO_SIGNAL))?;
-        self.spoke = self.count(bytes);
+        self.count(bytes);
+        self.spoke = Instant::now();
         Ok(bytes)
     }
 

@@ -1,8 +1,10 @@
 //! Who may connect, and on which addresses a rank listens.
 
 use std::{
-    env, io,
+    env, fmt, io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs},
+    path::PathBuf,
+    sync::Arc,
     time::Duration,
 };
 
@@ -10,40 +12,91 @@ use comm_core::{CommError, CommResult};
 
 use crate::{
     address::{self, cannot_listen},
-    handshake::Secret,
+    key_file::KeyFile,
+    link::random,
+    secure::{Key, Origin, Terms},
 };
+
+/// What decides who can join a job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KeySource {
+    /// Whoever knows the [secret](crate::TcpBuilder::secret).
+    Secret,
+    /// Whoever can read this file, which is made on first use, and for its owner alone.
+    File(PathBuf),
+    /// Anyone, as the job is [insecure](crate::TcpBuilder::insecure).
+    Nothing,
+}
+
+#[derive(Clone)]
+pub(crate) struct Secret(pub(crate) Arc<[u8]>);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("hidden")
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) timeout: Duration,
-    pub(crate) secret: Secret,
-    /// Whether the user has chosen to go beyond loopback without a secret.
+    pub(crate) secret: Option<Secret>,
+    /// Whether anyone may join, unless there is a secret.
     pub(crate) insecure: bool,
+    pub(crate) encrypted: bool,
+    key_file: KeyFile,
     /// The name or address of the interface to advertise.
     pub(crate) interface: Option<String>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
+        let is_on = |name| env::var_os(name).is_some_and(|value| value == "1");
         Self {
             timeout: Duration::from_secs(60),
-            secret: Secret(env::var_os("COMM_SECRET").map(|text| text.as_encoded_bytes().into())),
-            insecure: env::var_os("COMM_INSECURE").is_some_and(|value| value == "1"),
+            secret: env::var_os("COMM_SECRET").map(|text| Secret(text.as_encoded_bytes().into())),
+            insecure: is_on("COMM_INSECURE"),
+            encrypted: !is_on("COMM_PLAINTEXT"),
+            key_file: KeyFile::from_environment(),
             interface: env::var("COMM_INTERFACE").ok().filter(|name| !name.is_empty()),
         }
     }
 }
 
 impl Settings {
-    pub(crate) fn may_leave_loopback(&self) -> bool {
-        self.insecure || self.secret.0.is_some()
+    fn secret(&self) -> CommResult<Option<&[u8]>> {
+        match self.secret.as_ref().map(|secret| &*secret.0) {
+            Some([]) => {
+                let text = "COMM_SECRET is empty: give it a value, or unset it";
+                Err(CommError::InvalidConfig(text.into()))
+            }
+            secret => Ok(secret),
+        }
     }
 
-    /// Those of the addresses that this rank may use. It is an error if none is left.
-    pub(crate) fn permitted(&self, mut all: Vec<SocketAddr>) -> CommResult<Vec<SocketAddr>> {
-        let first = all.first().copied();
-        all.retain(|address| self.may_leave_loopback() || address::is_loopback(address.ip()));
-        first.filter(|_| all.is_empty()).map_or(Ok(all), |address| Err(needs_a_secret(address)))
+    pub(crate) fn key_source(&self) -> CommResult<KeySource> {
+        Ok(match self.secret()? {
+            Some(_) => KeySource::Secret,
+            None if self.insecure => KeySource::Nothing,
+            None => KeySource::File(self.key_file.path()?),
+        })
+    }
+
+    /// A job `within_process` shares its key with nobody, so it draws one and needs no file.
+    pub(crate) fn terms(&self, within_process: bool) -> CommResult<Terms> {
+        let key = match self.secret()? {
+            Some(secret) => Key::derive(secret, Origin::Secret),
+            None if within_process => {
+                let drawn = random::<32>().map_err(|error| {
+                    CommError::InvalidConfig(format!("cannot draw a secret: {error}"))
+                })?;
+                Key::derive(&drawn, Origin::Secret)
+            }
+            None if self.insecure => Key::derive(&[], Origin::Insecure),
+            None => Key::derive(&self.key_file.secret()?, Origin::KeyFile),
+        };
+        Ok(Terms { key, encrypted: self.encrypted })
     }
 
     /// The address of the chosen interface, if one is chosen.
@@ -67,15 +120,15 @@ impl Settings {
     /// Listens for those who dial `address`.
     ///
     /// A name may resolve differently here than on other hosts, as to 127.0.1.1, and an interface is
-    /// a second way in. Then it listens on all addresses, if it may.
+    /// a second way in. Then it listens on all addresses.
     pub(crate) fn listen(&self, address: &str) -> CommResult<TcpListener> {
         let (host, port) = address::split(address)?;
-        if self.may_leave_loopback() && (address::is_name(host) || self.interface.is_some()) {
+        if address::is_name(host) || self.interface.is_some() {
             return listen_everywhere(port);
         }
         let resolved = address.to_socket_addrs().map_err(|error| cannot_listen(address, error))?;
         let mut outcome = Err(io::Error::new(io::ErrorKind::NotFound, "the name has no address"));
-        for resolved in self.permitted(resolved.collect())? {
+        for resolved in resolved {
             outcome = address::bind(resolved);
             // Were it to try the next, two ranks could each hold the port in one address family.
             if !outcome.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::AddrInUse) {
@@ -91,11 +144,4 @@ pub(crate) fn listen_everywhere(port: u16) -> CommResult<TcpListener> {
     let ipv4 = SocketAddr::from((Ipv4Addr::UNSPECIFIED, port));
     let both = address::bind((Ipv6Addr::UNSPECIFIED, port).into());
     both.or_else(|_| address::bind(ipv4)).map_err(|error| cannot_listen(ipv4, error))
-}
-
-pub(crate) fn needs_a_secret(place: impl std::fmt::Display) -> CommError {
-    CommError::InvalidConfig(format!(
-        "{place} is beyond loopback, where anyone could join the job: set COMM_SECRET to the same \
-         long random text on every rank, or COMM_INSECURE=1 to do without"
-    ))
 }

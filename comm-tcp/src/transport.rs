@@ -1,13 +1,20 @@
 //! The caller's handle on the engine.
 
-use std::sync::{Arc, OnceLock, mpsc};
+use std::{
+    sync::{Arc, OnceLock, mpsc},
+    time::Instant,
+};
 
 use comm_core::{
     CommError, CommResult, Limits,
     transport::{Engine, Pump, Transfer, Transport},
 };
 
-use crate::{address::cannot_listen, engine::Links, rendezvous::Formed};
+use crate::{
+    address::cannot_listen,
+    engine::{Announcements, Links},
+    rendezvous::Formed,
+};
 
 pub(crate) struct Tcp {
     rank: usize,
@@ -15,6 +22,7 @@ pub(crate) struct Tcp {
     hosts: Vec<usize>,
     pump: Pump<Links>,
     failure: Arc<OnceLock<CommError>>,
+    progress: Announcements,
 }
 
 impl Tcp {
@@ -25,9 +33,10 @@ impl Tcp {
         let (address, failure) = (roster.addresses[rank], Arc::<OnceLock<_>>::default());
         let (linked, until_linked) = mpsc::channel();
         let links = Links::new(&seat, roster, door, limits, failure.clone(), linked);
+        let progress = links.progress.clone();
         let pump =
             Pump::start("tcp", rank, links, reactor).map_err(|e| cannot_listen(address, e))?;
-        let transport = Self { rank, job, hosts, pump, failure };
+        let transport = Self { rank, job, hosts, pump, failure, progress };
 
         // The engine answers or fails within the timeout.
         match (until_linked.recv(), transport.failure()) {
@@ -82,6 +91,14 @@ impl Transport for Tcp {
 
     fn host(&self, peer: usize) -> usize {
         self.hosts.get(peer).copied().unwrap_or(peer)
+    }
+
+    fn announce_progress(&self, when: Instant) {
+        self.pump.with(|links| links.announce_progress(when));
+    }
+
+    fn last_progress(&self, peer: usize) -> Option<Instant> {
+        self.progress.of(peer).map(|announcement| announcement.when)
     }
 }
 

@@ -11,6 +11,17 @@ fn groups(ranks: usize, limits: Limits) -> Vec<Group> {
 
 comm_core::conformance_suite!(groups);
 
+mod with_encryption_off {
+    use super::*;
+
+    fn groups(ranks: usize, limits: Limits) -> Vec<Group> {
+        let comms = TcpComm::builder().plaintext().limits(limits).loopback(ranks).unwrap();
+        comms.iter().map(|comm| comm.group().clone()).collect()
+    }
+
+    comm_core::conformance_suite!(groups);
+}
+
 #[test]
 fn ranks_that_leave_together_blame_nobody() {
     fn step(comm: &dyn Communicator, data: &TensorData) -> CommResult<TensorData> {

@@ -14,9 +14,14 @@ use comm_core::{
     transport::Stream,
     wire::{Header, Kind},
 };
-use comm_tcp::{Launch, TcpBuilder, TcpComm};
+use comm_tcp::{KeySource, Launch, TcpBuilder, TcpComm};
 
 const LONG: Duration = Duration::from_secs(60);
+
+/// With a secret, so that no test makes a key file in the user's home folder.
+fn builder() -> TcpBuilder {
+    TcpComm::builder().secret("test")
+}
 
 fn listener() -> (TcpListener, String) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -33,7 +38,7 @@ fn form(
     let guests = guests.iter().map(|&(rank, size, timeout)| (None, rank, size, timeout));
     let all = [(Some(listener), 0, world_size, timeout)].into_iter().chain(guests).collect();
     on_each_rank(all, move |(listener, rank, size, timeout)| {
-        let builder = TcpComm::builder().timeout(timeout);
+        let builder = builder().timeout(timeout);
         match listener {
             Some(listener) => builder.host(listener, size),
             None => builder.join(&Launch::new(rank, size, &root)),
@@ -56,7 +61,7 @@ fn ranks_start_in_any_order_and_a_restart_binds_at_once() {
         let addresses = addresses.clone();
         let received = on_each_rank(vec![0, 1, 2], move |rank| {
             thread::sleep(Duration::from_millis(delays[rank]));
-            let comm = TcpComm::connect(addresses.clone(), rank).unwrap();
+            let comm = builder().connect(&addresses, rank).unwrap();
             comm.send_recv(&TensorData::from([rank as i32])).unwrap()
         });
         assert_eq!(received, [2, 0, 1].map(|rank| TensorData::from([rank])));
@@ -76,7 +81,7 @@ fn every_rank_lists_the_missing_whoever_times_out_first() {
 #[cfg(target_os = "linux")]
 fn a_missing_rank_0_is_named_with_its_address() {
     let root = TcpListener::bind("127.0.0.78:0").unwrap().local_addr().unwrap().to_string();
-    let builder = TcpComm::builder().timeout(Duration::from_millis(100));
+    let builder = builder().timeout(Duration::from_millis(100));
     let error = builder.join(&Launch::new(1, 2, &root)).unwrap_err().to_string();
     assert!(error.starts_with(&format!("cannot connect to rank 0 at {root}")), "{error}");
 }
@@ -107,8 +112,8 @@ fn bad_settings_are_refused_before_anything_is_opened() {
         TcpComm::connect(vec![local()], 1),
         TcpComm::connect(vec![local(), "no-port".into()], 0),
         TcpComm::connect(vec![local(), "localhost:70000".into()], 0),
-        TcpComm::builder().timeout(Duration::ZERO).connect(&[local()], 0),
-        TcpComm::builder().timeout(Duration::MAX).connect(&[local()], 0),
+        builder().timeout(Duration::ZERO).connect(&[local()], 0),
+        builder().timeout(Duration::MAX).connect(&[local()], 0),
     ];
     for attempt in attempts {
         assert!(matches!(attempt, Err(CommError::InvalidConfig(_))), "{attempt:?}");
@@ -125,13 +130,14 @@ fn strangers_delay_nobody_and_another_version_is_told_why() {
         stream
     };
     let _others = [stranger(b""), stranger(b"CO"), stranger(b"GET /health HTTP/1.1\r\n\r\n")];
-    let mut newer = stranger(b"COMM\x02\x00");
+    let mut older = stranger(b"COMM\x01\x00");
 
     let results = form((listener, root), (2, LONG), &[(1, 2, LONG)]);
     assert!(results.iter().all(Result::is_ok), "{results:?}");
     let mut reply = Vec::new();
-    newer.read_to_end(&mut reply).unwrap();
-    assert!(String::from_utf8_lossy(&reply).contains("wire version 2 and this build uses 1"));
+    older.read_to_end(&mut reply).unwrap();
+    // Every version reads these six bytes, and names both versions if they are not its own.
+    assert!(reply.starts_with(b"COMM\x02\x00"), "{reply:?}");
 }
 
 #[test]
@@ -139,80 +145,83 @@ fn a_root_with_another_version_is_refused() {
     let (listener, root) = listener();
     let answer = thread::spawn(move || {
         let (mut stream, _) = listener.accept().unwrap();
-        stream.write_all(b"COMM\x09\x00").unwrap();
+        stream.write_all(b"COMM\x01\x00").unwrap();
         stream
     });
-    let error = TcpComm::builder().join(&Launch::new(1, 2, root)).unwrap_err().to_string();
-    assert!(error.contains("wire version 9 and this build uses 1"), "{error}");
+    let error = builder().join(&Launch::new(1, 2, root)).unwrap_err().to_string();
+    assert!(error.contains("wire version 1 and this build uses 2"), "{error}");
     answer.join().unwrap();
 }
 
 #[test]
-fn a_peer_with_another_secret_is_refused_and_the_job_forms_without_it() {
+fn a_peer_with_another_secret_or_no_encryption_is_refused_and_the_job_forms_without_it() {
     let (listener, root) = listener();
-    let with =
-        |secret: Option<&str>| secret.into_iter().fold(TcpComm::builder(), TcpBuilder::secret);
-    let host = thread::spawn(move || with(Some("right")).host(listener, 2)?.barrier());
-    for (secret, reason) in
-        [(Some("wrong"), "differ in COMM_SECRET"), (None, "only one of the two")]
-    {
-        let error = with(secret).join(&Launch::new(1, 2, &root)).unwrap_err().to_string();
+    let host = thread::spawn(move || builder().host(listener, 2)?.barrier());
+    for (other, reason) in [
+        (builder().secret("wrong"), "differ in COMM_SECRET"),
+        (TcpComm::builder().insecure(), "only one of the two ends has a COMM_SECRET"),
+        (builder().plaintext(), "COMM_PLAINTEXT=1 on every rank"),
+    ] {
+        let error = other.join(&Launch::new(1, 2, &root)).unwrap_err().to_string();
         assert!(error.contains(reason) && error.contains(&root), "{error}");
     }
-    with(Some("right")).join(&Launch::new(1, 2, &root)).unwrap().barrier().unwrap();
+    builder().join(&Launch::new(1, 2, &root)).unwrap().barrier().unwrap();
     host.join().unwrap().unwrap();
 }
 
 #[test]
-fn beyond_loopback_needs_a_secret_or_the_choice_to_do_without() {
-    let everywhere = ["0.0.0.0:0".to_string()];
-    for refused in [
-        TcpComm::builder().connect(&everywhere, 0),
-        TcpComm::builder().join(&Launch::new(1, 2, "0.0.0.0:9")),
-        TcpComm::builder().host(TcpListener::bind("0.0.0.0:0").unwrap(), 1),
-        TcpComm::builder().secret("").connect(&everywhere, 0),
-    ] {
-        assert!(
-            matches!(&refused, Err(CommError::InvalidConfig(text)) if text.contains("COMM_SECRET")),
-            "{refused:?}"
-        );
+fn ranks_that_wait_for_one_that_was_refused_say_why_it_was() {
+    let (listener, root) = listener();
+    let (short, wrong) = (Duration::from_secs(3), builder().secret("wrong"));
+    let launch = Launch::new(2, 3, &root);
+    let refused = thread::spawn(move || wrong.join(&launch).map(drop));
+    let mut results = form((listener, root), (3, LONG), &[(1, 3, short)]);
+    results.push(refused.join().unwrap());
+    for error in texts(results) {
+        assert!(error.contains("the two ends differ in COMM_SECRET"), "{error}");
     }
-    TcpComm::builder().secret("known").connect(&everywhere, 0).unwrap();
-    TcpComm::builder().insecure().connect(&everywhere, 0).unwrap();
-    assert!(!format!("{:?}", TcpComm::builder().secret("known")).contains("107"));
 }
 
 #[test]
-fn a_stranger_cannot_make_a_rank_allocate() {
+fn a_secret_comes_before_the_choice_to_do_without_and_is_never_shown() {
+    assert_eq!(builder().insecure().key_source().unwrap(), KeySource::Secret);
+    assert_eq!(TcpComm::builder().insecure().key_source().unwrap(), KeySource::Nothing);
+    assert!(builder().encrypts() && !builder().plaintext().encrypts());
+    let empty = builder().secret("").loopback(2).unwrap_err().to_string();
+    assert!(empty.starts_with("COMM_SECRET is empty"), "{empty}");
+    let shown = |secret| format!("{:?}", builder().secret(secret));
+    assert_eq!(shown("one"), shown("another"));
+}
+
+#[test]
+fn a_stranger_is_cut_off_after_the_bytes_of_one_greeting() {
     let (listener, root) = listener();
-    let claims =
-        [(Kind::Control, 1 << 20, "the limit is 4096"), (Kind::Eager, 1 << 30, "the limit is 0")];
-    let strangers = claims.map(|(kind, bytes, reason)| {
-        let descriptor = Descriptor::new(ElementType::U8, [bytes]).unwrap();
-        let mut stream = TcpStream::connect(&root).unwrap();
-        stream.set_read_timeout(Some(LONG)).unwrap();
-        stream.write_all(&Header::new(kind, Stream(0), descriptor).encode()).unwrap();
-        (stream, reason)
-    });
+    let descriptor = Descriptor::new(ElementType::U8, [1 << 30]).unwrap();
+    let mut claim = Header::new(Kind::Eager, Stream(0), descriptor).encode();
+    claim.resize(58, 0);
+    let mut stranger = TcpStream::connect(&root).unwrap();
+    stranger.set_read_timeout(Some(LONG)).unwrap();
+    stranger.write_all(&claim).unwrap();
     assert!(form((listener, root), (2, LONG), &[(1, 2, LONG)]).iter().all(Result::is_ok));
-    for (mut stream, reason) in strangers {
-        let mut reply = Vec::new();
-        stream.read_to_end(&mut reply).unwrap();
-        assert!(String::from_utf8_lossy(&reply).contains(reason));
-    }
+    let mut reply = Vec::new();
+    stranger.read_to_end(&mut reply).unwrap();
+    assert_eq!(reply[58..], [0; 16], "the verdict is a refusal");
 }
 
 #[test]
 #[cfg(target_os = "linux")]
 fn a_rank_advertises_the_interface_that_it_is_given() {
     let (listener, root) = listener();
-    let builder = TcpComm::builder().interface("no-such-card");
-    let host = thread::spawn(move || TcpComm::builder().host(listener, 3));
-    let error = builder.join(&Launch::new(1, 3, &root)).unwrap_err().to_string();
+    let host = thread::spawn(move || builder().host(listener, 3));
+    let error = builder()
+        .interface("no-such-card")
+        .join(&Launch::new(1, 3, &root))
+        .unwrap_err()
+        .to_string();
     assert!(error.contains("\"no-such-card\"") && error.contains("\"lo\""), "{error}");
 
     let guests = on_each_rank(vec![(1, "lo"), (2, "127.0.0.79")], move |(rank, interface)| {
-        TcpComm::builder().interface(interface).join(&Launch::new(rank, 3, &root)).unwrap()
+        builder().interface(interface).join(&Launch::new(rank, 3, &root)).unwrap()
     });
     // 127.0.0.79, as the kernel lists it, with the state of a listener.
     let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();

@@ -26,7 +26,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
         cargo(&format!("build --locked --release -p fuzz --features libfuzzer --target {host}"));
     shell::run(build.arg("--target-dir").arg(&folder).env("RUSTFLAGS", COVERAGE))?;
 
-    for (target, seed) in [("wire", frames()), ("handshake", greetings())] {
+    for (target, seed) in [("wire", frames()), ("handshake", greeting()), ("records", records())] {
         let corpus = folder.join("corpus").join(target);
         fs::create_dir_all(&corpus)?;
         fs::write(corpus.join("seed"), seed)?;
@@ -45,13 +45,18 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
 fn frames() -> Vec<u8> {
     let frame = |(kind, bytes, follows): (u8, u64, usize)| {
         let words = [0, 0, bytes, 1, bytes].map(u64::to_le_bytes).concat();
-        [b"COMM\x01\x00", &[kind, 0][..], &words, &vec![0; follows]].concat()
+        [b"COMM\x02\x00", &[kind, 0][..], &words, &vec![0; follows]].concat()
     };
     let kinds = [(0, 2, 2), (1, 8, 8), (2, 8, 0), (4, 8, 8), (3, 8, 0), (5, 0, 0), (6, 0, 0)];
     [vec![40, 0b1010], kinds.map(frame).concat()].concat()
 }
 
-/// A challenge, and an acceptance with a wrong proof.
-fn greetings() -> Vec<u8> {
-    [&[17, 0][..], &[7; 16], &[34, 2, 1], &[9; 32]].concat()
+/// A byte that steers the target, then a greeting and a verdict with no proof in them.
+fn greeting() -> Vec<u8> {
+    [&[40][..], b"COMM\x02\x00", &[0, 1], &[9; 50], &[0; 16]].concat()
+}
+
+/// A byte that steers the target, then a record, a bare message and bytes that are not sealed.
+fn records() -> Vec<u8> {
+    [&[40][..], &[0, 3, 7, 7, 7], &[1, 2, 0, 0], &[2, 16], &[9; 16]].concat()
 }

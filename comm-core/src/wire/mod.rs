@@ -27,7 +27,7 @@ use crate::{CommError, CommResult, Descriptor, ElementType, descriptor::Shape, t
 compile_error!("payloads travel as they lie in memory, which must be little-endian");
 
 /// The version of the wire format. Peers with different versions refuse each other.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 
 const MAGIC: &[u8; 4] = b"COMM";
 const FIXED: usize = 40;

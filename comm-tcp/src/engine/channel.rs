@@ -1,9 +1,6 @@
 //! A link to a known peer, and the stages of its life.
 
-use std::{
-    io,
-    time::{Duration, Instant},
-};
+use std::{io, time::Duration};
 
 use crate::{link::Link, protocol::Control};
 
@@ -30,16 +27,27 @@ pub(super) struct Channel {
     pub(super) link: Option<Link>,
     /// Whether both ends have accepted it.
     pub(super) open: bool,
+    /// When the peer last showed a sign of life, by the engine's clock.
+    pub(super) last_heard: Duration,
     /// When and how it broke. It keeps its transfers until the engine has decided what that means.
-    pub(super) broken: Option<(Instant, io::Error)>,
+    pub(super) broken: Option<(Duration, io::Error)>,
 }
 
 impl Channel {
-    pub(super) fn new(link: io::Result<Link>) -> Self {
-        match link {
-            Ok(link) => Self { link: Some(link), open: false, broken: None },
-            Err(error) => Self { link: None, open: false, broken: Some((Instant::now(), error)) },
+    pub(super) fn new(link: io::Result<Link>, now: Duration) -> Self {
+        let (link, broken) = match link {
+            Ok(link) => (Some(link), None),
+            Err(error) => (None, Some((now, error))),
+        };
+        Self { link, open: false, last_heard: now, broken }
+    }
+
+    /// For how long nothing has come on a link that should bring something.
+    pub(super) fn silence(&mut self, now: Duration) -> Duration {
+        if self.live().is_none_or(Link::has_heard) {
+            self.last_heard = now;
         }
+        now - self.last_heard
     }
 
     /// The link, unless it is broken.

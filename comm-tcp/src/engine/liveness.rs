@@ -3,10 +3,7 @@
 //! A rank watches the first rank still present at or after 1, 2, 4, ... places on. News floods these
 //! links, so it reaches everyone in a logarithmic number of hops whichever ranks have left.
 
-use std::{
-    io::ErrorKind,
-    time::{Duration, Instant},
-};
+use std::{io::ErrorKind, time::Duration};
 
 use comm_core::{Cause, CommError, CommResult};
 
@@ -41,15 +38,6 @@ impl Links {
         (self.heartbeat() / 2).min(if deciding { GRACE / 8 } else { Duration::MAX })
     }
 
-    /// Time for which this process was itself stopped, as by Ctrl-Z, is not held against its peers.
-    pub(super) fn excuse_own_pause(&mut self) {
-        let now = Instant::now();
-        if now - std::mem::replace(&mut self.last_turn, now) > self.timeout / 2 {
-            let links = self.channels.values_mut().filter_map(Channel::live);
-            links.for_each(|link| *link.last_heard() = now);
-        }
-    }
-
     pub(super) fn watch_neighbours(&mut self) {
         let (rank, ranks) = (self.rank, self.roster.addresses.len());
         for distance in std::iter::successors(Some(1), |d| Some(d * 2)).take_while(|&d| d < ranks) {
@@ -74,9 +62,9 @@ impl Links {
 
     /// Judges a link that is broken or silent.
     pub(super) fn examine(&mut self, key @ (peer, role): Key) -> CommResult<()> {
-        let allowed = self.timeout.saturating_sub(self.tick());
+        let (now, allowed) = (self.clock.now(), self.timeout.saturating_sub(self.tick()));
         let Some(channel) = self.channels.get_mut(&key) else { return Ok(()) };
-        let silence = channel.live().map_or(Duration::ZERO, |link| link.last_heard().elapsed());
+        let silence = channel.silence(now);
         if silence < allowed && channel.broken.is_none() {
             return Ok(());
         }
@@ -91,12 +79,12 @@ impl Links {
             let detail =
                 format!("rank {peer} ({address}) stopped answering rank {rank} {seconds:.1} s ago");
             // It would not confirm the abort either.
-            channel.broken = Some((Instant::now(), ErrorKind::TimedOut.into()));
+            channel.broken = Some((now, ErrorKind::TimedOut.into()));
             return Err(CommError::Timeout { peer, detail });
         }
         // An open liveness link would have carried the explanation itself.
         let certain = open && role.is_liveness();
-        let due = |(since, _): &mut (Instant, _)| certain || since.elapsed() >= GRACE;
+        let due = |(since, _): &mut (Duration, _)| certain || now - *since >= GRACE;
         let Some((_, error)) = channel.broken.take_if(due) else { return Ok(()) };
 
         let was_sending = channel.link.as_ref().is_some_and(|link| !link.session.is_flushed());
@@ -136,7 +124,7 @@ impl Links {
     }
 
     pub(crate) fn leave(&mut self) {
-        self.leaving_since = Some(Instant::now());
+        self.leaving_since = Some(self.clock.now());
         if matches!(self.phase, Phase::Running) {
             self.phase = Phase::Flushing;
             self.pending.clear();
@@ -177,6 +165,6 @@ impl Links {
             Phase::Running | Phase::Flushing => (false, self.timeout),
         };
         let hung_up = ended && self.channels.is_empty();
-        self.leaving_since.is_some_and(|since| hung_up || since.elapsed() >= patience)
+        self.leaving_since.is_some_and(|since| hung_up || self.clock.now() - since >= patience)
     }
 }

@@ -3,12 +3,13 @@
 mod channel;
 mod data;
 mod liveness;
+mod progress;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     sync::{Arc, OnceLock, mpsc::Sender},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use channel::{Channel, Role};
@@ -19,12 +20,15 @@ use comm_core::{
 };
 use liveness::Phase;
 use mio::net::TcpStream;
+pub(crate) use progress::Announcements;
 
 use crate::{
+    clock::Clock,
     door::Door,
-    link::Link,
+    link::{Link, tampered},
     protocol::{Control, Roster},
     rendezvous::Seat,
+    secure::is_tampering,
 };
 
 type Key = (usize, Role);
@@ -48,10 +52,11 @@ pub(crate) struct Links {
     inbox: Inbox,
 
     departed: BTreeSet<usize>,
+    pub(crate) progress: Announcements,
     phase: Phase,
-    last_turn: Instant,
+    clock: Clock,
     /// When the caller let go of the transport.
-    leaving_since: Option<Instant>,
+    leaving_since: Option<Duration>,
     /// After a failure, links for data stay open and idle, so that no peer blames this rank.
     idle: Vec<TcpStream>,
     failure: Arc<OnceLock<CommError>>,
@@ -86,9 +91,9 @@ impl Engine for Links {
     }
 
     fn turn(&mut self) -> Option<Duration> {
-        self.excuse_own_pause();
-        for (link, control) in self.door.arrivals() {
-            self.greet(link, control);
+        match self.door.arrivals() {
+            Ok(arrivals) => arrivals.into_iter().for_each(|(link, first)| self.greet(link, first)),
+            Err(error) => self.fail(error),
         }
         let keys: Vec<Key> = self.channels.keys().copied().collect();
         keys.iter().for_each(|&key| self.read(key, Link::hear));
@@ -134,8 +139,9 @@ impl Links {
             parted: BTreeMap::new(),
             inbox: Inbox::new(seat.rank, &limits),
             departed: BTreeSet::new(),
+            progress: Announcements::default(),
             phase: Phase::Running,
-            last_turn: Instant::now(),
+            clock: Clock::start(seat.settings.timeout),
             leaving_since: None,
             idle: Vec::new(),
             failure,
@@ -152,7 +158,8 @@ impl Links {
     /// The channel of a role that this rank may dial, which it does on first use.
     fn channel(&mut self, (peer, role): Key) -> &mut Channel {
         self.channels.entry((peer, role)).or_insert_with(|| {
-            let mut channel = Channel::new(self.door.dial(self.roster.addresses[peer]));
+            let link = self.door.dial(self.roster.addresses[peer]);
+            let mut channel = Channel::new(link, self.clock.now());
             let (job, rank, data) = (self.roster.job, self.rank, role == Role::Data);
             channel.say(&Control::Hello { job, rank, data });
             channel
@@ -165,10 +172,10 @@ impl Links {
                 (rank, if data { Role::Data } else { Role::Watched })
             }
             Control::Join { rank, .. } => {
-                return link
-                    .refuse(format!("the job has formed, and has no place for rank {rank}"));
+                let reason = format!("the job has formed, and has no place for rank {rank}");
+                return self.door.refuse(link, reason);
             }
-            _ => return link.refuse("this port belongs to another job".into()),
+            _ => return self.door.refuse(link, "this port belongs to another job".into()),
         };
         if self.departed.contains(&peer) {
             // It dialled just before it left, and the news has overtaken its greeting.
@@ -177,14 +184,13 @@ impl Links {
         let is_open = self.channels.get(&key).map(|own| own.open);
         let outranks = is_open.is_some_and(|open| open || self.rank < peer);
         if role == Role::Data && (outranks || self.parted.contains_key(&peer)) {
-            link.say(&Control::Crossed);
-            return drop(link.flush());
+            return link.close_with(&Control::Crossed);
         }
         if peer >= self.roster.addresses.len() || peer == self.rank || is_open == Some(true) {
-            return link.refuse(format!("no link from rank {peer} is expected"));
+            return self.door.refuse(link, format!("no link from rank {peer} is expected"));
         }
         link.say(&Control::Welcome);
-        let mut channel = Channel::new(Ok(link));
+        let mut channel = Channel::new(Ok(link), self.clock.now());
         self.brief(role, &mut channel);
         self.channels.insert(key, channel);
         self.open(key);
@@ -209,8 +215,16 @@ impl Links {
             (Control::Refused(reason), ..) => {
                 return Err(io::Error::new(io::ErrorKind::ConnectionRefused, reason).into());
             }
+            (Control::Tampered, _, false) => {
+                let own = self.roster.addresses[self.rank];
+                self.fail(tampered(self.rank, own, peer));
+                self.channels.remove(&key);
+            }
             (Control::Left(ranks), ..) => {
                 ranks.into_iter().try_for_each(|rank| self.depart(rank)).map_err(Fault::Job)?;
+            }
+            (Control::Progress { rank, number, age }, ..) => {
+                self.spread_progress(rank, number, age)
             }
             (Control::Abort(error), ..) => {
                 self.fail(error);
@@ -235,14 +249,20 @@ impl Links {
     }
 
     /// Ends the job or marks the link as broken, as the fault demands.
-    fn suffer(&mut self, key: Key, fault: Fault) {
+    fn suffer(&mut self, key @ (peer, _): Key, fault: Fault) {
         let error = match fault {
             Fault::Job(error) => return self.fail(error),
+            Fault::Io(error) if is_tampering(&error) => {
+                self.fail(tampered(peer, self.roster.addresses[peer], self.rank));
+                // The other direction is sound, and the peer must not take its end for a death.
+                self.live(key).map(Link::flush);
+                error
+            }
             Fault::Io(error) => error,
             Fault::Protocol(text) => io::Error::new(io::ErrorKind::InvalidData, text),
         };
         if let Some(channel) = self.channels.get_mut(&key) {
-            channel.broken.get_or_insert_with(|| (Instant::now(), error));
+            channel.broken.get_or_insert_with(|| (self.clock.now(), error));
         }
     }
 }

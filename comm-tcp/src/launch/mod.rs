@@ -12,6 +12,8 @@ use std::{fmt, io, time::Duration};
 use board::Board;
 use comm_core::{CommError, CommResult};
 
+use crate::{address::cannot_reach, open_files};
+
 /// A process's place in a job, and where that job meets.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -23,8 +25,10 @@ pub struct Launch {
     /// What started it: `torchrun`, `Open MPI`, `MPICH`, `Slurm`, `Kubernetes` or `plain variables`.
     pub launcher: &'static str,
     pub(crate) meeting: Meeting,
-    /// Whether all ranks are on one host, if the launcher says.
-    pub(crate) one_host: Option<bool>,
+    /// Whether the launcher says that all ranks are on one host.
+    pub(crate) one_host: bool,
+    /// The variables by which the launcher tells this job from others, with their values.
+    pub(crate) job: Option<String>,
 }
 
 impl Launch {
@@ -34,8 +38,9 @@ impl Launch {
             rank,
             world_size,
             launcher: variables::PLAIN,
-            meeting: Meeting::at(root),
-            one_host: None,
+            meeting: Meeting::At(root.into()),
+            one_host: false,
+            job: None,
         }
     }
 
@@ -51,6 +56,14 @@ impl Launch {
         let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
         variables::read(&variable).map_err(CommError::InvalidConfig)
     }
+
+    /// Whether the job meets at this process.
+    pub(crate) fn convenes(&self) -> bool {
+        match self.meeting {
+            Meeting::FirstTask { is_here, .. } => is_here,
+            Meeting::At(_) | Meeting::Posted { .. } => self.rank == 0,
+        }
+    }
 }
 
 impl fmt::Display for Launch {
@@ -60,47 +73,60 @@ impl fmt::Display for Launch {
     }
 }
 
-/// Where rank 0 is. A ticket tells its launch from another that has, or had, the same port.
+/// Where the job meets.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Meeting {
-    At {
-        address: String,
-        ticket: u64,
-    },
-    /// It takes any free port on this host, and posts `ticket@host:port` on the board.
-    Posted {
-        board: Board,
-        host: String,
-    },
+    /// At rank 0, which has this address.
+    At(String),
+    /// At the first task on the host of this address, whatever its rank.
+    FirstTask { address: String, is_here: bool },
+    /// At rank 0, which takes any free port on this host, and posts `number@host:port` on the board.
+    Posted { board: Board, host: String },
 }
 
-/// The latest word of rank 0's ticket and address.
-type Notices<'a> = Box<dyn FnMut() -> io::Result<Option<(u64, String)>> + 'a>;
+/// The latest word of where the job meets.
+pub(crate) struct Notice {
+    pub(crate) address: String,
+    /// A random number that tells this launch from an earlier one on the same board, or 0.
+    pub(crate) drawn: u64,
+}
+
+type Notices<'a> = Box<dyn FnMut() -> io::Result<Option<Notice>> + 'a>;
 
 impl Meeting {
-    pub(crate) fn at(address: impl Into<String>) -> Self {
-        Self::At { address: address.into(), ticket: 0 }
-    }
-
     pub(crate) fn notices(&self, timeout: Duration) -> io::Result<Notices<'_>> {
         let mut board = match self {
-            Self::At { address, ticket } => {
-                return Ok(Box::new(|| Ok(Some((*ticket, address.clone())))));
+            Self::At(address) | Self::FirstTask { address, .. } => {
+                return Ok(Box::new(|| Ok(Some(Notice { address: address.clone(), drawn: 0 }))));
             }
             Self::Posted { board, .. } => board.open(timeout)?,
         };
         let parse = |notice: String| {
-            let (ticket, address) = notice.split_once('@')?;
-            Some((ticket.parse().ok()?, address.to_owned()))
+            let (drawn, address) = notice.split_once('@')?;
+            Some(Notice { address: address.to_owned(), drawn: drawn.parse().ok()? })
         };
         Ok(Box::new(move || Ok(board.read()?.and_then(parse))))
+    }
+
+    /// The error for notices that cannot be read.
+    pub(crate) fn lost(&self, mut error: io::Error) -> CommError {
+        if matches!(self, Self::Posted { board: Board::Store { .. }, .. })
+            && !open_files::are_used_up(&error)
+        {
+            let text = "torchrun's store ends when a rank on its host fails, whose error says why";
+            error = io::Error::new(error.kind(), format!("{error}; {text}"));
+        }
+        cannot_reach(0, self, error)
     }
 }
 
 impl fmt::Display for Meeting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::At { address, .. } => f.write_str(address),
+            Self::At(address) => f.write_str(address),
+            Self::FirstTask { address, .. } => {
+                write!(f, "{address} (or in its stead the first task on that host)")
+            }
             Self::Posted { board, .. } => board.fmt(f),
         }
     }

@@ -1,7 +1,57 @@
-//! Slurm's lists of hosts.
+//! What srun says about a step.
+
+use std::{fs, process};
+
+use super::{
+    Meeting,
+    variables::{LOOPBACK, Outcome, Place, Variables},
+};
+use crate::address;
+
+pub(super) fn place(variables: &Variables, _: usize) -> Outcome<Place> {
+    let list = variables.get("SLURM_STEP_NODELIST").unwrap_or_default();
+    let first = first_host(&list);
+    let chosen = variables.get("MASTER_ADDR");
+    let one_host = chosen.is_none()
+        && variables.equals("SLURM_STEP_NUM_NODES", 1).unwrap_or(first.as_ref() == Some(&list));
+    let host = (chosen.or(one_host.then(|| LOOPBACK.into())).or(first.clone()))
+        .ok_or_else(|| format!("SLURM_STEP_NODELIST is {list:?}, not a list of hosts"))?;
+    let [job, step] = ["SLURM_JOB_ID", "SLURM_STEP_ID"]
+        .map(|name| u64::from(variables.number::<u32>(name).unwrap_or(0)));
+    let port = match variables.get("MASTER_PORT") {
+        Some(_) => variables.number("MASTER_PORT")?,
+        // Below the ports that Linux hands out by itself, and apart for steps that share a node.
+        None => 20_000 + ((job * 31 + step) % 9973) as u16,
+    };
+    let address = address::join(&host, port);
+
+    // No variable says where rank 0 is, and it need not be on the first host. But every host of the
+    // list has a task 0 of its own, so the job can meet at that of the first.
+    let own = variables.get("SLURMD_NODENAME").zip(variables.equals("SLURM_LOCALID", 0));
+    let meeting = match own.filter(|_| !one_host && first.as_ref() == Some(&host)) {
+        Some((node, leads_it)) => Meeting::FirstTask { address, is_here: leads_it && node == host },
+        None => Meeting::At(address),
+    };
+    Ok(Place { meeting, one_host })
+}
+
+/// Whether this is a command in the shell of `srun --pty`, whose other tasks have no input, and so
+/// have ended without running it.
+pub(super) fn is_in_a_shell(variables: &Variables) -> bool {
+    if variables.get("SLURM_PTY_PORT").is_none()
+        || variables.equals("SLURM_PROCID", 0) != Some(true)
+    {
+        return false;
+    }
+    // If srun has started this very process, it has started the others too. And the steps that such
+    // a shell starts inherit its variable, but their tasks have no terminal.
+    let Ok(task) = variables.number::<u32>("SLURM_TASK_PID") else { return true };
+    let input = fs::read_link(format!("/proc/{task}/fd/0")).ok();
+    task != process::id() && input.is_none_or(|input| input.starts_with("/dev/pts"))
+}
 
 /// The first host of a list such as `n[01-04,07],gpu3` or `rack[1-2]-n[5,9]`.
-pub(super) fn first_host(list: &str) -> Option<String> {
+fn first_host(list: &str) -> Option<String> {
     let (mut host, mut rest) = (String::new(), list);
     loop {
         let (plain, more) = rest.split_at(rest.find(['[', ',']).unwrap_or(rest.len()));

@@ -1,6 +1,7 @@
 //! Ranks that are started apart, and ranks that die.
 #![cfg(target_os = "linux")]
 
+mod access;
 mod comm;
 mod launchers;
 mod nccl;
@@ -150,4 +151,12 @@ fn a_wrong_secret_is_logged_and_different_backends_are_named() {
         "{root:?}"
     );
     root.failed(1, "the backends tcp, then shm");
+}
+
+#[test]
+fn too_few_open_files_are_one_error_that_names_the_limit() {
+    let limited = ["sh", "-c", r#"ulimit -n 20 && exec "$0" "$@""#];
+    let done = Sandbox::new().start_under(&limited, "bench --ranks 20 --backend tcp").finish();
+    assert_eq!(done.stderr.lines().count(), 1, "{done:?}");
+    done.failed(1, "the limit of 20 open files");
 }

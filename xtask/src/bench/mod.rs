@@ -4,6 +4,7 @@
 mod attention;
 mod choice;
 mod comm;
+mod encryption;
 mod llama;
 
 use std::path::PathBuf;
@@ -38,6 +39,8 @@ pub(crate) struct Flags {
 enum Table {
     /// Two ranks beside Open MPI and Gloo
     Comm,
+    /// Two ranks over TCP, with encryption and without
+    Encryption,
     /// One thread beside PyTorch and the core's peak, with a plot
     Attention,
     /// Ranks, documents, decoding, dtypes, options, a slow link, windows, planning and memory
@@ -67,6 +70,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
         }
         match table {
             Table::Comm => comm::run(flags)?,
+            Table::Encryption => encryption::run(flags)?,
             Table::Attention => attention::kernel::run(flags)?,
             Table::Targets => attention::targets::run(flags)?,
             Table::Engines => attention::engines::run(flags)?,

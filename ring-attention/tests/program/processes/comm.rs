@@ -47,9 +47,14 @@ fn doctor_describes_the_machine_and_tests_every_link() {
         "nccl",
         "lo 127.0.0.1",
         "launcher   none",
+        "secret     set",
+        "encryption on",
     ] {
         assert!(alone.contains(fact) && !alone.contains("hush"), "no {fact:?} in {alone}");
     }
+    let open = sandbox.start("doctor COMM_PLAINTEXT=1 COMM_INSECURE=1").finish().succeeded().stdout;
+    assert!(open.contains("encryption off") && open.contains("anyone can join"), "{open}");
+
     let job = sandbox.start("doctor --ranks 4 --backend shm").finish().succeeded().stdout;
     assert!(job.contains("6 tested") && job.matches("within a host").count() == 6, "{job}");
 

@@ -28,8 +28,35 @@ fn slurm_and_kubernetes_jobs_form_from_their_variables() {
         assert_formed(zero.finish(), launcher);
         assert_eq!([one, two].map(|rank| rank.finish().succeeded().stdout), ["", ""]);
     }
-    let unprotected = srun.replace("COMM_SECRET=s", "");
-    sandbox.start(&format!("doctor {unprotected}1")).finish().failed(2, "set COMM_SECRET");
+}
+
+#[test]
+fn a_command_in_the_shell_of_srun_pty_runs_alone_and_says_how_to_run_a_job() {
+    let shell = "SLURM_PTY_PORT=7 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=1 \
+                 SLURM_STEP_NODELIST=n1";
+    let words = format!("bench --tokens 64 --timeout 5 {shell}");
+    let done = Sandbox::new().start(&words).finish().succeeded();
+    assert!(done.stderr.contains("srun --overlap -n 4"), "{done:?}");
+}
+
+#[test]
+fn jobs_with_one_address_and_secret_do_not_mix_if_their_launcher_tells_them_apart() {
+    let sandbox = Sandbox::new();
+    let master = format!("MASTER_ADDR=127.0.0.88 MASTER_PORT={}", free_port("127.0.0.88"));
+    for (launcher, job, rank) in [
+        ("OMPI_COMM_WORLD_SIZE=2", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK"),
+        ("WORLD_SIZE=2", "TORCHELASTIC_RUN_ID", "RANK"),
+        ("WORLD_SIZE=2 SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0", "SLURM_JOB_ID", "RANK"),
+    ] {
+        let start = |id: u32, own: u32| {
+            let own = format!("{launcher} {job}={id} {rank}={own}");
+            sandbox.start(&format!("doctor COMM_SECRET=s {master} {own}"))
+        };
+        let root = start(1, 0);
+        start(2, 1).finish().failed(1, &format!("belongs to another job, with {job}=1"));
+        start(1, 1).finish().succeeded();
+        root.finish().succeeded();
+    }
 }
 
 #[test]
@@ -71,6 +98,14 @@ fn a_job_forms_under_mpirun_with_no_variables() {
 #[ignore = "needs MPICH"]
 fn a_job_forms_under_mpiexec_with_no_variables() {
     assert_formed(under(&Sandbox::new(), "mpiexec.mpich -localhost 127.0.0.1 -n 3"), "MPICH");
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn under_mpiexec_with_a_port_no_process_does_the_whole_job() {
+    let done = under(&Sandbox::new(), "mpiexec.mpich -localhost 127.0.0.1 -pmi-port -n 2");
+    assert!(done.code != Some(0) && done.stderr.contains("leave that flag out"), "{done:?}");
+    assert!(!done.stdout.contains("kernel"), "{done:?}");
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Jobs across two hosts, which are network namespaces joined by a cable. These tests need root and
 //! iproute2, and are ignored unless asked for.
 
+mod privacy;
+
 use std::{
     fs,
     process::{self, Command},
@@ -48,12 +50,18 @@ impl Cluster {
 
     /// Ranks 0 and 2 on the first host, 1 and 3 on the second.
     fn start(&self, words: &str) -> [Running; 4] {
-        [0, 1, 2, 3].map(|rank| {
-            let (host, names) = (&self.hosts[rank % 2], format!("hosts-{}", rank % 2));
-            let job = format!("WORLD_SIZE=4 MASTER_ADDR=first MASTER_PORT=29500 RANK={rank}");
-            let launcher = ["ip", "netns", "exec", host, "sh", "-c", SETTLE, &names];
-            self.sandbox.start_under(&launcher, &format!("{words} {job}"))
-        })
+        [0, 1, 2, 3].map(|rank| self.start_rank(rank, words))
+    }
+
+    fn start_rank(&self, rank: usize, words: &str) -> Running {
+        let job = format!("WORLD_SIZE=4 MASTER_ADDR=first MASTER_PORT=29500 RANK={rank}");
+        self.start_on(rank % 2, &[], &format!("{job} {words}"))
+    }
+
+    fn start_on(&self, host: usize, launcher: &[&str], words: &str) -> Running {
+        let names = format!("hosts-{host}");
+        let enter = ["ip", "netns", "exec", &self.hosts[host], "sh", "-c", SETTLE, &names];
+        self.sandbox.start_under(&[&enter, launcher].concat(), words)
     }
 
     /// Rank 0's report.
@@ -118,4 +126,43 @@ fn cutting_the_cable_is_an_error_on_every_rank() {
     ranks.into_iter().for_each(|rank| rank.finish().failed(1, "stopped answering"));
     // The timeout, and a second in which a rank tries to pass the news on.
     assert!(cut.elapsed() < Duration::from_secs(8), "{:?}", cut.elapsed());
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_slurm_step_forms_whose_rank_0_is_not_on_its_first_host() {
+    let cluster = Cluster::new("slurm");
+    let step = "SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=first,second \
+                SLURM_JOB_ID=41 SLURM_STEP_ID=0 COMM_SECRET=s";
+    let ranks = [0, 1, 2, 3].map(|rank| {
+        let (host, local) = (1 - rank % 2, rank / 2);
+        let name = ["first", "second"][host];
+        let own = format!("SLURM_PROCID={rank} SLURM_LOCALID={local} SLURMD_NODENAME={name}");
+        cluster.start_on(host, &[], &format!("doctor --timeout 20 {step} {own}"))
+    });
+    let report = ranks.map(|rank| rank.finish().succeeded().stdout).concat();
+    assert!(report.contains("4 ranks over shm+tcp; hosts: 2"), "{report}");
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and torchrun"]
+fn under_torchrun_on_hosts_with_different_key_files_every_rank_says_to_set_a_secret() {
+    // A rank that fails stays for a while, since torchrun then kills the others on its host.
+    let cluster = Cluster::new("torchrun");
+    fs::write(cluster.sandbox.path("keep"), r#""$@" 2> "error-$RANK" || { sleep 2; exit 1; }"#)
+        .unwrap();
+    let agents = [0, 1].map(|host| {
+        let torchrun = format!(
+            "torchrun --nnodes 2 --node-rank {host} --nproc-per-node 2 --master-addr 10.9.0.1 \
+             --master-port 29500 --no-python sh keep"
+        );
+        let words = format!("bench --timeout 10 COMM_KEY_FILE=key-{host}");
+        cluster.start_on(host, &torchrun.split(' ').collect::<Vec<_>>(), &words)
+    });
+    agents.into_iter().for_each(|agent| assert_eq!(agent.finish().code, Some(1)));
+    for rank in 0..4 {
+        let text = fs::read_to_string(cluster.sandbox.path(&format!("error-{rank}"))).unwrap();
+        let error = text.lines().find(|line| line.starts_with("error: "));
+        assert!(error.is_some_and(|line| line.contains("set COMM_SECRET")), "rank {rank}: {text}");
+    }
 }

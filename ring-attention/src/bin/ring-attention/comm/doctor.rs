@@ -2,8 +2,6 @@
 
 mod links;
 
-use std::env;
-
 use ring_attention::{
     Backend, RingAttention,
     comm_core::{Communicator, Group},
@@ -86,23 +84,34 @@ fn network() -> Vec<(&'static str, String)> {
         Ok(None) => "none: use --ranks N, or start under torchrun, mpirun or srun".into(),
         Err(error) => format!("unusable: {error}"),
     };
-    let secret = match (env::var_os("COMM_SECRET"), env::var_os("COMM_INSECURE")) {
-        (Some(secret), _) if secret.is_empty() => "empty: give COMM_SECRET a value, or unset it",
-        (Some(_), _) => "set: peers must prove that they know it. Traffic is not encrypted",
-        (None, Some(choice)) if choice == "1" => "none, by COMM_INSECURE: anyone can join the job",
-        (None, _) => "none, so loopback only: set COMM_SECRET on every rank to span hosts",
+    let tcp = comm_tcp::TcpComm::builder();
+    let secret = match tcp.key_source() {
+        Ok(comm_tcp::KeySource::File(path)) => format!(
+            "the key file {}, made on first use; hosts that do not share it need COMM_SECRET",
+            path.display()
+        ),
+        Ok(comm_tcp::KeySource::Nothing) => {
+            "none, by COMM_INSECURE: anyone can join the job".into()
+        }
+        Ok(_) => "set: peers must prove that they know COMM_SECRET".into(),
+        Err(error) => format!("unusable: {error}"),
+    };
+    let encryption = match tcp.encrypts() {
+        true => "on, for every link over TCP; NCCL's own traffic is not covered",
+        false => "off, by COMM_PLAINTEXT: whoever is on the network can read and change the data",
     };
     let interfaces = if_addrs::get_if_addrs().map_or_else(
         |error| error.to_string(),
         |all| all.iter().map(|i| format!("{} {}", i.name, i.ip())).collect::<Vec<_>>().join(", "),
     );
-    let chosen = env::var("COMM_INTERFACE").map_or_else(
+    let chosen = std::env::var("COMM_INTERFACE").map_or_else(
         |_| "the address that reaches rank 0; set COMM_INTERFACE to choose another".into(),
         |name| format!("{name}, by COMM_INTERFACE"),
     );
     vec![
         ("launcher", launcher),
-        ("secret", secret.into()),
+        ("secret", secret),
+        ("encryption", encryption.into()),
         ("addresses", interfaces),
         ("advertises", chosen),
     ]

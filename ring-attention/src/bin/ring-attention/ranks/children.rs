@@ -1,9 +1,10 @@
 //! Ranks as processes on loopback. This one is rank 0, and starts itself again for the others.
 
 use std::{
-    env, io,
+    env,
+    io::{self, PipeWriter},
     net::TcpListener,
-    process::{self, Child, Command, ExitStatus, Stdio},
+    process::{self, Child, Command, ExitStatus},
     thread,
     time::{Duration, Instant},
 };
@@ -15,6 +16,10 @@ use crate::failure::{Failure, Kind, Result};
 /// Set for a child, which then joins its parent's job instead of starting one.
 const CHILD: &str = "RING_ATTENTION_CHILD";
 const POLL: Duration = Duration::from_millis(2);
+/// How long rank 0 gets to end with an error of its own, which says more, after a child was killed.
+const AFTER_A_KILL: Duration = Duration::from_millis(200);
+/// The same after a child has exited. Rank 0 may have told it to, and be telling the others.
+const AFTER_AN_EXIT: Duration = Duration::from_secs(3);
 
 pub(super) fn run(
     ranks: usize,
@@ -39,8 +44,8 @@ pub(super) fn run(
     let mut died: Option<(Instant, Failure)> = None;
     while !forming.is_finished() {
         died = died.or_else(|| Some((Instant::now(), children.failure()?)));
-        // If the job did form just then, its own error says more.
-        if let Some((_, failure)) = died.take_if(|(since, _)| since.elapsed() > 100 * POLL) {
+        let patience = if children.any_was_killed() { AFTER_A_KILL } else { AFTER_AN_EXIT };
+        if let Some((_, failure)) = died.take_if(|(since, _)| since.elapsed() > patience) {
             return Err(failure);
         }
         thread::sleep(POLL);
@@ -70,24 +75,33 @@ fn be_child(builder: Builder, work: impl Fn(RingAttention) -> Result<()>) -> Res
 }
 
 /// Ranks 1 and up. None outlives this.
-struct Children(Vec<Child>);
+struct Children {
+    processes: Vec<Child>,
+    /// The other end of their stdin. They share one pipe, to spare the parent's open files.
+    _lifeline: PipeWriter,
+}
 
 impl Children {
     fn start(ranks: usize, port: u16) -> io::Result<Self> {
+        let (stdin, _lifeline) = io::pipe()?;
         let mut command = Command::new(env::current_exe()?);
-        command.args(env::args_os().skip(1)).stdin(Stdio::piped()).env(CHILD, "1");
+        command.args(env::args_os().skip(1)).stdin(stdin).env(CHILD, "1");
         command.env("WORLD_SIZE", ranks.to_string());
         command.env_remove("TORCHELASTIC_RUN_ID").env_remove("COMM_INTERFACE");
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
-        let mut children = Self(Vec::new());
+        let mut children = Self { processes: Vec::new(), _lifeline };
         for rank in 1..ranks {
-            children.0.push(command.env("RANK", rank.to_string()).spawn()?);
+            children.processes.push(command.env("RANK", rank.to_string()).spawn()?);
         }
         Ok(children)
     }
 
     fn statuses(&mut self) -> impl Iterator<Item = Option<ExitStatus>> {
-        self.0.iter_mut().map(|child| child.try_wait().ok().flatten())
+        self.processes.iter_mut().map(|child| child.try_wait().ok().flatten())
+    }
+
+    fn any_was_killed(&mut self) -> bool {
+        self.statuses().flatten().any(|status| status.code().is_none())
     }
 
     /// The most telling failure among those that have exited.
@@ -104,16 +118,18 @@ impl Children {
     }
 
     fn wait(&mut self, longest: Duration) {
-        let start = Instant::now();
-        while self.statuses().any(|status| status.is_none()) && start.elapsed() < longest {
+        // Polls are counted, because a clock would run on while the whole job is stopped.
+        let mut left = longest;
+        while self.statuses().any(|status| status.is_none()) && !left.is_zero() {
             thread::sleep(POLL);
+            left = left.saturating_sub(POLL);
         }
     }
 }
 
 impl Drop for Children {
     fn drop(&mut self) {
-        for child in &mut self.0 {
+        for child in &mut self.processes {
             child.kill().and_then(|()| child.wait()).ok();
         }
     }
