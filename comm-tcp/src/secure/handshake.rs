@@ -22,18 +22,17 @@ use snow::{Builder, HandshakeState, TransportState};
 use super::{
     Stage, Terms,
     buffer::Buffer,
-    records::{Records, TAG},
-    x25519::{KEY_BYTES, Resolver},
+    records::Records,
+    suite::{self, PUBLIC_KEY, TAG},
 };
 
-const PROTOCOL: &str = "Noise_NNpsk2_25519_AESGCM_SHA256";
 const MAGIC: &[u8] = b"COMM";
 /// The magic number and the version, which mean the same in every version.
 const PREAMBLE: [u8; 6] = {
     let [low, high] = VERSION.to_le_bytes();
     [MAGIC[0], MAGIC[1], MAGIC[2], MAGIC[3], low, high]
 };
-const NOISE_MESSAGE: usize = KEY_BYTES + size_of::<Settings>() + TAG;
+const NOISE_MESSAGE: usize = PUBLIC_KEY + size_of::<Settings>() + TAG;
 const GREETING: usize = PREAMBLE.len() + size_of::<Settings>() + NOISE_MESSAGE;
 
 /// The origin of the key, and whether to encrypt.
@@ -172,8 +171,7 @@ impl Handshake {
 }
 
 fn builder(terms: &Terms) -> Result<Builder<'_>, snow::Error> {
-    let builder = Builder::with_resolver(PROTOCOL.parse()?, Box::new(Resolver));
-    builder.prologue(&PREAMBLE)?.psk(2, &terms.key.bytes)
+    suite::builder("NNpsk2")?.prologue(&PREAMBLE)?.psk(2, &terms.key.bytes)
 }
 
 /// Says all of a greeting that follows the preamble.

@@ -7,9 +7,9 @@ mod buffer;
 mod handshake;
 mod key;
 mod records;
+mod suite;
 #[cfg(test)]
 mod tests;
-mod x25519;
 
 use std::io::{self, IoSlice, Read, Write};
 

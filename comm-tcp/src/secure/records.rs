@@ -12,21 +12,19 @@ use std::{
 
 use snow::TransportState;
 
-use super::buffer::Buffer;
+use super::{buffer::Buffer, suite::TAG};
 
-/// Bytes that sealing adds to a message.
-pub(super) const TAG: usize = 16;
 const SEALED_LENGTH: usize = size_of::<u16>() + TAG;
 /// The most bytes in a record: what Noise allows, rounded down to whole cache lines.
 const RECORD: usize = (u16::MAX as usize - TAG) / 64 * 64;
 /// One write seals about so many bytes, which are still in the cache when the socket takes them.
-const BATCH: usize = 2 * RECORD;
+const BATCH: usize = 4 * RECORD;
 /// A shorter slice is gathered with its neighbours, which costs less than a record of its own.
 const LONG_SLICE: usize = 8 << 10;
-/// The least that a read asks for, so that a short record takes one system call.
-const LEAST_READ: usize = 4 << 10;
-/// A key seals so many messages, of 2 GiB at most, which is far within the limits of AES-GCM.
-pub(super) const MESSAGES_PER_KEY: u64 = 1 << 16;
+/// How much is read ahead at a short message and at a long one. A link that has only short ones, as
+/// those for liveness do, so keeps a small buffer.
+const SHORT_READ: usize = 4 << 10;
+const LONG_READ: usize = 256 << 10;
 
 pub(super) struct Records {
     noise: TransportState,
@@ -80,9 +78,9 @@ impl Records {
         while self.opened.is_empty() {
             let size = self.next_length.map_or(SEALED_LENGTH, |length| length + TAG);
             let Some(message) = self.received.get(..size) else {
-                // Reading no further than the next length leaves next to nothing to be moved up.
-                let most = (size - self.received.len() + SEALED_LENGTH).max(LEAST_READ);
-                if self.received.append(most, |room| socket.read(room))? == 0 {
+                let ahead = if size <= SHORT_READ { SHORT_READ } else { LONG_READ };
+                if self.received.append(ahead - self.received.len(), |room| socket.read(room))? == 0
+                {
                     return Ok(0);
                 }
                 continue;
@@ -90,17 +88,16 @@ impl Records {
             let (noise, mut delivered) = (&mut self.noise, 0);
             self.next_length = match self.next_length {
                 None => {
-                    let mut length = [0; SEALED_LENGTH];
+                    let mut length = [0; size_of::<u16>()];
                     open_message(noise, message, &mut length)?;
-                    Some(u16::from_le_bytes([length[0], length[1]]).into())
+                    Some(u16::from_le_bytes(length).into())
                 }
-                // `snow` allocates unless it has room for the tag as well.
-                Some(_) if target.len() >= size => {
+                Some(length) if target.len() >= length => {
                     delivered = open_message(noise, message, target)?;
                     None
                 }
-                Some(_) => {
-                    self.opened.append(size, |room| open_message(noise, message, room))?;
+                Some(length) => {
+                    self.opened.append(length, |room| open_message(noise, message, room))?;
                     None
                 }
             };
@@ -119,20 +116,13 @@ fn seal_record(noise: &mut TransportState, bytes: &[u8], unsent: &mut Buffer) ->
     for message in [&(bytes.len() as u16).to_le_bytes(), bytes] {
         (unsent.append(message.len() + TAG, |room| noise.write_message(message, room)))
             .map_err(|error| io::Error::other(error.to_string()))?;
-        if noise.sending_nonce().is_multiple_of(MESSAGES_PER_KEY) {
-            noise.rekey_outgoing();
-        }
     }
     Ok(())
 }
 
 fn open_message(noise: &mut TransportState, sealed: &[u8], into: &mut [u8]) -> io::Result<usize> {
-    let bytes = (noise.read_message(sealed, into))
-        .map_err(|_| io::Error::new(io::ErrorKind::InvalidData, Tampering))?;
-    if noise.receiving_nonce().is_multiple_of(MESSAGES_PER_KEY) {
-        noise.rekey_incoming();
-    }
-    Ok(bytes)
+    (noise.read_message(sealed, into))
+        .map_err(|_| io::Error::new(io::ErrorKind::InvalidData, Tampering))
 }
 
 /// Whether the error is that of a record which did not open.

@@ -3,7 +3,7 @@ use std::{
     io::{self, IoSlice, Read, Write},
 };
 
-use super::{Key, Origin, Secure, Terms, is_tampering, records::MESSAGES_PER_KEY};
+use super::{Key, Origin, Secure, Terms, is_tampering};
 
 /// One end's view of a cable, whose bytes the test carries to the other end.
 struct Port {
@@ -193,15 +193,5 @@ fn slices_of_any_size_arrive_whole_through_any_socket_and_target() {
             }
         }
         assert!(arrived == all);
-    }
-}
-
-#[test]
-fn both_ends_change_their_keys_at_the_same_record() {
-    let [mut dialler, mut listener] = established(usual());
-    // The verdict has taken one of the listener's nonces, so its key changes within a record.
-    for _ in 0..MESSAGES_PER_KEY / 2 + 1 {
-        assert_eq!(opened(&mut listener, &sealed(&mut dialler, b"there")).0, b"there");
-        assert_eq!(opened(&mut dialler, &sealed(&mut listener, b"back")).0, b"back");
     }
 }

@@ -10,19 +10,19 @@ mod protocol;
 #[path = "../../../../comm-tcp/src/secure/records.rs"]
 #[allow(dead_code, reason = "only reading meets a peer's bytes")]
 mod records;
-#[path = "../../../../comm-tcp/src/secure/x25519.rs"]
-mod x25519;
+#[path = "../../../../comm-tcp/src/secure/suite/mod.rs"]
+mod suite;
 
 use comm_core::wire::control;
 use protocol::Control;
-use records::{Records, TAG, is_tampering};
-use snow::{Builder, TransportState};
+use records::{Records, is_tampering};
+use snow::TransportState;
+use suite::TAG;
 
 /// The two ends of a stream. How they came by their keys does not matter here.
 fn ends() -> Result<[TransportState; 2], snow::Error> {
-    let pattern = || "Noise_NN_25519_AESGCM_SHA256".parse();
-    let builder = || Ok(Builder::with_resolver(pattern()?, Box::new(x25519::Resolver)));
-    let mut ends = [builder().and_then(Builder::build_initiator)?, builder()?.build_responder()?];
+    let mut ends =
+        [suite::builder("NN")?.build_initiator()?, suite::builder("NN")?.build_responder()?];
     let mut message = [0; 64];
     for side in [0, 1] {
         let length = ends[side].write_message(&[], &mut message)?;

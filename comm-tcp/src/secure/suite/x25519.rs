@@ -1,7 +1,6 @@
-//! Gives `snow` every primitive from `ring`.
+//! X25519 from `ring`, which `snow` would take from crates in pure Rust that are slow in a debug build.
 //!
-//! `snow` has `ring`'s ciphers and hashes, but takes X25519 from crates in pure Rust, which are slow
-//! in a debug build. `ring` offers only keys that serve once, and our pattern needs no others.
+//! `ring` offers only keys that serve once, and our pattern needs no others.
 
 use std::sync::Mutex;
 
@@ -11,37 +10,15 @@ use ring::{
 };
 use snow::{
     Error,
-    params::{CipherChoice, DHChoice, HashChoice},
-    resolvers::{CryptoResolver, RingResolver},
-    types::{Cipher, Dh, Hash, Random},
+    types::{Dh, Random},
 };
 
-pub(super) const KEY_BYTES: usize = 32;
-
-pub(super) struct Resolver;
-
-impl CryptoResolver for Resolver {
-    fn resolve_rng(&self) -> Option<Box<dyn Random>> {
-        RingResolver.resolve_rng()
-    }
-
-    fn resolve_dh(&self, choice: &DHChoice) -> Option<Box<dyn Dh>> {
-        (*choice == DHChoice::Curve25519).then(|| Box::<Ephemeral>::default() as _)
-    }
-
-    fn resolve_hash(&self, choice: &HashChoice) -> Option<Box<dyn Hash>> {
-        RingResolver.resolve_hash(choice)
-    }
-
-    fn resolve_cipher(&self, choice: &CipherChoice) -> Option<Box<dyn Cipher>> {
-        RingResolver.resolve_cipher(choice)
-    }
-}
+use super::PUBLIC_KEY;
 
 #[derive(Default)]
-struct Ephemeral {
+pub(super) struct Ephemeral {
     private: Mutex<Option<EphemeralPrivateKey>>,
-    public: [u8; KEY_BYTES],
+    public: [u8; PUBLIC_KEY],
 }
 
 impl Dh for Ephemeral {
@@ -50,11 +27,11 @@ impl Dh for Ephemeral {
     }
 
     fn pub_len(&self) -> usize {
-        KEY_BYTES
+        PUBLIC_KEY
     }
 
     fn priv_len(&self) -> usize {
-        KEY_BYTES
+        PUBLIC_KEY
     }
 
     /// A key cannot be imported. This leaves none, so a pattern with static keys would fail.
@@ -81,8 +58,8 @@ impl Dh for Ephemeral {
 
     fn dh(&self, theirs: &[u8], out: &mut [u8]) -> Result<(), Error> {
         let private = self.private.lock().ok().and_then(|mut key| key.take()).ok_or(Error::Dh)?;
-        let theirs = UnparsedPublicKey::new(&X25519, theirs.get(..KEY_BYTES).ok_or(Error::Dh)?);
-        let out = out.get_mut(..KEY_BYTES).ok_or(Error::Dh)?;
+        let theirs = UnparsedPublicKey::new(&X25519, theirs.get(..PUBLIC_KEY).ok_or(Error::Dh)?);
+        let out = out.get_mut(..PUBLIC_KEY).ok_or(Error::Dh)?;
         agree_ephemeral(private, &theirs, |shared| out.copy_from_slice(shared))
             .map_err(|_| Error::Dh)
     }
