@@ -20,8 +20,8 @@ pub(crate) fn explain(error: io::Error) -> io::Error {
         && let Some(limit) = rustix::process::getrlimit(rustix::process::Resource::Nofile).current
     {
         return io::Error::other(format!(
-            "the limit of {limit} open files is reached: raise it with `ulimit -n`, to some more \
-             than there are ranks"
+            "the limit of {limit} open files is reached: raise it with `ulimit -n`, to well above the \
+             number of ranks"
         ));
     }
     error

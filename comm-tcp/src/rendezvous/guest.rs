@@ -9,7 +9,7 @@ use std::{
 
 use comm_core::{CommError, CommResult, transport::Alarm, wire::Fault};
 
-use super::{Formed, Seat, TICK, gone_early, timed_out};
+use super::{Formed, LONGEST_PAUSE, Seat, TICK, gone_early, timed_out};
 use crate::{
     address::{self, cannot_listen, cannot_reach, is_loopback},
     clock::Clock,
@@ -94,8 +94,9 @@ impl Guest<'_> {
                 return Err(self.cannot_join(io::Error::new(error.kind(), text)));
             }
             thread::sleep(pause.min(self.clock.left()).min(self.clock.step()));
+            // Read here, so that a stop during the pause is not taken for a slow lookup.
             self.clock.now();
-            pause = (pause * 2).min(Duration::from_millis(200));
+            pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 

@@ -8,7 +8,7 @@ use std::{
 
 use comm_core::{CommError, CommResult, transport::Alarm, wire::Fault};
 
-use super::{Formed, Seat, TICK, gone_early, timed_out};
+use super::{Formed, LONGEST_PAUSE, Seat, TICK, gone_early, timed_out};
 use crate::{
     address::{self, cannot_listen},
     clock::Clock,
@@ -20,8 +20,8 @@ use crate::{
     secure::is_tampering,
 };
 
-/// How long a host that has failed stays to tell those who are still coming in.
-const LINGER: Duration = Duration::from_secs(1);
+/// How long a host that has failed stays, at most, to tell those who are still coming in.
+const LINGER: Duration = Duration::from_secs(2);
 
 struct Guest {
     link: Link,
@@ -77,7 +77,10 @@ pub(crate) fn host(
     let outcome = host.gather();
     let last = outcome.clone().map_or_else(Control::Abort, Control::Formed);
     host.farewell(&last);
-    let mut roster = outcome.inspect_err(|_| host.turn_latecomers_away(&last))?;
+    if outcome.as_ref().is_err_and(|error| !matches!(error, CommError::Timeout { .. })) {
+        host.turn_latecomers_away(&last);
+    }
+    let mut roster = outcome?;
     roster.addresses[host.seat.rank] = address;
     Ok(Formed { seat: host.seat, roster, reactor: host.reactor, door: host.door })
 }
@@ -187,10 +190,15 @@ impl Host {
         }
     }
 
-    /// Those in the backlog would otherwise try again until their timeout, and never learn why.
+    /// Those in the backlog, or between two attempts, would otherwise try until their timeout, and
+    /// never learn why.
     fn turn_latecomers_away(&mut self, abort: &Control) {
         let clock = Clock::start(LINGER);
-        while self.door.has_callers() && !clock.left().is_zero() {
+        let mut last_caller = Duration::ZERO;
+        while clock.now() - last_caller < LONGEST_PAUSE + 2 * TICK && !clock.left().is_zero() {
+            if self.door.has_callers() {
+                last_caller = clock.now();
+            }
             let Ok(arrivals) = self.door.arrivals() else { return };
             for (link, control) in arrivals {
                 if matches!(control, Control::Join { ticket, .. } if self.honours(&ticket)) {

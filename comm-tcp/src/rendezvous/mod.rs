@@ -23,6 +23,8 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(20);
+/// Between two attempts of a guest to join.
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
 /// The place that a process asks for.
 #[derive(Clone)]
