@@ -3,7 +3,7 @@
 #[cfg_attr(not(feature = "tcp"), path = "builder/no_processes.rs")]
 mod processes;
 
-use std::{net::TcpListener, num::NonZero, sync::Arc, thread, time::Duration};
+use std::{fmt, net::TcpListener, num::NonZero, sync::Arc, thread, time::Duration};
 
 use comm_core::{Communicator, Group, Limits};
 
@@ -59,7 +59,18 @@ pub struct Builder {
     timeout: Option<Duration>,
     limits: Limits,
     seed: Option<u64>,
+    secret: Option<Secret>,
     source: Source,
+}
+
+#[derive(Clone)]
+#[cfg_attr(not(feature = "tcp"), expect(dead_code, reason = "only the tcp backend reads it"))]
+struct Secret(Vec<u8>);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("hidden")
+    }
 }
 
 /// Where the other ranks come from.
@@ -107,6 +118,13 @@ impl Builder {
         self
     }
 
+    /// What the processes of a job must all know, and what keys the encryption of their links. The
+    /// default is the variable `COMM_SECRET`, or else the user's key file.
+    pub fn secret(mut self, secret: impl AsRef<[u8]>) -> Self {
+        self.secret = Some(Secret(secret.as_ref().to_vec()));
+        self
+    }
+
     /// Joins as `rank`, given one `host:port` for each rank.
     pub fn peers(mut self, addresses: Vec<String>, rank: usize) -> Self {
         self.source = Source::Peers(addresses, rank);
@@ -127,8 +145,8 @@ impl Builder {
     }
 
     /// This process's rank. Without peers or a communicator, it joins the job of the launcher that
-    /// started it, such as torchrun, mpirun or srun, or else runs alone. Beyond loopback, the ranks
-    /// need the same `COMM_SECRET`.
+    /// started it, such as torchrun, mpirun or srun, or else runs alone. Hosts that share no home
+    /// folder need the same [secret](Self::secret).
     pub fn build(self) -> Result<RingAttention> {
         self.check()?;
         let group = match &self.source {

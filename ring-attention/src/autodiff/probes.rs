@@ -16,7 +16,7 @@ use burn::{
     tensor::{AllocationProperty, Bytes, DType, Tensor},
 };
 
-use super::graft::{graft, only};
+use super::graft::{depth, graft, only};
 use crate::{Error, Result, tensor::detached};
 
 /// When a backward pass took a node on.
@@ -62,6 +62,7 @@ impl Visit {
 /// start, so the first sweep of the graph frees them. If that is another rank's, the two share the graph.
 pub(super) struct Sweep {
     leaves: Vec<Tensor<1>>,
+    stack: usize,
     freed_by: Arc<Mutex<Vec<ThreadId>>>,
 }
 
@@ -74,8 +75,10 @@ impl Drop for Tie {
 }
 
 impl Sweep {
-    /// Burn walks the live part of a graph recursively. This is enough for a depth of 100,000.
-    const STACK: usize = 64 << 20;
+    /// Burn walks the live part of a graph recursively, with at most so many bytes of stack for a node.
+    const FRAME: usize = 1 << 10;
+    /// For nodes that lie deeper than any of the tensors.
+    const SPARE_FRAMES: usize = 1 << 10;
 
     pub(super) fn new(mut tensors: Vec<Tensor<1>>) -> Self {
         tensors.retain(Tensor::is_tracked);
@@ -94,15 +97,17 @@ impl Sweep {
             }
             leaf
         });
-        Self { leaves: leaves.collect(), freed_by }
+        let deepest = tensors.iter().map(depth).max().unwrap_or(0) as usize;
+        let stack = (deepest + Self::SPARE_FRAMES) * Self::FRAME;
+        Self { leaves: leaves.collect(), stack, freed_by }
     }
 
     /// Returns whether another thread had swept one of the graphs first.
     pub(super) fn run(self) -> Result<bool> {
-        let (Self { leaves, freed_by }, own) = (self, thread::current().id());
+        let (Self { leaves, stack, freed_by }, own) = (self, thread::current().id());
         let sweep = || leaves.into_iter().for_each(|leaf| drop(leaf.backward()));
         // It panics if it gets no memory for the stack.
-        panic::catch_unwind(AssertUnwindSafe(|| stacker::grow(Self::STACK, sweep)))
+        panic::catch_unwind(AssertUnwindSafe(|| stacker::maybe_grow(stack, 2 * stack, sweep)))
             .map_err(|_| Error::Exhausted("there is no memory to walk Burn's graph".into()))?;
         Ok(freed_by.lock().unwrap_or_else(PoisonError::into_inner).iter().any(|&id| id != own))
     }

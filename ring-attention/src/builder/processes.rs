@@ -47,6 +47,7 @@ pub(super) fn loopback(builder: &Builder, ranks: usize) -> Result<Vec<Group>> {
 
 fn tcp(builder: &Builder) -> TcpBuilder {
     let tcp = TcpComm::builder().limits(builder.limits);
+    let tcp = builder.secret.iter().map(|secret| &secret.0).fold(tcp, TcpBuilder::secret);
     builder.timeout.into_iter().fold(tcp, TcpBuilder::timeout)
 }
 

@@ -95,6 +95,8 @@ impl Sandbox {
         let mut command = Command::new(line[0]);
         command.args(&line[1..]).env_clear().current_dir(self.0.path());
         command.envs(std::env::vars_os().filter(|(name, _)| name == "PATH" || name == "HOME"));
+        // Otherwise a job with no secret would leave a key file in the user's home folder.
+        command.env("COMM_KEY_FILE", concat!(env!("CARGO_TARGET_TMPDIR"), "/key"));
         for word in words.split_whitespace() {
             match word.split_once('=') {
                 Some((name, value)) => command.env(name, value),

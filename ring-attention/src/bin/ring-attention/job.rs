@@ -10,8 +10,9 @@ use ring_attention::{Attention, RingAttention, Scores, Strategy};
 
 use crate::{
     array::{Array, Scalar},
-    failure::{Failure, Result},
+    failure::Result,
     problem::{Operand, Positions, Problem, Selection, Source},
+    ranks,
 };
 
 pub(crate) struct Job<'a> {
@@ -98,9 +99,7 @@ impl<'a> Job<'a> {
     /// The forward pass, and the backward pass if there is a `grad_out`, to their end.
     pub(crate) fn compute(&self, ring: &RingAttention) -> Result<Computed> {
         let computed = self.start(ring)?;
-        self.device
-            .sync()
-            .map_err(|error| Failure::other(format!("the device failed: {error}")))?;
+        ranks::device::finish(self.device)?;
         Ok(computed)
     }
 

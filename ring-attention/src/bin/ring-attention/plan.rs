@@ -49,7 +49,7 @@ struct MachineFlags {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum RatesName {
-    /// One core per rank; what run and bench choose by
+    /// One core per rank
     Cpu,
     /// One data-centre GPU per rank
     Gpu,

@@ -44,6 +44,12 @@ fn the_first_job_makes_a_key_file_at_home_or_else_in_the_temporary_folder() {
 }
 
 #[test]
+fn ranks_that_are_started_together_need_no_key_file() {
+    let words = "doctor --ranks 2 --backend tcp COMM_KEY_FILE=missing/key";
+    assert!(Sandbox::new().start(words).finish().succeeded().stdout.contains("1 tested"));
+}
+
+#[test]
 #[ignore = "needs root and util-linux"]
 fn a_process_of_another_user_is_refused_on_loopback() {
     // That user may have no way into the program's folder, so it is given the open file.

@@ -36,10 +36,11 @@ pub(super) fn run(
     let cannot = |error: io::Error| Failure::other(format!("cannot start {ranks} ranks: {error}"));
     let listener = TcpListener::bind("127.0.0.1:0").map_err(cannot)?;
     let port = listener.local_addr().map_err(cannot)?.port();
-    let mut children = Children::start(ranks, port).map_err(cannot)?;
+    let secret = draw_secret().map_err(cannot)?;
+    let mut children = Children::start(ranks, port, &secret).map_err(cannot)?;
 
     // Until the job has formed, only its parent can tell that a rank has died.
-    let host = move || builder.host(listener, ranks).build();
+    let host = move || builder.secret(secret).host(listener, ranks).build();
     let forming = thread::Builder::new().spawn(host).map_err(cannot)?;
     let mut died: Option<(Instant, Failure)> = None;
     while !forming.is_finished() {
@@ -62,6 +63,13 @@ pub(super) fn run(
     }
 }
 
+/// A secret for this job alone. Other users cannot read the variables of a process.
+fn draw_secret() -> io::Result<String> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).map_err(io::Error::other)?;
+    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
 fn be_child(builder: Builder, work: impl Fn(RingAttention) -> Result<()>) -> Result<()> {
     // The parent holds the other end of stdin, which closes however the parent ends.
     let watch_parent = || {
@@ -82,11 +90,11 @@ struct Children {
 }
 
 impl Children {
-    fn start(ranks: usize, port: u16) -> io::Result<Self> {
+    fn start(ranks: usize, port: u16, secret: &str) -> io::Result<Self> {
         let (stdin, _lifeline) = io::pipe()?;
         let mut command = Command::new(env::current_exe()?);
         command.args(env::args_os().skip(1)).stdin(stdin).env(CHILD, "1");
-        command.env("WORLD_SIZE", ranks.to_string());
+        command.env("WORLD_SIZE", ranks.to_string()).env("COMM_SECRET", secret);
         command.env_remove("TORCHELASTIC_RUN_ID").env_remove("COMM_INTERFACE");
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
         let mut children = Self { processes: Vec::new(), _lifeline };

@@ -1,6 +1,8 @@
 //! The device that a rank computes on.
 
-use burn::tensor::Device;
+use std::{sync::mpsc, thread, time::Duration};
+
+use burn::tensor::{Device, StreamId};
 use clap::ValueEnum;
 use ring_attention::{check_device, comm_core::Group};
 
@@ -98,4 +100,43 @@ pub(crate) fn name(_device: &Device) -> String {
         return identity.name;
     }
     "cpu".into()
+}
+
+/// Waits for all the work that this thread has given the device, as long as the library would.
+pub(crate) fn finish(device: &Device) -> Result<()> {
+    if *device == Device::flex() {
+        return Ok(());
+    }
+    let (device, stream) = (device.clone(), StreamId::current());
+    within(Duration::from_secs(30 * 60), move || stream.executes(|| device.sync()))?
+        .map_err(|error| Failure::other(format!("the device failed: {error}")))
+}
+
+/// Burn's waits have no deadline, so another thread does the waiting, and is left behind if it is late.
+fn within<T: Send + 'static>(
+    deadline: Duration,
+    wait: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    let (report, outcome) = mpsc::channel();
+    let failed = |cause: &dyn std::fmt::Display| {
+        Failure::other(format!("the device did not finish: {cause}"))
+    };
+    thread::Builder::new()
+        .spawn(move || drop(report.send(wait())))
+        .map_err(|error| failed(&error))?;
+    outcome.recv_timeout(deadline).map_err(|error| failed(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_for_a_device_that_hangs_ends_at_its_deadline() {
+        let (_release, released) = mpsc::channel::<()>();
+        let stuck = move || released.recv_timeout(Duration::from_secs(60));
+        let failure = within(Duration::from_millis(10), stuck).unwrap_err();
+        assert!(failure.to_string().contains("did not finish"), "{failure}");
+        assert_eq!(within(Duration::from_secs(60), || 7).unwrap(), 7);
+    }
 }
