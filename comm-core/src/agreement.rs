@@ -57,6 +57,7 @@ impl Group {
         operation: &'static str,
         work: impl FnOnce(&Self) -> CommResult<(T, &'static str)>,
     ) -> CommResult<T> {
+        let _guard = self.transport().enter();
         let group = self.for_collectives();
         let before = group.meter().read();
         let (outcome, algorithm) = work(&group)?;

@@ -1,4 +1,4 @@
-use crate::{Batch, CommError, CommResult, Group, Message, Request};
+use crate::{Batch, CommError, CommResult, Group, Message, Request, transport::Transport};
 #[cfg(feature = "burn")]
 use crate::{TensorData, tensor};
 
@@ -40,6 +40,15 @@ pub trait Communicator: Send + Sync {
     fn abort(&self, reason: &str) {
         let reason = reason.chars().take(4096).collect();
         self.group().fail(CommError::Aborted { peer: self.group().transport().rank(), reason });
+    }
+
+    /// Leaves the job now, with all this rank's groups, however many clones of them live on. The
+    /// other ranks go on, and get what this one has sent. Every later call here is an error.
+    ///
+    /// It returns the job's error, if that has failed. Closing while another thread is in a call ends
+    /// the job. Closing twice does no harm.
+    fn close(&self) -> CommResult<()> {
+        self.group().transport().close_all()
     }
 
     /// Sends a clone of `data` to the next rank of the ring.

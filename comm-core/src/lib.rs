@@ -34,6 +34,7 @@ mod collectives;
 mod communicator;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod deadline;
 mod descriptor;
 mod element;
 mod error;

@@ -13,8 +13,9 @@ pub struct Limits {
     pub buffering: usize,
     /// Bytes in the largest message. Default 16 GiB.
     pub message: u64,
-    /// The longest wait for one request, however alive the peers are. It catches ranks that wait
-    /// on each other; lost peers are found much sooner. Default 30 minutes.
+    /// The longest wait for ranks that are alive but [report](crate::Group::report_progress) no
+    /// progress. It catches ranks that wait on each other; lost peers are found much sooner. Give
+    /// all ranks the same, as it also sets the pace of their reports. Default 30 minutes.
     pub deadline: Duration,
 }
 

@@ -66,6 +66,15 @@ impl Progress {
         self.ledger().waker = Some(waker.clone());
     }
 
+    /// The peers of the transfers that are not yet complete.
+    pub(crate) fn awaited(&self) -> SmallVec<[usize; 2]> {
+        let peer = |slot: &Slot| match slot {
+            Slot::Pending { peer, .. } => Some(*peer),
+            _ => None,
+        };
+        self.ledger().slots.iter().filter_map(peer).collect()
+    }
+
     pub(crate) fn take_slots(&self) -> Slots {
         std::mem::take(&mut self.ledger().slots)
     }

@@ -13,6 +13,7 @@ use futures_timer::Delay;
 use crate::{
     CommError, CommResult, Group, Message,
     progress::{Progress, Slot},
+    transport::{Deadline, Transport},
 };
 
 /// A waiting thread polls this many times before it starts to yield its core between polls. They are
@@ -20,17 +21,19 @@ use crate::{
 const TIGHT_POLLS: u32 = 4;
 /// How long it then goes on, while nothing moves, before it sleeps.
 const SPIN: Duration = Duration::from_micros(200);
-/// Deadlines are cut to this, which any clock can add.
-const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+/// While data moves, a wait looks at its deadline only after this long, which most never last.
+const BRIEF: Duration = Duration::from_millis(1);
 
 /// Transfers under way. [`wait`](Self::wait) for it, or `.await` it under any runtime.
 ///
 /// Either gives up at the group's [deadline](crate::Limits::deadline). Dropping a request cancels
-/// nothing, but a send that was not waited for may be lost when its rank leaves.
+/// nothing, but a send that was not waited for may be lost when its rank leaves. A panic that drops
+/// one ends the job, even if it is caught.
 #[must_use = "a request reports errors only when it is waited for"]
 pub struct Request<T> {
     state: CommResult<(Group, Posted)>,
     finish: fn(Vec<Message>) -> CommResult<T>,
+    deadline: Deadline,
     timer: Option<Delay>,
 }
 
@@ -39,7 +42,7 @@ impl<T> Request<T> {
         state: CommResult<(Group, Posted)>,
         finish: fn(Vec<Message>) -> CommResult<T>,
     ) -> Self {
-        Self { state, finish, timer: None }
+        Self { state, finish, deadline: Deadline::default(), timer: None }
     }
 
     /// A request that was never posted, and yields `error`.
@@ -55,6 +58,7 @@ impl<T> Request<T> {
     /// Blocks until every transfer is complete, or the job fails.
     pub fn wait(mut self) -> CommResult<T> {
         if let Ok((group, posted)) = &self.state {
+            let _guard = group.transport().enter();
             posted.wait(group);
         }
         self.conclude()
@@ -63,6 +67,7 @@ impl<T> Request<T> {
     fn conclude(&mut self) -> CommResult<T> {
         let spent = || CommError::InvalidConfig("the request has already given its result".into());
         let (group, posted) = std::mem::replace(&mut self.state, Err(spent()))?;
+        let _guard = group.transport().enter();
         let mut received = Vec::new();
         posted.conclude(&group, |message| received.push(message))?;
         (self.finish)(received)
@@ -73,16 +78,28 @@ impl<T> Future for Request<T> {
     type Output = CommResult<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { state, timer, .. } = &mut *self;
+        let Self { state, deadline, timer, .. } = &mut *self;
         if let Ok((group, posted)) = state {
             posted.progress.wake_later(context.waker());
             if !posted.progress.is_settled() {
                 group.transport().rest();
-                let timer = timer.get_or_insert_with(|| Delay::new(deadline(group)));
-                std::task::ready!(Pin::new(timer).poll(context));
+                while let Some(longest) = posted.next_sleep(group, deadline) {
+                    let delay = timer.get_or_insert_with(|| Delay::new(longest));
+                    std::task::ready!(Pin::new(delay).poll(context));
+                    *timer = None;
+                }
             }
         }
         Poll::Ready(self.conclude())
+    }
+}
+
+impl<T> Drop for Request<T> {
+    fn drop(&mut self) {
+        // The peers would wait for whatever was to follow these transfers.
+        if let Ok((group, _)) = &self.state {
+            group.transport().abort_if_panicking();
+        }
     }
 }
 
@@ -90,10 +107,6 @@ impl<T> fmt::Debug for Request<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Request").field("finished", &self.is_finished()).finish()
     }
-}
-
-fn deadline(group: &Group) -> Duration {
-    group.limits().deadline.min(FOR_EVER)
 }
 
 /// A batch that the transport has been given.
@@ -116,7 +129,7 @@ impl Posted {
             }
         }
         let start = Instant::now();
-        let mut moved = start;
+        let (mut moved, mut deadline) = (start, Deadline::default());
         while !self.progress.is_settled() {
             if transport.progress() {
                 moved = Instant::now();
@@ -125,7 +138,7 @@ impl Posted {
             } else {
                 break;
             }
-            if moved - start >= deadline(group) {
+            if moved - start >= BRIEF && self.next_sleep(group, &mut deadline).is_none() {
                 return;
             }
         }
@@ -134,10 +147,17 @@ impl Posted {
             transport.rest();
         }
         while !self.progress.is_settled()
-            && let Some(left) = deadline(group).checked_sub(start.elapsed())
+            && let Some(longest) = self.next_sleep(group, &mut deadline)
         {
-            thread::park_timeout(left);
+            thread::park_timeout(longest);
         }
+    }
+
+    /// Gives `None` if the wait is over: at the deadline, or because this rank has closed, which
+    /// a transfer that a peer holds would not show.
+    fn next_sleep(&self, group: &Group, deadline: &mut Deadline) -> Option<Duration> {
+        let is_open = !group.transport().is_closed();
+        deadline.next_sleep(group, || self.progress.awaited()).filter(|_| is_open)
     }
 
     /// The outcome, once the transfers have settled or the deadline has passed.
@@ -168,7 +188,8 @@ impl Posted {
                 CommError::Disconnected { peer, detail }
             }
             (None, None, Some((peer, verb, tag))) => {
-                let (rank, seconds) = (group.transport().rank(), deadline(group).as_secs_f64());
+                let (rank, seconds) =
+                    (group.transport().rank(), group.limits().deadline.as_secs_f64());
                 let subject = self.subject.unwrap_or(format!("a message with tag {tag}").into());
                 let detail = format!(
                     "rank {rank} waited {seconds} s for rank {peer} to {verb} {subject}; the ranks \

@@ -10,7 +10,7 @@ use std::{
 use comm_core::{
     Batch, CommError, Communicator, Group, Limits, Message,
     transport::{Transfer, Transport},
-    wire::{Fault, Session},
+    wire::{Fault, Session, VERSION},
 };
 use proptest::{prelude::*, test_runner::RngSeed};
 
@@ -122,8 +122,8 @@ proptest! {
 #[test]
 fn frames_out_of_turn_or_past_a_limit_are_refused() {
     let frame = |kind: u8, bytes: u64| {
-        [&b"COMM\x01\x00"[..], &[kind, 0], &[0, 0, bytes, 1, bytes].map(u64::to_le_bytes).concat()]
-            .concat()
+        let words = [0, 0, bytes, 1, bytes].map(u64::to_le_bytes).concat();
+        [&b"COMM"[..], &VERSION.to_le_bytes(), &[kind, 0], &words].concat()
     };
     for (bytes, reason) in [
         (frame(4, 10), "a payload out of turn"),

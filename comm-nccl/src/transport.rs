@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
     task::Poll,
     thread::{self, ThreadId},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use comm_core::{
@@ -174,6 +174,14 @@ impl Transport for Nccl {
 
     fn host(&self, peer: usize) -> usize {
         self.side.transport().host(peer)
+    }
+
+    fn announce_progress(&self, when: Instant) {
+        self.side.transport().announce_progress(when);
+    }
+
+    fn last_progress(&self, peer: usize) -> Option<Instant> {
+        self.side.transport().last_progress(peer)
     }
 }
 

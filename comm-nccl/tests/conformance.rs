@@ -29,6 +29,7 @@ mod host {
     use super::*;
 
     comm_core::conformance_suite!(Gpus::groups);
+    comm_core::conformance_suite!(progress: Gpus::groups);
 }
 
 comm_core::conformance_suite!(device: Gpus);

@@ -7,9 +7,10 @@
 use std::{
     hash::{BuildHasher, RandomState},
     sync::{
-        Arc, Mutex, OnceLock, TryLockError,
+        Arc, Mutex, OnceLock, PoisonError, TryLockError,
         atomic::{Ordering, fence},
     },
+    time::Instant,
 };
 
 use comm_core::{
@@ -29,6 +30,7 @@ struct Desk {
     queue: Sender<Event>,
     events: Receiver<Event>,
     inbox: Mutex<Inbox>,
+    last_progress: Mutex<Option<Instant>>,
 }
 
 struct Job {
@@ -45,7 +47,12 @@ pub(crate) struct Threads {
 pub(crate) fn connect(ranks: usize, limits: &Limits) -> impl Iterator<Item = Threads> + use<> {
     let desk = |rank| {
         let (queue, events) = crossbeam_channel::unbounded();
-        Desk { queue, events, inbox: Mutex::new(Inbox::new(rank, limits)) }
+        Desk {
+            queue,
+            events,
+            inbox: Mutex::new(Inbox::new(rank, limits)),
+            last_progress: Mutex::new(None),
+        }
     };
     let (number, desks) = (RandomState::new().hash_one(ranks), (0..ranks).map(desk).collect());
     let job = Arc::new(Job { number, desks, failure: OnceLock::new() });
@@ -130,6 +137,15 @@ impl Transport for Threads {
 
     fn host(&self, _: usize) -> usize {
         0
+    }
+
+    fn announce_progress(&self, when: Instant) {
+        let last = &self.job.desks[self.rank].last_progress;
+        *last.lock().unwrap_or_else(PoisonError::into_inner) = Some(when);
+    }
+
+    fn last_progress(&self, peer: usize) -> Option<Instant> {
+        *self.job.desks.get(peer)?.last_progress.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -14,6 +14,7 @@ fn groups(ranks: usize, limits: Limits) -> Vec<Group> {
 }
 
 comm_core::conformance_suite!(groups);
+comm_core::conformance_suite!(progress: groups);
 
 #[test]
 fn the_memory_has_no_name_and_is_for_this_user_alone() {

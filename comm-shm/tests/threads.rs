@@ -14,6 +14,7 @@ fn groups(ranks: usize, limits: Limits) -> Vec<Group> {
 }
 
 comm_core::conformance_suite!(groups);
+comm_core::conformance_suite!(progress: groups);
 
 #[test]
 fn a_payload_that_is_handed_over_is_not_copied() {

@@ -6,6 +6,7 @@ pub mod collectives;
 pub mod device;
 pub mod faults;
 pub mod groups;
+pub mod lifetime;
 pub mod messages;
 mod unbuffered;
 
@@ -68,7 +69,9 @@ fn succeed(ranks: Vec<Group>, body: impl Fn(Group) -> CommResult<()> + Clone + S
 /// Defines a `#[test]` for every case of the suite, over a [`Factory`].
 ///
 /// With `collectives:` before the factory, only for the cases that need no buffering. With `device:` and
-/// a [`Devices`](crate::conformance::device::Devices) type in its place, for device memory.
+/// a [`Devices`](crate::conformance::device::Devices) type in its place, for device memory. With
+/// `progress:`, the further cases for a backend that
+/// [announces progress](crate::transport::Transport::announce_progress).
 #[macro_export]
 macro_rules! conformance_suite {
     (device: $devices:ty) => {
@@ -86,6 +89,12 @@ macro_rules! conformance_suite {
             $crate::conformance::device::$case::<$devices>();
         }
     )*};
+    (progress: $factory:expr) => {
+        $crate::conformance_suite!(@cases $factory, lifetime:
+            a_rank_that_makes_progress_may_be_waited_for_through_a_chain,
+            ranks_that_wait_on_each_other_fail_while_another_makes_progress,
+            the_deadline_runs_from_the_end_of_progress);
+    };
     (collectives: $factory:expr) => {
         $crate::conformance_suite!(@cases $factory, collectives:
             a_barrier_holds_every_rank_until_the_last,
@@ -138,5 +147,9 @@ macro_rules! conformance_suite {
             waiting_on_a_rank_that_left_is_an_error,
             the_rest_go_on_when_ranks_leave,
             the_deadline_says_who_waits_for_what);
+        $crate::conformance_suite!(@cases $factory, lifetime:
+            a_caught_panic_ends_the_job_if_it_cuts_a_call_short,
+            a_rank_that_closes_leaves_while_its_clones_live,
+            closing_during_a_call_ends_the_job);
     };
 }

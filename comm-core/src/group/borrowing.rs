@@ -5,6 +5,7 @@ use std::{hint, task::Poll};
 use crate::{
     Batch, CommResult, Communicator, Descriptor, Element, Group, Landing, Message,
     loan::lend,
+    transport::Transport,
     wire::{Header, Kind},
 };
 
@@ -28,6 +29,7 @@ impl Group {
         if to.is_none_or(|(peer, values)| plain(peer, values))
             && from.as_ref().is_none_or(|(peer, buffer)| plain(*peer, buffer))
         {
+            let _guard = self.transport().enter();
             self.check()?;
             let sent = to.take_if(|(peer, values)| self.send_now(*peer, values));
             // The peer may be waiting for a send that was declined.

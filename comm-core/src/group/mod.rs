@@ -1,7 +1,10 @@
 //! Who is in a group, and how one group gives rise to another.
 
 mod borrowing;
+mod endpoint;
+mod exit;
 mod posting;
+mod registry;
 
 use std::{
     collections::HashMap,
@@ -10,8 +13,9 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    thread,
 };
+
+pub(crate) use endpoint::Endpoint;
 
 use crate::{
     CommError, CommResult, Communicator, Limits, Statistics,
@@ -21,9 +25,9 @@ use crate::{
 
 /// A set of ranks with a stream of messages of its own, over some transport.
 ///
-/// Clones are the same group. The rank leaves the job when its last group and request are dropped;
-/// a process that exits without dropping them counts as having died. Errors name ranks by their
-/// numbers in the whole job, which a subgroup's [`members`](Self::members) gives.
+/// Clones are the same group. The rank leaves the job when its last group and request are dropped,
+/// when it [closes](Communicator::close), or when its process exits normally. Errors name ranks by
+/// their numbers in the whole job, which a subgroup's [`members`](Self::members) gives.
 #[derive(Clone)]
 pub struct Group {
     shared: Arc<Shared>,
@@ -43,29 +47,15 @@ struct Shared {
     duplicates: AtomicU64,
 }
 
-pub(crate) struct Endpoint {
-    pub(crate) transport: Box<dyn Transport>,
-    limits: Limits,
-}
-
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        if thread::panicking() {
-            let peer = self.transport.rank();
-            self.transport.abort(CommError::Aborted { peer, reason: "it panicked".into() });
-        }
-    }
-}
-
 impl Group {
     /// The group of all the ranks of `transport`.
     pub fn new(transport: impl Transport, limits: Limits) -> Self {
         let (members, stream) = ((0..transport.world_size()).collect(), Stream(transport.job()));
-        Self::of(Arc::new(Endpoint { transport: Box::new(transport), limits }), members, stream)
+        Self::of(Endpoint::new(transport, limits, None), members, stream)
     }
 
     fn of(endpoint: Arc<Endpoint>, members: Arc<[usize]>, stream: Stream) -> Self {
-        let transport = &endpoint.transport;
+        let transport = &*endpoint;
         let own = transport.rank();
         let mut routes = members.iter().filter(|&&peer| peer != own).map(|&p| transport.route(p));
         let backend = routes.next().filter(|&first| routes.all(|route| route == first));
@@ -109,8 +99,8 @@ impl Group {
     }
 
     pub(crate) fn covered_by(&self, transport: impl Transport) -> Self {
-        let endpoint = Endpoint { transport: Box::new(transport), limits: *self.limits() };
-        Self::of(Arc::new(endpoint), self.shared.members.clone(), self.next_stream())
+        let endpoint = Endpoint::new(transport, *self.limits(), Some(self.transport()));
+        Self::of(endpoint, self.shared.members.clone(), self.next_stream())
     }
 
     fn next_stream(&self) -> Stream {
@@ -182,8 +172,8 @@ impl Group {
         self.transport().failure().unwrap_or(error)
     }
 
-    pub(crate) fn transport(&self) -> &dyn Transport {
-        &*self.shared.endpoint.transport
+    pub(crate) fn transport(&self) -> &Endpoint {
+        &self.shared.endpoint
     }
 
     pub(crate) fn for_collectives(&self) -> Self {

@@ -7,7 +7,7 @@ use crate::{
     batch::Entry,
     progress::{Completion, Progress, Slot},
     request::Posted,
-    transport::{Incoming, Outgoing, Stream, Transfer},
+    transport::{Incoming, Outgoing, Stream, Transfer, Transport},
 };
 
 /// A message of this many bytes is worth waking the transport's thread
@@ -28,6 +28,7 @@ impl Group {
         batch: Batch,
         finish: fn(Vec<Message>) -> CommResult<T>,
     ) -> Request<T> {
+        let _guard = self.transport().enter();
         let large = batch.entries.iter().any(|(_, entry)| {
             entry.contents().is_some_and(|(descriptor, _)| descriptor.bytes() >= WORTH_A_THREAD)
         });
@@ -48,6 +49,8 @@ impl Group {
 
     /// Posts `batch`, waits for it, and passes on the received messages.
     pub(crate) fn complete(&self, batch: Batch, receive: impl FnMut(Message)) -> CommResult<()> {
+        // After a panic it is this guard that ends the job, and so gets the caller's loans back.
+        let _guard = self.transport().enter();
         let posted = self.submit(None, batch)?;
         posted.wait(self);
         posted.conclude(self, receive)

@@ -22,8 +22,11 @@ pub use side::Side;
 pub(crate) use solo::Solo;
 pub use transfer::{Incoming, Outgoing, Stream, Transfer};
 
-pub use crate::progress::{Completion, defer_wakes};
 use crate::{CommError, Memory, wire::Header};
+pub use crate::{
+    deadline::Deadline,
+    progress::{Completion, defer_wakes},
+};
 
 /// Moves messages between ranks. Dropping it leaves the job cleanly.
 ///

@@ -1,4 +1,4 @@
-use std::{sync::Arc, task::Poll};
+use std::{sync::Arc, task::Poll, time::Instant};
 
 use super::{Transfer, Transport};
 use crate::{CommError, Memory, group::Endpoint, wire::Header};
@@ -12,8 +12,8 @@ pub(crate) struct Router {
 }
 
 impl Router {
-    fn far(&self) -> &dyn Transport {
-        &*self.far.transport
+    fn far(&self) -> &Endpoint {
+        &self.far
     }
 
     fn to(&self, peer: usize) -> &dyn Transport {
@@ -86,5 +86,13 @@ impl Transport for Router {
 
     fn host(&self, peer: usize) -> usize {
         self.far().host(self.near.host(peer))
+    }
+
+    fn announce_progress(&self, when: Instant) {
+        self.far().announce_progress(when);
+    }
+
+    fn last_progress(&self, peer: usize) -> Option<Instant> {
+        self.far().last_progress(peer)
     }
 }

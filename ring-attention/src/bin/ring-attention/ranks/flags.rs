@@ -24,6 +24,9 @@ pub(crate) struct RankFlags {
     /// The longest wait for the job to form, or for a peer that shows no sign of life
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     pub(crate) timeout: Duration,
+    /// The longest wait for a rank that is alive but makes no progress
+    #[arg(long, value_name = "SECONDS", default_value = "1800", value_parser = seconds)]
+    pub(crate) deadline: Duration,
     /// This process's place among --peers, from 0
     #[arg(long, value_name = "R", requires = "peers")]
     pub(crate) rank: Option<usize>,

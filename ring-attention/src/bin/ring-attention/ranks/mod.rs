@@ -10,7 +10,10 @@ use std::thread;
 
 pub(crate) use device::DeviceName;
 pub(crate) use flags::{BackendName, RankFlags, seconds};
-use ring_attention::{Backend, Builder, RingAttention, comm_core::Communicator};
+use ring_attention::{
+    Backend, Builder, RingAttention,
+    comm_core::{Communicator, Limits},
+};
 
 use crate::failure::{Failure, Result};
 
@@ -30,7 +33,9 @@ pub(crate) fn run(
     };
     backend.check()?;
     flags.device.check()?;
-    let builder = RingAttention::builder().backend(backend).timeout(flags.timeout);
+    let mut limits = Limits::default();
+    limits.deadline = flags.deadline;
+    let builder = RingAttention::builder().backend(backend).timeout(flags.timeout).limits(limits);
     let builder = flags.threads.into_iter().fold(builder, Builder::threads);
 
     if let (Some(list), Some(rank)) = (&flags.peers, flags.rank) {
