@@ -62,7 +62,7 @@ impl Links {
     pub(super) fn with_peer<T>(
         &mut self,
         peer: usize,
-        work: impl FnOnce(&mut Link, &Segment) -> Result<T, Fault>,
+        work: impl FnOnce(&mut Link) -> Result<T, Fault>,
     ) -> Option<T> {
         let place = self.ranks.binary_search(&peer).ok().filter(|&place| place != self.own)?;
         self.with_link(place, work)
@@ -72,7 +72,7 @@ impl Links {
     fn with_link<T>(
         &mut self,
         place: usize,
-        work: impl FnOnce(&mut Link, &Segment) -> Result<T, Fault>,
+        work: impl FnOnce(&mut Link) -> Result<T, Fault>,
     ) -> Option<T> {
         if self.failed {
             return None;
@@ -81,9 +81,9 @@ impl Links {
         let link = self.links[place].get_or_insert_with(|| {
             let mut session = Session::default();
             session.open(self.ranks[self.own], peer, self.side.limits());
-            Box::new(Link::new(self.own, place, session))
+            Box::new(Link::new(self.segment.clone(), self.own, place, session))
         });
-        let outcome = work(link, &self.segment);
+        let outcome = work(link);
         match (link.session.is_waiting(), self.busy.iter().position(|&busy| busy == place)) {
             (true, None) => self.busy.push(place),
             (false, Some(index)) => drop(self.busy.swap_remove(index)),
@@ -105,11 +105,7 @@ impl Engine for Links {
         for transfer in batch {
             let peer = transfer.peer();
             if peer != self.ranks[self.own] {
-                self.with_peer(peer, |link, segment| {
-                    link.notice_departure(segment)?;
-                    link.session.post(transfer).map_err(Fault::Job)?;
-                    link.serve(segment, Reading::Nothing)
-                });
+                self.with_peer(peer, |link| link.post(transfer));
             } else if !self.failed {
                 self.inbox.post(peer, transfer).unwrap_or_else(|error| self.fail(error));
             }
@@ -124,9 +120,7 @@ impl Engine for Links {
         // Backwards, because a link that has finished gives its slot to the last.
         (0..self.busy.len()).rev().fold(false, |moved, index| {
             let Some(&place) = self.busy.get(index) else { return moved };
-            self.with_link(place, |link, segment| link.serve(segment, Reading::Needed))
-                == Some(true)
-                || moved
+            self.with_link(place, |link| link.serve(Reading::Needed)) == Some(true) || moved
         })
     }
 
@@ -139,9 +133,9 @@ impl Engine for Links {
         for place in 0..self.ranks.len() {
             if self.links[place].is_some() || self.segment.queue(place, self.own).is_some() {
                 moved |= Some(true)
-                    == self.with_link(place, |link, segment| {
-                        link.notice_departure(segment)?;
-                        link.serve(segment, Reading::All)
+                    == self.with_link(place, |link| {
+                        link.notice_departure()?;
+                        link.serve(Reading::All)
                     });
             }
         }

@@ -2,23 +2,29 @@
 
 use std::{
     io::{self, IoSlice, Read, Write},
+    sync::Arc,
     task::Poll,
 };
 
-use comm_core::wire::{Fault, Header, Session};
+use comm_core::{
+    transport::Transfer,
+    wire::{Fault, Header, Session},
+};
 
 use super::{
     queue::{Bell, Reader, Writer},
     segment::Segment,
+    single_copy::{Receiver, Sender, Slot},
 };
 
 /// Bytes that move one way before the other way has its turn.
 const TURN: usize = 128 << 10;
+/// A send that must not wait for its receive goes through the queue up to this size.
+const BUFFERED: usize = 256 << 10;
 
 /// How much of what has come to read.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Reading {
-    Nothing,
     Needed,
     All,
 }
@@ -27,45 +33,73 @@ pub(super) struct Link {
     pub(super) session: Session,
     queues: Queues,
     closed: bool,
+    /// Whether the peer may be left to copy long payloads itself. See [`post`](Self::post).
+    lends: bool,
 }
 
 struct Queues {
+    segment: Arc<Segment>,
     /// The two ranks' places in the segment.
     own: usize,
     peer: usize,
     reader: Reader,
     writer: Writer,
+    receiver: Receiver,
+    sender: Sender,
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // This runs before the session lets go of the memory that is on offer.
+        let Queues { segment, own, peer, .. } = &self.queues;
+        segment.slot(*own, *peer).into_iter().for_each(Slot::withdraw);
+    }
 }
 
 impl Link {
-    pub(super) fn new(own: usize, peer: usize, session: Session) -> Self {
-        let queues = Queues { own, peer, reader: Reader::default(), writer: Writer::default() };
-        Self { session, queues, closed: false }
+    pub(super) fn new(segment: Arc<Segment>, own: usize, peer: usize, session: Session) -> Self {
+        let (reader, writer, receiver) = Default::default();
+        let queues = Queues { segment, own, peer, reader, writer, receiver, sender: Sender::new() };
+        Self { session, queues, closed: false, lends: false }
+    }
+
+    /// Starts a transfer.
+    pub(super) fn post(&mut self, transfer: Transfer) -> Result<(), Fault> {
+        self.notice_departure()?;
+        if let Transfer::Send(send) = &transfer {
+            // A single copy has the sender wait for a thread of the peer, which may be asleep. That
+            // is no loss if the send may wait for its receive anyway, or is too long for the queue.
+            self.lends = !send.buffered || send.message.descriptor().bytes() > BUFFERED;
+        }
+        self.session.post(transfer).map_err(Fault::Job)?;
+        self.turn(|session, turn| session.write(turn))
     }
 
     /// Takes a turn at reading and at writing. Returns whether any byte moved.
-    pub(super) fn serve(&mut self, segment: &Segment, reading: Reading) -> Result<bool, Fault> {
-        self.turn(segment, |session, turn| {
-            let control = match reading {
-                Reading::Nothing => None,
-                Reading::Needed => session.read_needed(turn)?,
-                Reading::All => session.read(turn)?,
-            };
-            if control.is_some() {
-                return Err(Fault::unexpected("a control message"));
+    pub(super) fn serve(&mut self, reading: Reading) -> Result<bool, Fault> {
+        self.turn(|session, turn| {
+            // The peer should have what it waits for before this rank starts on a long copy.
+            for copies in [false, true] {
+                (turn.copies, turn.limit) = (copies, turn.moved + TURN);
+                let control = match reading {
+                    Reading::Needed => session.read_needed(turn)?,
+                    Reading::All => session.read(turn)?,
+                };
+                if control.is_some() {
+                    return Err(Fault::unexpected("a control message"));
+                }
+                turn.limit = turn.moved + TURN;
+                session.write(turn)?;
+                if !turn.saw_an_offer {
+                    break;
+                }
             }
-            turn.limit = turn.moved + TURN;
-            session.write(turn).map(|()| turn.moved > 0)
+            Ok(turn.moved > 0)
         })
     }
 
-    pub(super) fn send_now(
-        &mut self,
-        segment: &Segment,
-        header: &Header,
-        payload: &[u8],
-    ) -> Result<bool, Fault> {
-        let Queues { own, peer, writer, .. } = &mut self.queues;
+    pub(super) fn send_now(&mut self, header: &Header, payload: &[u8]) -> Result<bool, Fault> {
+        let Queues { segment, own, peer, writer, .. } = &mut self.queues;
         // Twice the size, for padding and for a record that is cut at the end of the circle.
         let roomy = segment
             .queue(*own, *peer)
@@ -73,16 +107,15 @@ impl Link {
         if !roomy || segment.has_left(*peer) {
             return Ok(false);
         }
-        self.turn(segment, |session, turn| session.send_now(turn, header, payload))
+        self.turn(|session, turn| session.send_now(turn, header, payload))
     }
 
     pub(super) fn recv_now(
         &mut self,
-        segment: &Segment,
         header: &Header,
         buffer: &mut [u8],
     ) -> Result<Poll<bool>, Fault> {
-        self.turn(segment, |session, turn| {
+        self.turn(|session, turn| {
             let taken = session.recv_now(turn, header, buffer)?;
             session.write(turn).map(|()| taken)
         })
@@ -91,23 +124,32 @@ impl Link {
     /// Lets `work` use the queues, and wakes the peer if it did.
     fn turn<T>(
         &mut self,
-        segment: &Segment,
         work: impl FnOnce(&mut Session, &mut Turn) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let mut turn = Turn { segment, queues: &mut self.queues, moved: 0, limit: TURN };
+        let mut turn = Turn {
+            queues: &mut self.queues,
+            lends: self.lends,
+            copies: false,
+            saw_an_offer: false,
+            moved: 0,
+            limit: TURN,
+        };
         let outcome = work(&mut self.session, &mut turn)?;
         if turn.moved > 0 {
-            segment.bell(turn.queues.peer).ring();
+            turn.queues.ring();
         }
         Ok(outcome)
     }
 
     /// If the peer has left, reads the rest of what it sent and closes the session.
-    pub(super) fn notice_departure(&mut self, segment: &Segment) -> Result<(), Fault> {
-        if !self.closed && segment.has_left(self.queues.peer) {
+    pub(super) fn notice_departure(&mut self) -> Result<(), Fault> {
+        if !self.closed && self.queues.segment.has_left(self.queues.peer) {
             self.closed = true;
-            self.turn(segment, |session, turn| {
-                turn.limit = usize::MAX;
+            self.turn(|session, turn| {
+                // This writes nothing, but takes the answer to an offer that the peer has copied.
+                turn.limit = 0;
+                session.write(turn)?;
+                (turn.copies, turn.limit) = (true, usize::MAX);
                 session.read(turn)
             })?;
             self.session.close().map_err(Fault::Job)?;
@@ -116,9 +158,19 @@ impl Link {
     }
 }
 
+impl Queues {
+    fn ring(&self) {
+        self.segment.bell(self.peer).ring();
+    }
+}
+
 struct Turn<'a> {
-    segment: &'a Segment,
     queues: &'a mut Queues,
+    lends: bool,
+    /// Whether a read may copy what the peer offers, or only notes that it saw an offer.
+    copies: bool,
+    saw_an_offer: bool,
+    /// Bytes that have gone through the queues or come by a single copy. News in a slot counts as one.
     moved: usize,
     limit: usize,
 }
@@ -132,9 +184,23 @@ impl Turn<'_> {
 
 impl Read for Turn<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Queues { own, peer, reader, .. } = self.queues;
-        let cells = self.segment.queue(*peer, *own).filter(|_| self.moved < self.limit);
-        let bytes = cells.map_or(Ok(0), |cells| reader.read(&cells, buffer))?;
+        let Queues { segment, own, peer, reader, receiver, .. } = self.queues;
+        let Some(cells) = segment.queue(*peer, *own).filter(|_| self.moved < self.limit) else {
+            return Err(io::ErrorKind::WouldBlock.into());
+        };
+        let mut bytes = reader.read(&cells, buffer)?;
+        if bytes == 0
+            && let Some(slot) = segment.slot(*peer, *own).filter(|slot| slot.is_offered())
+        {
+            // The last bytes before the offer may have come since the first look.
+            bytes = reader.read(&cells, buffer)?;
+            self.saw_an_offer = true;
+            if bytes == 0 && self.copies {
+                bytes = receiver.read(slot, buffer);
+                self.moved += 1;
+            }
+        }
+        drop(cells);
         self.count(bytes)
     }
 }
@@ -144,13 +210,36 @@ impl Write for Turn<'_> {
         self.write_vectored(&[IoSlice::new(bytes)])
     }
 
-    fn write_vectored(&mut self, slices: &[IoSlice]) -> io::Result<usize> {
-        let Queues { own, peer, writer, .. } = self.queues;
-        let Some(cells) = self.segment.queue(*own, *peer) else {
-            self.segment.open(*own, *peer)?;
+    /// The first slice is the session's own, and the others are a payload that stays where it is
+    /// until it counts as written, as [`Session::write`] promises.
+    fn write_vectored(&mut self, mut slices: &[IoSlice]) -> io::Result<usize> {
+        let Queues { segment, own, peer, writer, sender, .. } = self.queues;
+        let (Some(cells), Some(slot)) = (segment.queue(*own, *peer), segment.slot(*own, *peer))
+        else {
+            segment.open(*own, *peer)?;
             return self.write_vectored(slices);
         };
-        let bytes = if self.moved < self.limit { writer.write(&cells, slices) } else { 0 };
+        if let Some(copied @ 1..) = sender.answer(slot) {
+            self.moved += 1;
+            return Ok(copied);
+        }
+        if sender.is_waiting() || self.moved >= self.limit {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        if let [header, payload @ ..] = slices
+            && self.lends
+            && sender.suits(payload)
+        {
+            if header.is_empty() {
+                sender.offer(slot, payload);
+                segment.bell(*peer).ring();
+                self.moved += 1;
+                return Err(io::ErrorKind::WouldBlock.into());
+            }
+            slices = &slices[..1];
+        }
+        let bytes = writer.write(&cells, slices);
+        drop(cells);
         self.count(bytes)
     }
 
@@ -158,3 +247,6 @@ impl Write for Turn<'_> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -5,8 +5,10 @@ mod link;
 #[cfg(test)]
 mod model;
 mod queue;
+mod remote;
 mod segment;
 mod setup;
+mod single_copy;
 
 use std::{sync::Arc, task::Poll, time::Duration};
 
@@ -98,16 +100,13 @@ impl Transport for Processes {
     }
 
     fn send_now(&self, peer: usize, header: &Header, payload: &[u8]) -> bool {
-        let send = |links: &mut Links| {
-            links.with_peer(peer, |link, segment| link.send_now(segment, header, payload))
-        };
+        let send = |links: &mut Links| links.with_peer(peer, |link| link.send_now(header, payload));
         self.pump.help(send).flatten().unwrap_or(false)
     }
 
     fn recv_now(&self, peer: usize, header: &Header, buffer: &mut [u8]) -> Poll<bool> {
-        let receive = |links: &mut Links| {
-            links.with_peer(peer, |link, segment| link.recv_now(segment, header, buffer))
-        };
+        let receive =
+            |links: &mut Links| links.with_peer(peer, |link| link.recv_now(header, buffer));
         self.pump.help(receive).flatten().unwrap_or(Poll::Ready(false))
     }
 

@@ -18,7 +18,10 @@ use rustix::{
     thread::futex,
 };
 
-use super::queue::{Bell, Cells};
+use super::{
+    queue::{Bell, Cells},
+    single_copy::Slot,
+};
 
 /// The most ranks on one host.
 pub(super) const MAX_RANKS: usize = 1024;
@@ -26,7 +29,7 @@ pub(super) const MAX_RANKS: usize = 1024;
 const APART: usize = 128;
 
 /// For each rank its bell and whether it has left; for each pair whether its queue is allocated;
-/// then the queues.
+/// then the queues, each with its slot.
 pub(super) struct Segment {
     file: File,
     map: MmapRaw,
@@ -48,7 +51,12 @@ impl Layout {
 
     fn queue(self, number: usize) -> usize {
         let Self { ranks, capacity } = self;
-        (ranks * APART + ranks * ranks * 4).next_multiple_of(APART) + number * (capacity + APART)
+        let stride = capacity + APART + size_of::<Slot>().next_multiple_of(APART);
+        (ranks * APART + ranks * ranks * 4).next_multiple_of(APART) + number * stride
+    }
+
+    fn slot(self, number: usize) -> usize {
+        self.queue(number) + self.capacity + APART
     }
 
     fn size(self) -> usize {
@@ -106,12 +114,23 @@ impl Segment {
         self.flag(self.layout.ranks * APART + 4 * number)
     }
 
-    /// The queue from one rank to another, if its writer has [opened](Self::open) it.
-    pub(super) fn queue(&self, from: usize, to: usize) -> Option<impl Cells> {
+    fn number_if_open(&self, from: usize, to: usize) -> Option<usize> {
         let number = to * self.layout.ranks + from;
         // Pairs with the release in `open`: its pages exist.
-        let open = self.opened(number).load(Ordering::Acquire) != 0;
-        open.then(|| Circle { segment: self, start: self.layout.queue(number) })
+        (self.opened(number).load(Ordering::Acquire) != 0).then_some(number)
+    }
+
+    /// The queue from one rank to another, if its writer has [opened](Self::open) it.
+    pub(super) fn queue(&self, from: usize, to: usize) -> Option<impl Cells> {
+        Some(Circle { segment: self, start: self.layout.queue(self.number_if_open(from, to)?) })
+    }
+
+    /// The slot beside that queue.
+    pub(super) fn slot(&self, from: usize, to: usize) -> Option<&Slot> {
+        let at = self.layout.slot(self.number_if_open(from, to)?);
+        // SAFETY: it is in the mapping and starts a line. A slot is all atomic words, for which any
+        // bits are valid, and these bytes are never used as anything else.
+        Some(unsafe { &*self.address(at, size_of::<Slot>()).cast() })
     }
 
     pub(super) fn open(&self, from: usize, to: usize) -> io::Result<()> {

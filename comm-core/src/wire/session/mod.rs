@@ -140,7 +140,10 @@ impl Session {
         self.data.as_ref().is_some_and(|(i, o)| i.is_waiting() || o.has_offers())
     }
 
-    /// Writes what is queued.
+    /// Writes what is queued. After `WouldBlock`, the next write starts with the same bytes.
+    ///
+    /// In a vectored write, all the slices but the first are spans of one payload. The session holds
+    /// their memory until the stream has counted them as written, or the session is dropped.
     pub fn write(&mut self, stream: &mut impl Write) -> Result<(), Fault> {
         Ok(self.writer.flush(stream)?)
     }
