@@ -11,11 +11,7 @@ if [ -z "${COMM_NCCL_LIBRARY:-}" ]; then
 fi
 export COMM_NCCL_LIBRARY COMM_NCCL_HARDWARE=1 NCCL_SOCKET_IFNAME=lo
 
-# The tests have up to three ranks. With fewer cards they share, which needs NCCL 2.30 or later.
 cards=$(nvidia-smi -L 2>/dev/null | tee /dev/stderr | grep -c '^GPU' || true)
-if [ "$cards" -lt 3 ]; then
-    export NCCL_MULTI_RANK_GPU_ENABLE=1
-fi
 
 facts=$(./ring-attention doctor)
 echo "$facts"
@@ -45,10 +41,18 @@ for job in "--dtype bf16" "--dtype bf16 --causal" "--dtype f16 --causal --backwa
 done
 
 if echo "$facts" | grep -q '^nccl  *the libraries load'; then
-    part ./ring-attention bench-comm --ranks 2 --backend nccl --seconds 0.5 \
-        --op send-recv,all-reduce,all-gather,reduce-scatter,broadcast,all-to-all
-    part ./conformance --test-threads 1 --skip host::
-    part ./typed --test-threads 1 --skip on_stand_ins::
+    # Two processes may share a card, with NCCL 2.30 or later. Ranks that are threads need one each.
+    sharing=$((cards < 2))
+    part env NCCL_MULTI_RANK_GPU_ENABLE=$sharing ./ring-attention bench-comm --ranks 2 --backend nccl \
+        --seconds 0.5 --op send-recv,all-reduce,all-gather,reduce-scatter,broadcast,all-to-all
+    if [ "$cards" -lt 2 ]; then
+        part ./typed two_processes_may_share_a_card
+    elif [ "$cards" -lt 3 ]; then
+        part ./typed --test-threads 1 --skip on_stand_ins:: --skip share_a_card --skip subgroups
+    else
+        part ./typed --test-threads 1 --skip on_stand_ins:: --skip share_a_card
+        part ./conformance --test-threads 1 --skip host::
+    fi
     verdict="All checks passed."
 else
     verdict="The kernels' checks passed. NCCL does not load, and was not checked."

@@ -17,6 +17,15 @@ pub(crate) enum Entry {
 }
 
 impl Entry {
+    /// Where its last span ends.
+    pub(crate) fn extent(&self) -> usize {
+        let spans = match self {
+            Self::Send { message, .. } => message.spans(),
+            Self::Recv { landing, .. } => landing.as_ref().map_or(&[][..], Landing::spans),
+        };
+        spans.last().map_or(0, |span| span.end)
+    }
+
     /// What it moves, unless that is up to the sender.
     pub(crate) fn contents(&self) -> Option<(&Descriptor, &dyn Memory)> {
         match self {

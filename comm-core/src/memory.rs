@@ -81,14 +81,24 @@ impl Spans {
     }
 
     /// Copies these spans of `source` to the `target_spans` of `target`, which cover as many bytes.
-    pub(crate) fn copy(&self, source: &[u8], target_spans: &[Range<usize>], target: &mut [u8]) {
+    pub(crate) fn copy(
+        &self,
+        source: &[u8],
+        target_spans: &[Range<usize>],
+        target: &mut [u8],
+    ) -> CommResult<()> {
+        let ends_past = |spans: &[Range<usize>], size| spans.last().is_some_and(|s| s.end > size);
+        if ends_past(&self.0, source.len()) || ends_past(target_spans, target.len()) {
+            let text = "a message's memory has shrunk since its spans were checked";
+            return Err(CommError::InvalidConfig(text.into()));
+        }
         let mut targets = target_spans.iter().cloned();
         let mut room = 0..0;
         for span in &self.0 {
             let mut bytes = &source[span.clone()];
             while !bytes.is_empty() {
                 if room.is_empty() {
-                    let Some(next) = targets.next() else { return };
+                    let Some(next) = targets.next() else { return Ok(()) };
                     room = next;
                 }
                 let (head, tail) = bytes.split_at(bytes.len().min(room.len()));
@@ -97,6 +107,7 @@ impl Spans {
                 bytes = tail;
             }
         }
+        Ok(())
     }
 }
 
@@ -122,7 +133,14 @@ mod tests {
         let from = Spans::new([0..3, 5..7], 8, 5).unwrap();
         let to = Spans::new([1..2, 3..6, 7..8], 8, 5).unwrap();
         let mut target = [0; 8];
-        from.copy(&[1, 2, 3, 4, 5, 6, 7, 8], to.ranges(), &mut target);
+        from.copy(&[1, 2, 3, 4, 5, 6, 7, 8], to.ranges(), &mut target).unwrap();
         assert_eq!(target, [0, 1, 0, 2, 3, 6, 0, 7]);
+    }
+
+    #[test]
+    fn memory_that_is_shorter_than_its_spans_is_an_error() {
+        let spans = Spans::first(4);
+        assert!(spans.copy(&[0; 3], spans.ranges(), &mut [0; 4]).is_err());
+        assert!(spans.copy(&[0; 4], spans.ranges(), &mut [0; 3]).is_err());
     }
 }

@@ -124,7 +124,7 @@ impl Message {
             source,
             Spans::first(values.size()).ranges(),
             bytemuck::cast_slice_mut(&mut values),
-        );
+        )?;
         Ok(values)
     }
 
@@ -196,6 +196,9 @@ impl Landing {
     }
 
     /// For a transport: the memory to fill, and the byte ranges of it that the payload goes to.
+    ///
+    /// Whoever held the landing before may have replaced the memory through this call. So check the
+    /// ranges against its size before any `unsafe` use of them.
     pub fn target(&mut self) -> (&mut dyn Memory, &[Range<usize>]) {
         let memory: &mut dyn Memory = match &mut self.memory {
             Held::Owned(memory) => &mut **memory,
@@ -216,7 +219,7 @@ impl Landing {
     pub(crate) fn fill_from(mut self, message: &Message) -> CommResult<Message> {
         let source = message.memory().host().ok_or_else(not_on_the_host)?;
         let (target, spans) = self.target();
-        message.spans.copy(source, spans, target.host_mut().ok_or_else(not_on_the_host)?);
+        message.spans.copy(source, spans, target.host_mut().ok_or_else(not_on_the_host)?)?;
         Ok(self.filled())
     }
 }

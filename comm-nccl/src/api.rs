@@ -6,7 +6,7 @@
 
 use std::{
     ffi::{CStr, OsStr, c_char, c_int, c_uint},
-    ptr,
+    fmt, ptr,
 };
 
 use cudarc::{
@@ -19,6 +19,16 @@ pub(crate) const SUCCESS: c_int = 0;
 pub(crate) const IN_PROGRESS: c_int = 7;
 /// 2.18, which brought `ncclCommSplit`.
 const OLDEST: c_int = 21_800;
+
+/// A release of NCCL, as `ncclGetVersion` gives it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) struct Version(pub(crate) c_int);
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0 / 10_000, self.0 / 100 % 100, self.0 % 100)
+    }
+}
 
 /// `ncclConfig_t` as of the oldest version. Later ones give their newer fields defaults.
 #[repr(C)]
@@ -93,7 +103,7 @@ functions! {
 
 impl Api {
     /// Loads the library at `path`, or else the system's. Also returns its version.
-    pub(crate) fn load(path: Option<&OsStr>) -> Result<(Self, String), String> {
+    pub(crate) fn load(path: Option<&OsStr>) -> Result<(Self, Version), String> {
         // SAFETY: loading runs the library's initialisers, which is what the user asks for.
         let open = |name: &OsStr| unsafe { Library::new(name) };
         let library = match path {
@@ -113,7 +123,7 @@ impl Api {
         let mut code = 0;
         // SAFETY: it writes one integer.
         api.check(unsafe { (api.get_version)(&mut code) })?;
-        Ok((api, format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100)))
+        Ok((api, Version(code)))
     }
 
     pub(crate) fn unique_id(&self) -> Result<ncclUniqueId, String> {

@@ -34,7 +34,11 @@ mod builder;
 mod calls;
 mod native;
 mod notes;
+mod on_demand;
+mod packing;
+mod posting;
 mod session;
+mod start;
 mod transport;
 mod worker;
 
@@ -49,7 +53,7 @@ use cudarc::driver::CudaContext;
 
 /// One rank of a job on GPUs.
 ///
-/// Dropping the last of it and its subgroups leaves the job, and waits ten seconds at most for NCCL.
+/// Closing it, or dropping the last of it and its subgroups, leaves the job, and waits ten seconds at most for NCCL.
 #[derive(Clone, Debug)]
 pub struct NcclComm {
     group: Group,

@@ -19,11 +19,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use comm_core::{CommError, CommResult, Communicator, Group};
+use comm_core::{CommError, CommResult, Group, transport::Deadline};
 use cudarc::{
     driver::{
-        CudaContext, CudaEvent, CudaStream, DriverError, result,
-        sys::{CUdeviceptr, CUresult},
+        CudaContext, CudaEvent, CudaSlice, CudaStream, DriverError, result,
+        sys::{self, CUdeviceptr, CUresult},
     },
     nccl::sys::{ncclComm, ncclComm_t, ncclDataType_t, ncclUniqueId},
 };
@@ -56,7 +56,7 @@ pub(crate) struct Session {
     api: Api,
     stream: Arc<CudaStream>,
     event: CudaEvent,
-    /// Until it is closed.
+    /// From the start of all ranks until it is closed.
     side: Option<Group>,
     rank: usize,
     /// NCCL's number for each rank of the job that it knows.
@@ -68,22 +68,28 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    /// To call on the thread that will use it.
+    /// To call on the thread that will use it. The `members` and `rank` are numbers in the job.
     pub(crate) fn new(
         api: Api,
         context: &Arc<CudaContext>,
-        side: &Group,
+        members: &[usize],
+        rank: usize,
     ) -> Result<Self, DriverError> {
         Ok(Self {
             api,
             stream: context.new_stream()?,
             event: context.new_event(None)?,
-            side: Some(side.clone()),
-            rank: side.members()[side.rank()],
-            numbers: side.members().iter().copied().zip(0..).collect(),
+            side: None,
+            rank,
+            numbers: members.iter().copied().zip(0..).collect(),
             cliques: Vec::new(),
             active: Cell::new(None),
         })
+    }
+
+    /// Has every wait from now on end when the job fails.
+    pub(crate) fn watch(&mut self, side: &Group) {
+        self.side = Some(side.clone());
     }
 
     pub(crate) fn stream(&self) -> &CudaStream {
@@ -91,7 +97,12 @@ impl Session {
     }
 
     /// Makes the first communicator, with all the other ranks, within `timeout`.
-    pub(crate) fn connect(&mut self, id: ncclUniqueId, timeout: Duration) -> CommResult<()> {
+    pub(crate) fn connect(
+        &mut self,
+        id: ncclUniqueId,
+        timeout: Duration,
+        is_called_off: impl Fn() -> bool,
+    ) -> CommResult<()> {
         let (ranks, own, slot) =
             (self.numbers.len() as c_int, self.numbers[&self.rank], self.slot(None));
         // SAFETY: the slot is never freed, and NCCL copies the configuration.
@@ -99,7 +110,10 @@ impl Session {
             (self.api.init)(slot.as_ptr(), ranks, id, own, &mut Config::without_blocking())
         };
         self.check(result)?;
-        self.wait("start", Some(timeout), || self.is_settled(None))
+        self.wait("start", Some(timeout), || match is_called_off() {
+            true => Err(self.gave_up("another rank cannot start")),
+            false => self.is_settled(None),
+        })
     }
 
     pub(crate) fn split(
@@ -125,6 +139,21 @@ impl Session {
             .iter()
             .try_for_each(|event| self.stream.wait(event))
             .map_err(|error| self.gave_up(error))
+    }
+
+    /// Device memory for use on the session's stream.
+    pub(crate) fn allocate(&self, bytes: usize) -> CommResult<CudaSlice<u8>> {
+        // SAFETY: the host never reads it, and the device only what has been copied or received.
+        unsafe { self.stream.alloc(bytes) }.map_err(|error| {
+            self.gave_up(format!("no {bytes} bytes to pack a message in: {error}"))
+        })
+    }
+
+    /// Issues a copy within the device, whose memory must stay valid as that of a [`Piece`].
+    pub(crate) fn copy(&self, to: CUdeviceptr, from: CUdeviceptr, bytes: usize) -> CommResult<()> {
+        // SAFETY: the worker has checked both ranges, and holds their memory for long enough.
+        let issued = unsafe { sys::cuMemcpyAsync(to, from, bytes, self.stream.cu_stream()) };
+        issued.result().map_err(|error| self.gave_up(error))
     }
 
     /// Issues the pieces as one group, so that none waits for another.
@@ -266,13 +295,19 @@ impl Session {
         longest: Option<Duration>,
         done: impl Fn() -> CommResult<bool>,
     ) -> CommResult<()> {
-        let deadline = self.side.as_ref().map(|side| side.limits().deadline);
-        let (longest, start) = (longest.or(deadline).unwrap_or(CLOSING), Instant::now());
+        let (start, mut deadline) = (Instant::now(), Deadline::default());
+        let limit = self.side.as_ref().map_or(CLOSING, |side| side.limits().deadline);
+        // A peer may not have joined in yet because its batch waits for any other rank.
+        let peers = || self.numbers.keys().copied().filter(|&peer| peer != self.rank);
         while !done()? {
             self.side.iter().try_for_each(Group::check)?;
+            let is_late = match (longest, &self.side) {
+                (None, Some(side)) => deadline.next_sleep(side, peers).is_none(),
+                _ => start.elapsed() >= longest.unwrap_or(limit),
+            };
             match start.elapsed() {
-                spent if spent >= longest => {
-                    let (peer, seconds) = (self.rank, longest.as_secs_f64());
+                _ if is_late => {
+                    let (peer, seconds) = (self.rank, longest.unwrap_or(limit).as_secs_f64());
                     let detail = format!("rank {peer} waited {seconds} s for NCCL to {what}");
                     return Err(CommError::Timeout { peer, detail });
                 }

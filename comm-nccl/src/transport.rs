@@ -1,117 +1,51 @@
 //! The transport: host memory goes down to the side channel, and device memory to the worker.
 
-use std::{
-    any::Any,
-    collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
-    task::Poll,
-    thread::{self, ThreadId},
-    time::{Duration, Instant},
-};
+use std::{task::Poll, time::Instant};
 
 use comm_core::{
-    Batch, CommError, CommResult, Descriptor, Memory, Message,
-    transport::{Side, Transfer, Transport, defer_wakes},
-    wire::{Header, control},
-};
-use crossbeam_channel::{Receiver, Sender};
-use cudarc::driver::CudaContext;
-
-use crate::{
-    DeviceBuffer,
-    buffer::Slice,
-    native::{Order, Task},
-    notes::{Note, replies},
-    worker::{Job, gave_up},
+    CommError, CommResult, Group, Memory,
+    transport::{Side, Stream, Transfer, Transport},
+    wire::Header,
 };
 
-/// How long a rank that leaves waits for the worker, since even NCCL's abort can hang.
-const FAREWELL: Duration = Duration::from_secs(10);
+use crate::{on_demand::OnDemand, posting::Worker};
 
 pub(crate) struct Nccl {
+    /// Declared first, so that NCCL ends while the side channel still tells the peers that this rank lives.
+    workers: Workers,
     side: Side,
-    context: Arc<CudaContext>,
-    posting: Mutex<Posting>,
-    /// The worker, and a channel that closes when it ends.
-    worker: (ThreadId, Receiver<()>),
 }
 
-/// Under one lock, so that notes and jobs have the same order.
-struct Posting {
-    jobs: Option<Sender<Job>>,
-    /// Device messages so far, by peer and by whether this rank sent them.
-    counts: HashMap<(usize, bool), u64>,
-}
-
-fn order(memory: &dyn Memory) -> Option<&Order> {
-    (memory as &dyn Any).downcast_ref()
-}
-
-fn slice(memory: &dyn Memory) -> Option<&dyn Slice> {
-    match order(memory) {
-        Some(Order { task: Task::Collective { buffer, .. }, .. }) => DeviceBuffer::of(buffer),
-        _ => DeviceBuffer::of(memory),
-    }
+enum Workers {
+    Started(Worker),
+    OnDemand(OnDemand),
 }
 
 impl Nccl {
-    pub(crate) fn new(
-        side: Side,
-        context: Arc<CudaContext>,
-        jobs: Sender<Job>,
-        worker: (ThreadId, Receiver<()>),
-    ) -> Self {
-        let posting = Mutex::new(Posting { jobs: Some(jobs), counts: HashMap::new() });
-        Self { side, context, posting, worker }
+    pub(crate) fn started(side: Side, worker: Worker) -> Self {
+        Self { workers: Workers::Started(worker), side }
     }
 
-    /// Adds `transfer` to `job` and starts its exchange of notes, or passes it to the side channel.
-    fn sort(&self, transfer: Transfer, job: &mut Job, posting: &mut Posting) -> CommResult<()> {
-        let (stream, sends, contents) = match &transfer {
-            Transfer::Send(send) => {
-                let message = &send.message;
-                (send.stream, true, Some((message.memory(), message.descriptor(), message.spans())))
-            }
-            Transfer::Recv(receive) => (
-                receive.stream(),
-                false,
-                receive.landing().map(|l| (l.memory(), l.descriptor(), l.spans())),
-            ),
-        };
-        let Some((memory, descriptor, spans)) =
-            contents.filter(|(memory, ..)| memory.host().is_none())
-        else {
-            self.side.transport().post(vec![transfer]);
-            return Ok(());
-        };
-        let (peer, failed) = (transfer.peer(), |error| gave_up(&self.side, error));
-        let ready = slice(memory).map(|slice| slice.home().record_event(None)).transpose();
-        let notes = order(memory).is_none().then(|| {
-            let count = posting.counts.entry((peer, sends)).or_default();
-            *count += 1;
-            let note = Note::new(descriptor, spans, *count - 1);
-            let message =
-                Message::from_vec(control::encode(&note)?).tagged(Descriptor::DEVICE_NOTE);
-            let (out, back) =
-                if sends { (stream, replies(stream)) } else { (replies(stream), stream) };
-            let about = || Batch::new().about("word of its side of a transfer of device memory");
-            let told = self.side.post(out, about().send(peer, message));
-            Ok((note, [told, self.side.post(back, about().recv(peer, Descriptor::DEVICE_NOTE))]))
-        });
-        // The job takes the transfer whatever happens, so that it outlives the record of the error.
-        let (notes, outcome) = match notes.transpose() {
-            Ok(notes) => (notes, Ok(())),
-            Err(error) => (None, Err(error)),
-        };
-        job.transfers.push((transfer, notes));
-        job.ready.extend(ready.map_err(failed)?);
-        outcome
+    pub(crate) fn on_demand(side: Side, workers: OnDemand) -> Self {
+        Self { workers: Workers::OnDemand(workers), side }
     }
+}
+
+/// The stream of `transfer`, if it is one of device memory.
+fn device_stream(transfer: &Transfer) -> Option<Stream> {
+    let (stream, memory) = match transfer {
+        Transfer::Send(send) => (send.stream, send.message.memory()),
+        Transfer::Recv(receive) => (receive.stream(), receive.landing()?.memory()),
+    };
+    memory.host().is_none().then_some(stream)
 }
 
 impl Transport for Nccl {
     fn name(&self) -> &'static str {
-        "nccl"
+        match self.workers {
+            Workers::Started(_) => "nccl",
+            Workers::OnDemand(_) => self.side.transport().name(),
+        }
     }
 
     fn rank(&self) -> usize {
@@ -123,18 +57,17 @@ impl Transport for Nccl {
     }
 
     fn post(&self, batch: Vec<Transfer>) {
-        defer_wakes(|| {
-            let mut posting = self.posting.lock().unwrap_or_else(PoisonError::into_inner);
-            let mut job = Job::default();
-            for transfer in batch {
-                self.sort(transfer, &mut job, &mut posting)
-                    .unwrap_or_else(|error| self.abort(error));
-            }
-            if let Some(jobs) = posting.jobs.as_ref().filter(|_| !job.transfers.is_empty()) {
-                // The worker is gone only after a failure, and the dropped job wakes its request.
-                jobs.send(job).ok();
-            }
-        });
+        match (&self.workers, batch.iter().find_map(device_stream)) {
+            (_, None) => self.side.transport().post(batch),
+            (Workers::Started(worker), _) => worker.post(batch),
+            (Workers::OnDemand(workers), Some(stream)) => match workers.worker(stream) {
+                Some(worker) => worker.post(batch),
+                None => self.abort(CommError::InvalidConfig(format!(
+                    "rank {} posted device memory in a group that is not prepared to carry it",
+                    self.rank()
+                ))),
+            },
+        }
     }
 
     fn abort(&self, error: CommError) {
@@ -165,10 +98,25 @@ impl Transport for Nccl {
         self.side.transport().may_borrow()
     }
 
+    fn route(&self, peer: usize) -> &'static str {
+        match self.workers {
+            Workers::Started(_) => self.name(),
+            Workers::OnDemand(_) => self.side.transport().route(peer),
+        }
+    }
+
     fn carries(&self, memory: &dyn Memory) -> bool {
-        match slice(memory) {
-            Some(slice) => slice.home().context().cu_ctx() == self.context.cu_ctx(),
-            None => memory.host().is_some() || order(memory).is_some(),
+        memory.host().is_some()
+            || match &self.workers {
+                Workers::Started(worker) => worker.carries(memory),
+                Workers::OnDemand(workers) => workers.carries(memory),
+            }
+    }
+
+    fn prepare_to_carry(&self, group: &Group, memory: &dyn Memory) -> CommResult<bool> {
+        match &self.workers {
+            Workers::Started(_) => Ok(self.carries(memory)),
+            Workers::OnDemand(workers) => workers.prepare(group, &self.side, memory),
         }
     }
 
@@ -182,18 +130,5 @@ impl Transport for Nccl {
 
     fn last_progress(&self, peer: usize) -> Option<Instant> {
         self.side.transport().last_progress(peer)
-    }
-}
-
-impl Drop for Nccl {
-    fn drop(&mut self) {
-        self.posting.get_mut().unwrap_or_else(PoisonError::into_inner).jobs = None;
-        // A waker that the worker calls may own the last request, and so drop this on its thread.
-        let (worker, ended) = &self.worker;
-        if *worker != thread::current().id()
-            && ended.recv_timeout(FAREWELL).is_err_and(|e| e.is_timeout())
-        {
-            tracing::warn!("NCCL has not let go; its thread and buffers are left behind");
-        }
     }
 }

@@ -4,17 +4,18 @@
 use std::{any::Any, fmt::Display, time::Duration};
 
 use comm_core::{
-    CommError, CommResult, Landing, Message, Request,
+    CommError, CommResult, Landing, Memory, Message, Request,
     transport::{Completion, Incoming, Side, Transfer},
     wire::control,
 };
 use crossbeam_channel::{Receiver, RecvTimeoutError};
-use cudarc::driver::CudaEvent;
+use cudarc::driver::{CudaEvent, CudaSlice};
 
 use crate::{
     DeviceBuffer,
     native::{Order, Task},
     notes::Note,
+    packing::Payload,
     session::{Piece, Session},
 };
 
@@ -51,10 +52,11 @@ pub(crate) fn gave_up(side: &Side, reason: impl Display) -> CommError {
 
 /// Serves `jobs` until the rank leaves or the job fails.
 pub(crate) fn serve(mut session: Session, side: Side, jobs: Receiver<Job>) {
-    let (mut held, mut waiting) = (Vec::new(), Vec::new());
+    session.watch(side.group());
+    let (mut held, mut waiting, mut buffers) = (Vec::new(), Vec::new(), Vec::new());
     let outcome = loop {
         let step = match jobs.recv_timeout(TICK) {
-            Ok(job) => run(job, &mut session, &side, &mut held, &mut waiting),
+            Ok(job) => run(job, &mut session, &side, &mut held, &mut waiting, &mut buffers),
             Err(RecvTimeoutError::Timeout) => side.group().check(),
             Err(RecvTimeoutError::Disconnected) => break side.group().check(),
         };
@@ -65,8 +67,8 @@ pub(crate) fn serve(mut session: Session, side: Side, jobs: Receiver<Job>) {
     let is_sound = outcome.map_err(|error| side.group().fail(error)).is_ok();
     drop((waiting, jobs, side));
     if !session.close(is_sound) {
-        // The device may still be using it.
-        std::mem::forget(held);
+        // The device may still be using them.
+        std::mem::forget((held, buffers));
     }
 }
 
@@ -76,6 +78,7 @@ fn run(
     side: &Side,
     held: &mut Vec<Held>,
     waiting: &mut Vec<Waiting>,
+    buffers: &mut Vec<CudaSlice<u8>>,
 ) -> CommResult<()> {
     let mut notes = Vec::new();
     for (transfer, own) in job.transfers {
@@ -95,16 +98,27 @@ fn run(
     check_own_messages(side, &notes, held)?;
     session.after(&job.ready)?;
 
-    let mut pieces = Vec::new();
+    let (mut pieces, mut landings) = (Vec::new(), Vec::new());
     for ((peer, notes), held) in notes.into_iter().zip(&mut *held) {
-        match notes {
-            Some(notes) => pieces.extend(pair_up(session, side, peer, notes, held)?),
-            None => obey(session, held)?,
+        let Some(notes) = notes else {
+            obey(session, held)?;
+            continue;
+        };
+        let sends = matches!(held, Held::Source(_));
+        compare_notes(side, peer, sends, notes)?;
+        let payload = locate(session, held, buffers)?;
+        let piece = Piece { sends, peer, address: payload.start(), bytes: payload.bytes() };
+        pieces.extend((piece.bytes > 0).then_some(piece));
+        match sends {
+            true => payload.pack(session)?,
+            false => landings.push(payload),
         }
     }
     session.exchange(&pieces)?;
+    landings.iter().try_for_each(|payload| payload.unpack(session))?;
     session.finish()?;
 
+    buffers.clear();
     for (held, waiting) in held.drain(..).zip(waiting.drain(..)) {
         match (held, waiting) {
             (Held::Source(message), Waiting::Send(done)) => {
@@ -134,38 +148,47 @@ fn check_own_messages(
     }
 }
 
-/// Waits for the other end's note, checks it, and returns the calls that make the transfer.
-fn pair_up(
-    session: &Session,
+/// Waits for the other end's note, and checks it.
+fn compare_notes(
     side: &Side,
     peer: usize,
+    sends: bool,
     (own, [told, heard]): Notes,
-    held: &mut Held,
-) -> CommResult<Vec<Piece>> {
+) -> CommResult<()> {
     told.wait()?;
     let theirs = heard.wait()?.pop().map_or(Ok(Vec::new()), Message::into_vec)?;
     let (theirs, rank): (Note, _) = (control::decode(&theirs)?, side.transport().rank());
-    let (sends, address, spans) = match held {
-        Held::Source(message) => {
-            Note::compare([(peer, &theirs), (rank, &own)])?;
+    match sends {
+        true => Note::compare([(peer, &theirs), (rank, &own)]),
+        false => Note::compare([(rank, &own), (peer, &theirs)]),
+    }
+}
+
+/// Finds the payload in the memory as it is now, which nobody else can change any more.
+fn locate(
+    session: &Session,
+    held: &mut Held,
+    buffers: &mut Vec<CudaSlice<u8>>,
+) -> CommResult<Payload> {
+    let stream = session.stream();
+    let is_here = |memory: &dyn Memory| {
+        let slice = DeviceBuffer::of(memory);
+        slice.is_some_and(|slice| slice.home().context().cu_ctx() == stream.context().cu_ctx())
+    };
+    let (address, size, spans) = match held {
+        Held::Source(message) if is_here(message.memory()) => {
             let slice = DeviceBuffer::of(message.memory());
-            (true, slice.map(|slice| slice.address(session.stream())), message.spans())
+            (slice.map(|slice| slice.address(stream)), message.memory().size(), message.spans())
         }
-        Held::Target(landing) => {
-            Note::compare([(rank, &own), (peer, &theirs)])?;
+        Held::Target(landing) if is_here(landing.memory()) => {
             let (memory, spans) = landing.target();
-            let buffer = (memory as &mut dyn Any).downcast_mut::<DeviceBuffer>();
-            (false, buffer.and_then(|buffer| buffer.address_mut(session.stream())), spans)
+            let (size, buffer) = (memory.size(), memory as &mut dyn Any);
+            let buffer = buffer.downcast_mut::<DeviceBuffer>();
+            (buffer.and_then(|buffer| buffer.address_mut(stream)), size, spans)
         }
+        _ => return Err(not_ours()),
     };
-    let address = address.ok_or_else(not_ours)?;
-    let piece = |span: std::ops::Range<usize>| Piece {
-        sends,
-        peer,
-        address: address + span.start as u64,
-        bytes: span.len(),
-    };
-    Ok(theirs.cut(spans).into_iter().map(piece).collect())
+    Payload::new(session, address.ok_or_else(not_ours)?, size, spans, buffers)
 }
 
 fn obey(session: &mut Session, held: &mut Held) -> CommResult<()> {

@@ -3,43 +3,43 @@
 //! The test binary starts itself as each rank.
 #![cfg(test)]
 #![cfg(target_os = "linux")]
-#![allow(unsafe_code, clippy::print_stdout)]
+#![allow(unsafe_code)]
 
 mod fixture;
 
 use std::{
     env,
-    io::{BufRead, BufReader, Read},
-    net::TcpListener,
-    process::{Child, Command, Stdio},
-    sync::mpsc::{self, Receiver},
+    io::Read,
+    process::Stdio,
     thread,
     time::{Duration, Instant},
 };
 
 use comm_core::{CommResult, Communicator, conformance::on_each_rank};
-use comm_tcp::{Launch, TcpComm};
+use comm_nccl::DeviceBuffer;
+use fixture::processes::{self, Rank, WATCHDOG, own_test, say};
 use rustix::process::{Pid, Signal, kill_process};
 
 const RANKS: usize = 3;
 const TIMEOUT: Duration = Duration::from_secs(4);
-const WATCHDOG: Duration = Duration::from_secs(120);
 
-/// Passes device buffers round the ring until that fails, and says when it is under way.
+/// Passes device buffers round the ring until that fails, and says when it is under way. If NCCL
+/// does not start, it checks that the job goes on.
 #[test]
 #[ignore = "the other tests run it, as a process of its own"]
 fn rank() {
-    let Ok(place) = env::var("PLACE") else { return };
-    let (builder, tcp) = (fixture::builder(), TcpComm::builder().timeout(TIMEOUT));
-    let side = match place.split_once(' ') {
-        Some((rank, root)) => tcp.join(&Launch::new(rank.parse().unwrap(), RANKS, root)),
-        None => {
-            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-            println!("\n> {}", listener.local_addr().unwrap());
-            tcp.host(listener, RANKS)
+    let Some(side) = processes::join(RANKS, TIMEOUT) else { return };
+    let comm = match fixture::builder().over(&side) {
+        Ok(comm) => comm,
+        Err(error) => {
+            side.barrier().unwrap();
+            let buffer = DeviceBuffer::new(fixture::upload(&fixture::context(side.rank()), &[0u8]));
+            let group = fixture::builder().on_demand(&side);
+            assert!(!group.prepare_to_carry(&buffer).unwrap());
+            group.barrier().unwrap();
+            return say(error);
         }
     };
-    let comm = builder.over(&side.unwrap()).unwrap();
     let (next, previous) = ((comm.rank() + 1) % RANKS, (comm.rank() + RANKS - 1) % RANKS);
     let turn = |number: usize| -> CommResult<()> {
         let values = |rank: usize| vec![(number * RANKS + rank) as u32; 10_000];
@@ -47,55 +47,19 @@ fn rank() {
         let received = comm.calls().send(next, own()).recv(previous, own()).end().wait()?;
         assert!(fixture::download(&received[0]) == values(previous));
         if number == 5 {
-            println!("\n> running");
+            say("running");
         }
         Ok(())
     };
-    println!("\n> {}", (0..).try_for_each(turn).unwrap_err());
-}
-
-struct Rank {
-    child: Child,
-    lines: Receiver<String>,
-}
-
-fn own_test(name: &str) -> Command {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", name, "--ignored", "--nocapture"]).stdout(Stdio::piped());
-    command.env("STAND_IN_LIBRARY", fixture::stand_in());
-    command
-}
-
-impl Rank {
-    fn start(place: &str, fault: &str) -> Self {
-        let mut child =
-            own_test("rank").env("PLACE", place).env("STAND_IN", fault).spawn().unwrap();
-        let (output, (sender, lines)) =
-            (BufReader::new(child.stdout.take().unwrap()), mpsc::channel());
-        let said = output
-            .lines()
-            .map_while(Result::ok)
-            .filter_map(|line| Some(line.strip_prefix("> ")?.to_owned()));
-        thread::spawn(move || said.for_each(|line| drop(sender.send(line))));
-        Self { child, lines }
-    }
-
-    fn says(&self) -> String {
-        self.lines.recv_timeout(WATCHDOG).unwrap()
-    }
-}
-
-impl Drop for Rank {
-    fn drop(&mut self) {
-        self.child.kill().and_then(|()| self.child.wait()).unwrap();
-    }
+    say((0..).try_for_each(turn).unwrap_err());
 }
 
 fn job(faults: [&str; RANKS]) -> [Rank; RANKS] {
-    let root = Rank::start("0", faults[0]);
-    let address = root.says();
-    let [one, two] = [1, 2].map(|rank| Rank::start(&format!("{rank} {address}"), faults[rank]));
-    [root, one, two]
+    processes::job(faults.map(|fault| {
+        let mut command = own_test("rank");
+        command.env("STAND_IN", fault);
+        command
+    }))
 }
 
 /// Signals rank 1 mid-exchange, and checks that the others name it in time, and then exit.
@@ -127,6 +91,13 @@ fn a_frozen_rank_is_named_at_the_timeout() {
 fn an_error_within_nccl_reaches_every_rank() {
     for error in job(["", "network-fails", ""]).each_ref().map(Rank::says) {
         assert!(error.starts_with("rank 1 gave up: NCCL failed with remote process"), "{error}");
+    }
+}
+
+#[test]
+fn if_nccl_loads_but_fails_to_start_on_one_rank_all_go_on_without_it() {
+    for error in job(["", "start-fails", ""]).each_ref().map(Rank::says) {
+        assert!(error.starts_with("rank 1 cannot start NCCL: NCCL failed with remote"), "{error}");
     }
 }
 

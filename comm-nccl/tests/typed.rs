@@ -5,12 +5,19 @@
 
 mod fixture;
 
+use std::sync::Arc;
+
 use comm_core::{
-    CommError, CommResult, Communicator, Limits, Reduction, conformance::on_each_rank,
+    Batch, CommError, CommResult, Communicator, Descriptor, ElementType, Landing, Limits, Message,
+    Reduction, conformance::on_each_rank,
 };
 use comm_nccl::{DeviceBuffer, DeviceElement, NcclComm};
 use comm_shm::SharedMemoryGroup;
-use fixture::{comms, download, upload};
+use fixture::{
+    comms, download,
+    processes::{self, Rank, WATCHDOG},
+    upload,
+};
 use half::{bf16, f16};
 
 fn on_ranks<T: Send + 'static>(
@@ -51,7 +58,6 @@ fn every_call<T: DeviceElement>(comm: &NcclComm, number: fn(u8) -> T) -> CommRes
 
 #[test]
 fn memory_from_another_allocator_travels_and_keeps_its_owner() {
-    use comm_core::{Batch, Descriptor, ElementType, Landing, Message};
     use comm_nccl::cudarc::driver::{CudaSlice, DevicePtr};
     let outcomes = on_ranks(2, |comm| {
         let foreign = |values: [u8; 4]| {
@@ -65,7 +71,7 @@ fn memory_from_another_allocator_travels_and_keeps_its_owner() {
         assert!(comm.group().carries(&own));
         let (two, middle) = (Descriptor::new(ElementType::U8, [2])?, 1..3);
         let batch = Batch::new()
-            .send(peer, Message::new(two.clone(), std::sync::Arc::new(own), [0..1, 3..4])?)
+            .send(peer, Message::new(two.clone(), Arc::new(own), [0..1, 3..4])?)
             .recv_into(peer, Landing::new(two, foreign([0; 4]), [middle])?);
         let landed = comm.post(batch).wait()?.remove(0).into_memory::<DeviceBuffer>().unwrap();
         Ok(download(landed.owner::<CudaSlice<u8>>().unwrap()))
@@ -85,6 +91,51 @@ fn every_call_works_for_every_type() {
         Ok(download(&copied.wait()?))
     });
     assert_eq!(outcomes, [Ok(vec![300, 301]), Ok(vec![300, 301])]);
+}
+
+#[test]
+#[ignore = "the other tests run it, as a process of its own"]
+fn rank_on_the_first_card() {
+    let Some(side) = processes::join(2, WATCHDOG) else { return };
+    let outcome = fixture::builder().device(0).over(&side).and_then(|comm| {
+        every_call(&comm, |n| n).and(every_call(&comm, bf16::from))?;
+        every_call(&comm, f32::from).and(many_spans(&comm))
+    });
+    processes::say(outcome.map_or_else(|error| error.to_string(), |()| "done".into()));
+}
+
+/// What two processes say when they try to share a card.
+fn share_a_card(fault: &str) -> [String; 2] {
+    let ranks = processes::job([(); 2].map(|()| {
+        let mut command = processes::own_test("rank_on_the_first_card");
+        command.env("NCCL_MULTI_RANK_GPU_ENABLE", "1").env("STAND_IN", fault);
+        command
+    }));
+    ranks.each_ref().map(Rank::says)
+}
+
+#[test]
+fn two_processes_may_share_a_card() {
+    assert_eq!(share_a_card(""), ["done"; 2]);
+}
+
+/// Exchanges every other byte of a buffer, and receives them in pairs.
+fn many_spans(comm: &NcclComm) -> CommResult<()> {
+    const BYTES: usize = 4000;
+    let values = |rank: usize| Vec::from_iter((0..2 * BYTES).map(|at| (at % 251 + rank) as u8));
+    let buffer = |values: &[u8]| DeviceBuffer::new(upload(comm.context(), values));
+    let (peer, descriptor) = (1 - comm.rank(), Descriptor::new(ElementType::U8, [BYTES])?);
+    let spans = |length| (0..2 * BYTES).step_by(2 * length).map(move |at| at..at + length);
+    let message =
+        Message::new(descriptor.clone(), Arc::new(buffer(&values(comm.rank()))), spans(1));
+    let landing = Landing::new(descriptor, buffer(&[0; 2 * BYTES]), spans(2));
+    let landed = comm.post(Batch::new().send(peer, message?).recv_into(peer, landing?)).wait()?;
+    let landed = landed.into_iter().find_map(Message::into_memory::<DeviceBuffer>);
+    let landed = landed.and_then(Arc::into_inner).and_then(DeviceBuffer::into_slice::<u8>);
+    let expected =
+        values(peer).chunks(4).flat_map(|four| [four[0], four[2], 0, 0]).collect::<Vec<_>>();
+    assert!(download(&landed.unwrap()) == expected);
+    Ok(())
 }
 
 #[test]
@@ -169,11 +220,131 @@ fn calls_that_differ_or_cannot_work_fail_on_every_rank() {
 }
 
 mod on_stand_ins {
-    use std::sync::Arc;
+    use std::any::Any;
 
-    use comm_core::{Batch, Descriptor, ElementType, Message};
+    use comm_core::{
+        Collectives, Group, Memory,
+        transport::{Side, Transfer, Transport},
+    };
 
     use super::*;
+
+    #[test]
+    fn sharing_a_card_is_refused_where_nccl_is_too_old_for_it() {
+        for error in share_a_card("version-2.28") {
+            assert!(
+                error.ends_with("needs NCCL 2.30.0 or later, and rank 0 has 2.28.9"),
+                "{error}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_message_of_many_spans_is_one_call_of_nccl() {
+        assert_eq!(on_ranks(2, |comm| many_spans(&comm)), [Ok(()), Ok(())]);
+        let mut calls = 0;
+        // SAFETY: that is its type.
+        let largest = unsafe {
+            fixture::loaded().unwrap().get::<extern "C" fn(&mut usize)>("standInLargestGroup")
+        };
+        largest.unwrap()(&mut calls);
+        // No test here has more than a send and a receive in a batch.
+        assert_eq!(calls, 2);
+    }
+
+    #[test]
+    fn on_demand_nccl_starts_for_the_groups_that_ask_and_on_the_gpus_of_their_buffers() {
+        on_each_rank(SharedMemoryGroup::new(4).unwrap().into_comms(), |side| {
+            let (job, gpu) = (fixture::builder().on_demand(&side), 7 - side.rank());
+            let buffer = |value: u8| DeviceBuffer::new(upload(&fixture::context(gpu), &[value]));
+            let pair = job.split(job.rank() as u64 / 2, 0).unwrap();
+            assert!(pair.prepare_to_carry(&vec![0u8]).unwrap());
+            assert_eq!((job.backend(), job.carries(&buffer(0))), ("threads", false));
+
+            for group in [pair.duplicate(), pair].into_iter().filter(|_| job.rank() >= 2) {
+                assert!(group.prepare_to_carry(&buffer(0)).unwrap());
+                let (peer, one) =
+                    (1 - group.rank(), Descriptor::new(ElementType::U8, [1]).unwrap());
+                let all = || std::iter::once(0..1);
+                let message =
+                    Message::new(one.clone(), Arc::new(buffer(gpu as u8)), all()).unwrap();
+                let landing = Landing::new(one, buffer(0), all()).unwrap();
+                let batch = Batch::new().send(peer, message).recv_into(peer, landing);
+                let landed = group.post(batch).wait().unwrap().remove(0).into_memory();
+                let landed =
+                    landed.and_then(Arc::into_inner).and_then(DeviceBuffer::into_slice::<u8>);
+                assert_eq!(download(&landed.unwrap()), [9 - gpu as u8]);
+            }
+            job.barrier().unwrap();
+            assert_eq!(job.carries(&buffer(0)), job.rank() >= 2);
+        });
+    }
+
+    /// A transport over another, which swaps each message for one whose buffer has shrunk.
+    struct Shrinking(Side);
+
+    impl Transport for Shrinking {
+        fn name(&self) -> &'static str {
+            "shrinking"
+        }
+
+        fn rank(&self) -> usize {
+            0
+        }
+
+        fn world_size(&self) -> usize {
+            1
+        }
+
+        fn post(&self, mut batch: Vec<Transfer>) {
+            for transfer in &mut batch {
+                if let Transfer::Send(send) = transfer {
+                    send.message = shrunk().filled();
+                }
+            }
+            self.0.transport().post(batch);
+        }
+
+        fn abort(&self, error: CommError) {
+            self.0.transport().abort(error);
+        }
+
+        fn failure(&self) -> Option<CommError> {
+            self.0.transport().failure()
+        }
+
+        fn carries(&self, _: &dyn Memory) -> bool {
+            true
+        }
+    }
+
+    fn four_bytes() -> Landing {
+        let buffer = DeviceBuffer::new(upload(&fixture::context(0), &[0u8; 4]));
+        Landing::new(Descriptor::new(ElementType::U8, [4]).unwrap(), buffer, std::iter::once(0..4))
+            .unwrap()
+    }
+
+    fn shrunk() -> Landing {
+        let mut landing = four_bytes();
+        *(landing.target().0 as &mut dyn Any).downcast_mut().unwrap() =
+            DeviceBuffer::new(upload(&fixture::context(0), &[0u8]));
+        landing
+    }
+
+    #[test]
+    fn a_smaller_buffer_that_is_swapped_into_a_landing_never_reaches_nccl() {
+        on_each_rank(comms(1, Limits::default()), |comm| {
+            let refusal = |group: &Group, landing| {
+                let batch = Batch::new().send(0, four_bytes().filled()).recv_into(0, landing);
+                group.post(batch).wait().unwrap_err().to_string()
+            };
+            let error = refusal(comm.group(), shrunk());
+            assert!(error.contains("need 4 bytes, not 1"), "{error}");
+            let side = Side::new(comm.group());
+            let error = refusal(&side.cover(Shrinking(side.clone())), four_bytes());
+            assert!(error.contains("0..4 is not within its 1 bytes"), "{error}");
+        });
+    }
 
     #[test]
     fn a_transfer_waits_for_the_work_that_fills_its_buffer() {

@@ -2,6 +2,7 @@
 #![allow(missing_docs)]
 
 use std::{
+    any::Any,
     panic,
     sync::{Arc, Barrier},
     thread,
@@ -35,6 +36,9 @@ pub fn bad_arguments_are_refused_and_end_nothing(factory: Factory) {
         let (foreign, all) = (Arc::new(DeviceMemory(vec![0u8; 4])), 0..4);
         let foreign = Message::new(Descriptor::new(ElementType::U8, [4])?, foreign, [all])?;
         assert!(refusal(Batch::new().send(0, foreign)).contains("cannot reach the memory"));
+        let mut shrunk = Landing::from_vec(vec![0u8; 4]);
+        (shrunk.target().0 as &mut dyn Any).downcast_mut::<Vec<u8>>().expect("its type").pop();
+        assert!(refusal(Batch::new().recv_into(0, shrunk)).contains("need 4 bytes, not 3"));
 
         assert_eq!(comm.send_recv(&number(7))?, number(7));
         Ok(())

@@ -86,7 +86,7 @@ fn copy<M: Memory>(send: Outgoing, mut receive: Incoming) -> CommResult<()> {
         let fill = |mut landing: Landing| {
             let (target, spans) = landing.target();
             let target = (target as &mut dyn Any).downcast_mut::<DeviceMemory<M>>()?;
-            message.spans.copy(source.0.host()?, spans, target.0.host_mut()?);
+            message.spans.copy(source.0.host()?, spans, target.0.host_mut()?).ok()?;
             Some(landing.filled())
         };
         message = receive.take_landing().and_then(fill).ok_or_else(|| {

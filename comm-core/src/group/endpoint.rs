@@ -12,7 +12,7 @@ use std::{
 
 use super::registry::{self, Key};
 use crate::{
-    CommError, CommResult, Limits, Memory,
+    CommError, CommResult, Group, Limits, Memory,
     deadline::Announced,
     transport::{Transfer, Transport},
     wire::Header,
@@ -225,6 +225,11 @@ impl Transport for Endpoint {
 
     fn carries(&self, memory: &dyn Memory) -> bool {
         self.with(|transport| transport.carries(memory)).unwrap_or_else(|| memory.host().is_some())
+    }
+
+    fn prepare_to_carry(&self, group: &Group, memory: &dyn Memory) -> CommResult<bool> {
+        self.with(|transport| transport.prepare_to_carry(group, memory))
+            .unwrap_or_else(|| group.check().map(|()| false))
     }
 
     fn host(&self, peer: usize) -> usize {

@@ -150,6 +150,13 @@ impl Group {
         self.transport().carries(memory)
     }
 
+    /// Has a backend that starts on demand get ready to move memory like this in this group, and
+    /// returns whether it [can](Self::carries). All the group's ranks make the first call together.
+    pub fn prepare_to_carry(&self, memory: &dyn crate::Memory) -> CommResult<bool> {
+        let _guard = self.transport().enter();
+        self.transport().prepare_to_carry(self, memory)
+    }
+
     /// The bounds on buffering, message size and waiting.
     pub fn limits(&self) -> &Limits {
         &self.shared.endpoint.limits

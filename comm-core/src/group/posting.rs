@@ -105,6 +105,11 @@ impl Group {
         if bytes > limit {
             return refuse(format!("{descriptor} has {bytes} bytes; the limit is {limit}"));
         }
+        // `Landing::target` lets safe code put other memory in place of what was checked.
+        let (extent, size) = (entry.extent(), memory.size());
+        if extent > size {
+            return refuse(format!("the spans of {descriptor} need {extent} bytes, not {size}"));
+        }
         if !self.transport().carries(memory) {
             let backend = self.backend();
             return refuse(format!(

@@ -1,6 +1,6 @@
 //! What a backend implements, and the parts that backends share.
 //!
-//! A backend is a [`Transport`] wrapped in a [`Group`](crate::Group). If its ranks share an address
+//! A backend is a [`Transport`] wrapped in a [`Group`]. If its ranks share an address
 //! space, an [`Inbox`] does nearly all its work. If it carries streams of bytes, a
 //! [`Session`](crate::wire::Session) speaks to each peer, and a [`Pump`] drives them.
 
@@ -22,7 +22,7 @@ pub use side::Side;
 pub(crate) use solo::Solo;
 pub use transfer::{Incoming, Outgoing, Stream, Transfer};
 
-use crate::{CommError, Memory, wire::Header};
+use crate::{CommError, CommResult, Group, Memory, wire::Header};
 pub use crate::{
     deadline::Deadline,
     progress::{Completion, defer_wakes},
@@ -100,6 +100,11 @@ pub trait Transport: Send + Sync + 'static {
     /// Whether it can move `memory`. By default, host memory only.
     fn carries(&self, memory: &dyn Memory) -> bool {
         memory.host().is_some()
+    }
+
+    /// For [`Group::prepare_to_carry`]. Unlike the other methods, it may make blocking calls on `group`.
+    fn prepare_to_carry(&self, _group: &Group, memory: &dyn Memory) -> CommResult<bool> {
+        Ok(self.carries(memory))
     }
 
     /// The lowest rank that is known to run on the host of `peer`. All ranks must answer alike.

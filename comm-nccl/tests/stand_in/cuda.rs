@@ -192,6 +192,12 @@ export! {
         let staged = slice::from_raw_parts(source, bytes).to_vec();
         enqueue(handle, move |device| with_memory(device, address, bytes, |all| all.copy_from_slice(&staged)));
     }
+    fn cuMemcpyAsync(target: u64, source: u64, bytes: usize, handle: usize) {
+        enqueue(handle, move |device| {
+            let read = with_memory(device, source, bytes, |all| all.to_vec());
+            with_memory(device, target, bytes, |all| all.copy_from_slice(&read));
+        });
+    }
     // Into pageable memory, this returns only when it is done.
     fn cuMemcpyDtoHAsync_v2(target: *mut u8, address: u64, bytes: usize, handle: usize) {
         reach(&mark(handle));

@@ -5,7 +5,8 @@
 //! breach of a documented rule ends the process with a message, so that no caller can swallow it.
 //!
 //! With `STAND_IN=abort-hangs`, `ncclCommAbort` never returns; with `STAND_IN=network-fails`, a
-//! communicator's first transfer ends in an asynchronous error.
+//! communicator's first transfer ends in an asynchronous error, and with `STAND_IN=start-fails` its
+//! start does. With `STAND_IN=version-2.28`, NCCL says that it is that release.
 #![cfg(target_os = "linux")]
 #![allow(
     unsafe_code,

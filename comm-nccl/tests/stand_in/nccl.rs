@@ -55,6 +55,8 @@ struct Transfer {
 }
 
 static COMMS: Mutex<BTreeMap<usize, Arc<Comm>>> = Mutex::new(BTreeMap::new());
+/// The most sends and receives that any group has had.
+static LARGEST_GROUP: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static GROUP: RefCell<OpenGroup> = const { RefCell::new(OpenGroup { depth: 0, target: None, transfers: Vec::new() }) };
@@ -181,6 +183,7 @@ fn flush() -> i32 {
     GROUP.with_borrow_mut(|group| {
         let Some((handle, stream)) = group.target.take_if(|_| group.depth == 0) else { return 0 };
         let transfers = std::mem::take(&mut group.transfers);
+        LARGEST_GROUP.fetch_max(transfers.len(), SeqCst);
         launch(handle, stream, |comm| exchange(comm, transfers))
     })
 }
@@ -220,7 +223,8 @@ extern "C" fn ncclGetLastError(_comm: usize) -> *const c_char {
 }
 
 export! {
-    fn ncclGetVersion(version: *mut i32) { *version = 23_000 }
+    fn ncclGetVersion(version: *mut i32) { *version = if crate::is_told("version-2.28") { 22_809 } else { 23_000 } }
+    fn standInLargestGroup(calls: *mut usize) { *calls = LARGEST_GROUP.load(SeqCst) }
     fn ncclGetUniqueId(id: *mut Id) {
         (*id).0 = [0; 128];
         (&mut (*id).0)[120..].copy_from_slice(&RandomState::new().hash_one(std::process::id()).to_le_bytes());
@@ -233,6 +237,9 @@ export! {
         let mesh = Mesh::new(format!("stand-in-{:x?}", &id.0[120..]), rank as usize, ranks as usize);
         let (handle, new) = register(mesh, cuda::current_device(), thread::current().id());
         *comm = handle;
+        if crate::is_told("start-fails") {
+            return later(new, |new| new.state.store(REMOTE_ERROR, SeqCst));
+        }
         return later(new, |new| new.mesh.connect().unwrap_or_default());
     }
     fn ncclCommSplit(parent: usize, colour: i32, key: i32, child: *mut usize, config: *const Config) {

@@ -57,25 +57,33 @@ fn settle(backend: Backend, tcp: &TcpComm) -> Result<Group> {
         Layer {
             name: "shm",
             backend: Backend::Shm,
-            lay: |below| Ok(comm_shm::SharedMemoryComm::over(below)?.group().clone()),
+            lay: |below, _| Ok(comm_shm::SharedMemoryComm::over(below)?.group().clone()),
         },
         #[cfg(feature = "nccl")]
         Layer {
             name: "nccl",
             backend: Backend::Nccl,
-            lay: |below| Ok(comm_nccl::NcclComm::over(below)?.group().clone()),
+            // Unless it is named, it waits for CUDA tensors, and is never loaded for any others.
+            lay: |below, is_named| match is_named {
+                true => Ok(comm_nccl::NcclComm::over(below)?.group().clone()),
+                false => Ok(comm_nccl::NcclComm::builder().on_demand(below)),
+            },
         },
     ];
     // A backend that is named is the top layer.
     let count = layers.iter().position(|layer: &Layer| layer.backend == backend).map(|top| top + 1);
     let layers =
         &layers[..count.unwrap_or(if backend == Backend::Auto { layers.len() } else { 0 })];
-    let names: String = layers.iter().map(|layer| format!(", then {}", layer.name)).collect();
+    let name = |layer: &Layer| match (layer.backend, backend) {
+        (Backend::Nccl, Backend::Auto) => ", then nccl on demand".into(),
+        _ => format!(", then {}", layer.name),
+    };
+    let names: String = layers.iter().map(name).collect();
     tcp.agree(&format!("the backends tcp{names}"))?;
 
     let mut group = tcp.group().clone();
     for layer in layers {
-        match (layer.lay)(&group) {
+        match (layer.lay)(&group, layer.backend == backend) {
             Err(CommError::InvalidConfig(reason))
                 if layer.backend != backend && group.check().is_ok() =>
             {
@@ -95,5 +103,6 @@ fn settle(backend: Backend, tcp: &TcpComm) -> Result<Group> {
 struct Layer {
     name: &'static str,
     backend: Backend,
-    lay: fn(&Group) -> CommResult<Group>,
+    /// Takes the group below, and whether this backend was asked for by name.
+    lay: fn(&Group, bool) -> CommResult<Group>,
 }

@@ -103,9 +103,18 @@ impl Depot<Buffer> for Courier {
         match &self.route {
             #[cfg(all(feature = "cuda", feature = "nccl"))]
             Route::Direct(direct) => {
+                let (mut memory, mut spans) = (memory, spans.collect::<Spans>());
+                if spans.len() > 1 {
+                    // One kernel packs them all, where the transport would issue a copy for each.
+                    let all = Spans::first(descriptor.bytes());
+                    let mut packed = self.allocate(descriptor.bytes())?;
+                    packed.copy(&all, &memory, &spans);
+                    (memory, spans) = (Arc::new(packed), all);
+                }
+                let lent = direct.lend(memory.clone())?;
                 let written = self.gpu.client.sync_buffers([&memory.handle]);
                 self.awaited.push(Box::pin(async { Ok(written.await?) }));
-                Ok(Message::new(descriptor, Arc::new(direct.lend(memory)?), spans)?)
+                Ok(Message::new(descriptor, Arc::new(lent), spans.iter().cloned())?)
             }
             Route::Staged if memory.staged => Ok(Message::new(descriptor, memory, spans)?),
             Route::Staged => {
@@ -127,10 +136,11 @@ impl Depot<Buffer> for Courier {
         match &self.route {
             #[cfg(all(feature = "cuda", feature = "nccl"))]
             Route::Direct(direct) => {
+                let lent = direct.lend(Arc::new(memory))?;
                 // A kernel in the queue may have yet to read what the memory held before.
                 let idle = self.gpu.client.sync();
                 self.awaited.push(Box::pin(async { Ok(idle.await?) }));
-                Ok(Landing::new(descriptor, direct.lend(Arc::new(memory))?, [front])?)
+                Ok(Landing::new(descriptor, lent, [front])?)
             }
             Route::Staged => {
                 let size = memory.size();

@@ -22,16 +22,18 @@ struct Loan {
 
 #[allow(unsafe_code)]
 impl Direct {
-    /// `None` unless the job's transport reaches the memory of this device.
+    /// `None` unless the job's transport reaches the memory of this device. The first call may
+    /// start NCCL, so all ranks make it together. A failure of the job shows in the call that follows.
     pub(super) fn new(device: &CubeDevice, job: &Group) -> Option<Self> {
         let CubeDevice::Cuda(device) = device else { return None };
-        let context = (job.backend() == "nccl").then(|| CudaContext::new(device.index))?.ok()?;
+        let context = CudaContext::new(device.index).ok()?;
         // SAFETY: it has no bytes.
         let probe = unsafe { DeviceBuffer::foreign(context.default_stream(), 0, 0, ()) };
-        job.carries(&probe).then_some(Self(context))
+        job.prepare_to_carry(&probe).ok()?.then_some(Self(context))
     }
 
-    /// The device must be done with the buffer before a transfer of it is posted.
+    /// The device must be done with the buffer before a transfer of it is posted. Fence after this
+    /// call, not before: it is what makes this thread's stream wait for the buffer's other streams.
     pub(super) fn lend(&self, buffer: Arc<Buffer>) -> Result<DeviceBuffer> {
         type Server = <CudaRuntime as Runtime>::Server;
         let guard = buffer.gpu.client.get_resource::<Server>(buffer.handle.clone())?;
