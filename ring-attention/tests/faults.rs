@@ -7,7 +7,7 @@
 use std::{
     env, fs,
     net::TcpListener,
-    process::{Child, Command, Stdio},
+    process::{self, Child, Command, Stdio},
     thread,
     time::{Duration, Instant},
 };
@@ -20,6 +20,7 @@ use rustix::process::{Pid, Signal, kill_process};
 const RANKS: usize = 8;
 const VICTIM: usize = 5;
 const BACKENDS: [&str; 2] = ["tcp", "shm"];
+const SECRET: &str = "test";
 const LONG: Duration = Duration::from_secs(60);
 
 fn over(backend: &str, tcp: &TcpComm) -> Group {
@@ -60,7 +61,8 @@ fn victim() {
     let Ok(script) = env::var("VICTIM_SCRIPT") else { return };
     let (backend, script) = script.split_once(' ').unwrap();
     let launch = Launch::from_environment().unwrap().unwrap();
-    let comm = over(backend, &TcpComm::builder().join(&launch).unwrap());
+    let tcp = TcpComm::builder().join(&launch).unwrap();
+    let comm = over(backend, &tcp);
     let large = || TensorData::new(vec![3u8; 32 << 20], [32 << 20]);
     match script {
         "stream" => (0..10_000).try_for_each(|_| comm.send_to(4, &large())).unwrap(),
@@ -69,6 +71,23 @@ fn victim() {
             comm.recv_from(4).unwrap();
             let _unfinished = comm.isend(4, large());
             panic!("on purpose");
+        }
+        "exit" => {
+            comm.send_to(4, &large()).unwrap();
+            process::exit(0);
+        }
+        "leak" => {
+            comm.send_to(4, &large()).unwrap();
+            std::mem::forget(comm);
+        }
+        "close" => {
+            comm.send_to(4, &large()).unwrap();
+            comm.close().unwrap();
+            process::exit(3);
+        }
+        "fail" => {
+            comm.recv_from(4).unwrap();
+            process::exit(3);
         }
         "wait" => comm.barrier().unwrap(),
         "dawdle" => {
@@ -87,12 +106,13 @@ fn job(backend: &'static str, script: &str, timeout: Duration) -> (Victim, Vec<G
     command.args(["--exact", "victim", "--ignored"]).stdout(Stdio::null()).stderr(Stdio::null());
     command.env("VICTIM_SCRIPT", format!("{backend} {script}")).env("RANK", VICTIM.to_string());
     command.env("WORLD_SIZE", RANKS.to_string()).env("MASTER_ADDR", "127.0.0.1");
+    command.env("COMM_SECRET", SECRET);
     let victim = Victim(command.env("MASTER_PORT", root.port().to_string()).spawn().unwrap());
 
     let mut listener = Some(listener);
     let seats = (0..RANKS).filter(|&rank| rank != VICTIM).map(|rank| (rank, listener.take()));
     let comms = on_each_rank(seats.collect(), move |(rank, listener)| {
-        let builder = TcpComm::builder().timeout(timeout);
+        let builder = TcpComm::builder().timeout(timeout).secret(SECRET);
         let comm = match listener {
             Some(listener) => builder.host(listener, RANKS),
             None => builder.join(&Launch::new(rank, RANKS, root.to_string())),
@@ -172,11 +192,44 @@ fn a_rank_that_waits_sleeps() {
 
 #[test]
 fn a_process_that_sends_and_exits_is_no_error() {
-    for backend in BACKENDS {
-        let (mut victim, comms) = job(backend, "send", LONG);
-        assert!(victim.0.wait().unwrap().success());
-        assert!(comms[4].recv_from(VICTIM).unwrap().as_bytes() == vec![3; 32 << 20]);
-        comms[4].send_to(6, &TensorData::from([1])).unwrap();
-        assert_eq!(comms[5].recv_from(4).unwrap(), TensorData::from([1]));
+    // It drops its groups, exits or returns from main with them alive, or closes and then fails.
+    for (script, status) in [("send", 0), ("exit", 0), ("leak", 0), ("close", 3)] {
+        for backend in BACKENDS {
+            let (victim, comms) = job(backend, script, LONG);
+            let exited = on_each_rank(vec![victim], |mut victim| victim.0.wait().unwrap());
+            assert_eq!(exited[0].code(), Some(status));
+            // A death would be known by now.
+            thread::sleep(Duration::from_millis(500));
+            assert!(comms[4].recv_from(VICTIM).unwrap().as_bytes() == vec![3; 32 << 20]);
+            comms[4].send_to(6, &TensorData::from([1])).unwrap();
+            assert_eq!(comms[5].recv_from(4).unwrap(), TensorData::from([1]));
+        }
     }
+}
+
+#[test]
+#[cfg(target_env = "gnu")]
+fn a_process_that_exits_with_a_failure_has_died() {
+    for backend in BACKENDS {
+        let (_victim, comms) = job(backend, "fail", LONG);
+        comms[4].send_to(VICTIM, &TensorData::from([1])).unwrap();
+        // Nobody waits on the victim, so a departure would go unnoticed.
+        for error in on_each_rank(comms, |comm| comm.recv_from(comm.rank()).unwrap_err()) {
+            assert!(matches!(error, CommError::Disconnected { peer: VICTIM, .. }), "{error}");
+        }
+    }
+}
+
+#[test]
+fn the_program_gives_up_on_an_idle_rank_at_its_deadline() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut program = Command::new(env!("CARGO_BIN_EXE_ring-attention"));
+    program.args("bench --tokens 64 --deadline 0.5".split(' ')).env("COMM_SECRET", SECRET);
+    program.env("RANK", "1").env("WORLD_SIZE", "2").env("MASTER_ADDR", "127.0.0.1");
+    program.env("MASTER_PORT", listener.local_addr().unwrap().port().to_string());
+    let program = program.stderr(Stdio::piped()).spawn().unwrap();
+    let _idle = TcpComm::builder().secret(SECRET).host(listener, 2).unwrap();
+    let output = on_each_rank(vec![program], |program| program.wait_with_output().unwrap());
+    let text = String::from_utf8_lossy(&output[0].stderr);
+    assert!(text.contains("rank 1 waited 0.5 s for rank 0"), "{text}");
 }

@@ -46,6 +46,14 @@ fn on_the_stand_ins_attention_runs_and_every_call_is_timed_on_device_buffers() {
     let report =
         |words: &str| Sandbox::new().start(&format!("{words} {found}")).finish().succeeded().stdout;
     assert!(report("doctor").contains("NCCL 2.30.0; GPUs: 8"));
+    // On CPU tensors `auto` leaves NCCL alone, whether or not it would start.
+    for (host, fault) in [("127.0.0.87", "none"), ("127.0.0.88", "start-fails")] {
+        let peers = format!("{host}:{},127.0.0.1:0", super::free_port(host));
+        let words = format!("bench --tokens 64 {found} STAND_IN={fault} --peers {peers} --rank");
+        let sandbox = Sandbox::new();
+        let [_one, zero] = [1, 0].map(|rank| sandbox.start(&format!("{words} {rank}")));
+        assert!(zero.finish().succeeded().stdout.contains("2 ranks over shm"));
+    }
     assert!(
         report("bench --tokens 64 --causal --backward --backend nccl --ranks 3")
             .contains("3 ranks over nccl")
