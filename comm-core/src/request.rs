@@ -16,9 +16,11 @@ use crate::{
     transport::{Deadline, Transport},
 };
 
-/// A waiting thread polls this many times before it starts to yield its core between polls. They are
-/// few, as each may be a system call, and the rank that it waits for may need this very core.
+/// A waiting thread polls this many times before it looks at the clock.
 const TIGHT_POLLS: u32 = 4;
+/// When nothing has moved for this long, it yields its core between polls. A yield takes about as
+/// long itself, and the rank that it waits for may need this very core.
+const TIGHT: Duration = Duration::from_micros(2);
 /// How long it then goes on, while nothing moves, before it sleeps.
 const SPIN: Duration = Duration::from_micros(200);
 /// While data moves, a wait looks at its deadline only after this long, which most never last.
@@ -131,12 +133,12 @@ impl Posted {
         let start = Instant::now();
         let (mut moved, mut deadline) = (start, Deadline::default());
         while !self.progress.is_settled() {
-            if transport.progress() {
-                moved = Instant::now();
-            } else if moved.elapsed() < SPIN {
-                thread::yield_now();
-            } else {
-                break;
+            let (has_moved, now) = (transport.progress(), Instant::now());
+            match now - moved {
+                _ if has_moved => moved = now,
+                idle if idle < TIGHT => hint::spin_loop(),
+                idle if idle < SPIN => thread::yield_now(),
+                _ => break,
             }
             if moved - start >= BRIEF && self.next_sleep(group, &mut deadline).is_none() {
                 return;

@@ -12,7 +12,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use comm_core::{CommError, Communicator, Group, Slices, TensorData, conformance::on_each_rank};
+use comm_core::{
+    CommError, Communicator, Group, Limits, Slices, TensorData, conformance::on_each_rank,
+};
 use comm_shm::SharedMemoryComm;
 use comm_tcp::{Launch, TcpComm};
 use rustix::process::{Pid, Signal, kill_process};
@@ -32,6 +34,15 @@ fn over(backend: &str, tcp: &TcpComm) -> Group {
     group.barrier().unwrap();
     group
 }
+
+/// News of progress has to cross TCP's liveness links, also from ranks that share memory.
+fn shm_over_tcp(ranks: usize, limits: Limits) -> Vec<Group> {
+    on_each_rank(TcpComm::builder().limits(limits).loopback(ranks).unwrap(), |tcp| {
+        over("shm", &tcp)
+    })
+}
+
+comm_core::conformance_suite!(progress: shm_over_tcp);
 
 struct Victim(Child);
 

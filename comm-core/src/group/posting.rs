@@ -75,7 +75,8 @@ impl Group {
             let done = Completion::new(progress.clone(), index, peer);
             match entry {
                 Entry::Send { message, buffered } => {
-                    Transfer::Send(Outgoing { peer, stream, message, buffered, done })
+                    let collective = self.collective;
+                    Transfer::Send(Outgoing { peer, stream, message, buffered, collective, done })
                 }
                 Entry::Recv { tag, landing } => Transfer::Recv(Incoming {
                     rank,

@@ -54,6 +54,8 @@ pub struct Outgoing {
     pub message: Message,
     /// Whether it must complete without its receive, while the receiver has room.
     pub buffered: bool,
+    /// Whether it is a step of a collective, whose payload has most likely just been written.
+    pub collective: bool,
     /// To call when the message will arrive with no more help from the sender.
     pub done: Completion,
 }

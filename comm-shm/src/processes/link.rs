@@ -69,7 +69,9 @@ impl Link {
         if let Transfer::Send(send) = &transfer {
             // A single copy has the sender wait for a thread of the peer, which may be asleep. That
             // is no loss if the send may wait for its receive anyway, or is too long for the queue.
-            self.lends = !send.buffered || send.message.descriptor().bytes() > BUFFERED;
+            let may_wait = !send.buffered || send.message.descriptor().bytes() > BUFFERED;
+            // What is still in the sender's cache goes through the queue faster than through the kernel.
+            self.lends = may_wait && !send.collective;
         }
         self.session.post(transfer).map_err(Fault::Job)?;
         self.turn(|session, turn| session.write(turn))
@@ -167,7 +169,7 @@ impl Queues {
 struct Turn<'a> {
     queues: &'a mut Queues,
     lends: bool,
-    /// Whether a read may copy what the peer offers, or only notes that it saw an offer.
+    /// Whether a read may copy the payload that the peer offers, or only notes that it saw an offer.
     copies: bool,
     saw_an_offer: bool,
     /// Bytes that have gone through the queues or come by a single copy. News in a slot counts as one.
@@ -194,9 +196,12 @@ impl Read for Turn<'_> {
         {
             // The last bytes before the offer may have come since the first look.
             bytes = reader.read(&cells, buffer)?;
+            if bytes == 0 {
+                bytes = receiver.read_header(slot, buffer);
+            }
             self.saw_an_offer = true;
             if bytes == 0 && self.copies {
-                bytes = receiver.read(slot, buffer);
+                bytes = receiver.read_payload(slot, segment.presence(*peer), buffer);
                 self.moved += 1;
             }
         }
@@ -230,8 +235,8 @@ impl Write for Turn<'_> {
             && self.lends
             && sender.suits(payload)
         {
-            if header.is_empty() {
-                sender.offer(slot, payload);
+            if Sender::holds(header) {
+                sender.offer(slot, header, payload);
                 segment.bell(*peer).ring();
                 self.moved += 1;
                 return Err(io::ErrorKind::WouldBlock.into());

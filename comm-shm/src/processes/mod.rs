@@ -1,9 +1,11 @@
 //! The transport between the processes of one host. The side channel tells it of lost ranks.
 
 mod engine;
+mod huge_pages;
 mod link;
 #[cfg(test)]
 mod model;
+mod presence;
 mod queue;
 mod remote;
 mod segment;
@@ -18,6 +20,8 @@ use comm_core::{
     wire::Header,
 };
 use engine::Links;
+use huge_pages::HugePages;
+use presence::Presence;
 use queue::Bell;
 use segment::Segment;
 
@@ -31,12 +35,15 @@ pub(crate) fn connect(side: &Group) -> CommResult<Group> {
     let ranks: Vec<_> = (0..hosts.len()).filter(|&peer| hosts[peer] == hosts[rank]).collect();
 
     let own = ranks.partition_point(|&peer| peer < rank);
+    let _presence = Presence::start(segment.clone(), own);
     let links = Links::new(side.clone(), segment.clone(), ranks, own);
     let pump = Pump::start("shm", rank, links, Doorbell { segment, own }).map_err(|error| {
         side.fail(CommError::Aborted { peer: rank, reason: format!("it has no thread: {error}") })
     })?;
     let mixed = if side.backend() == "tcp" { "shm+tcp" } else { "shm+other" };
-    Ok(side.reroute(Processes { pump, side: side.clone(), rank, hosts }, mixed))
+    let huge_pages = HugePages::new();
+    let near = Processes { pump, side: side.clone(), rank, hosts, huge_pages, _presence };
+    Ok(side.reroute(near, mixed))
 }
 
 struct Doorbell {
@@ -64,6 +71,8 @@ struct Processes {
     rank: usize,
     /// By number in the job, a rank that stands for the host of each.
     hosts: Vec<usize>,
+    huge_pages: Option<HugePages>,
+    _presence: Presence,
 }
 
 impl Transport for Processes {
@@ -80,6 +89,9 @@ impl Transport for Processes {
     }
 
     fn post(&self, batch: Vec<Transfer>) {
+        if let Some(huge_pages) = &self.huge_pages {
+            batch.iter().for_each(|transfer| huge_pages.note(transfer));
+        }
         self.pump.post(batch);
     }
 

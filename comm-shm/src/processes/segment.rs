@@ -28,8 +28,8 @@ pub(super) const MAX_RANKS: usize = 1024;
 /// Words that different ranks write lie this far apart.
 const APART: usize = 128;
 
-/// For each rank its bell and whether it has left; for each pair whether its queue is allocated;
-/// then the queues, each with its slot.
+/// For each rank its bell, whether it has left and whether it is present; for each pair whether its
+/// queue is allocated; then the queues, each with its slot.
 pub(super) struct Segment {
     file: File,
     map: MmapRaw,
@@ -108,6 +108,11 @@ impl Segment {
     pub(super) fn has_left(&self, rank: usize) -> bool {
         // Pairs with the release in `leave`: all that it wrote can be read.
         self.flag(rank * APART + 4).load(Ordering::Acquire) != 0
+    }
+
+    /// The word for [`Presence`](super::presence::Presence).
+    pub(super) fn presence(&self, rank: usize) -> &AtomicU32 {
+        self.flag(rank * APART + 8)
     }
 
     fn opened(&self, number: usize) -> &AtomicU32 {

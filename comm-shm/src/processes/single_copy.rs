@@ -11,33 +11,42 @@ use std::{
     ops::Range,
     process,
     sync::atomic::{
-        AtomicU64,
+        AtomicU32, AtomicU64,
         Ordering::{Acquire, Relaxed, Release, SeqCst},
         fence,
     },
 };
 
-use super::remote::{MAX_RANGES, Process};
+use super::{
+    presence::is_present,
+    remote::{self, MAX_RANGES, Token},
+};
 
-/// Below this many bytes in all, or in a span on average, the system call costs more than a copy.
-const LEAST_BYTES: usize = 16 << 10;
+/// Below this many bytes in all, or in a span on average, the kernel costs more than a second copy.
+const LEAST_BYTES: usize = 48 << 10;
 const LEAST_SPAN: usize = 8 << 10;
 
 /// The states of a slot, which starts as zeros.
 const EMPTY: u64 = 0;
 const OFFERED: u64 = 1;
 
-/// An offer in shared memory. With one span, it is one cache line.
+/// Words for the bytes in front of a payload: enough for the header of a message of two axes.
+const HEADER_WORDS: usize = 7;
+
+/// An offer in shared memory: a few bytes of header, and then the spans. With one span, all that
+/// changes from one offer to the next is in two cache lines.
 #[repr(C)]
 pub(super) struct Slot {
     state: AtomicU64,
     /// The answer: how many bytes the receiver has copied.
     copied: AtomicU64,
+    header_length: AtomicU64,
+    span_count: AtomicU64,
+    header: [AtomicU64; HEADER_WORDS],
+    spans: [Span; MAX_RANGES],
     process: AtomicU64,
     token_address: AtomicU64,
     token: AtomicU64,
-    span_count: AtomicU64,
-    spans: [Span; MAX_RANGES],
 }
 
 #[repr(C)]
@@ -55,19 +64,19 @@ impl Slot {
     /// For a sender that is about to let go of its memory without an answer.
     pub(super) fn withdraw(&self) {
         self.state.store(EMPTY, Relaxed);
-        // Pairs with the fence in `Receiver::read`: a copy that saw a later write sees this too.
+        // Pairs with the fence in `Receiver::read_payload`: a copy that saw a later write sees this too.
         fence(SeqCst);
     }
 
-    fn sender(&self) -> Process {
-        Process {
-            id: self.process.load(Relaxed),
-            token_address: self.token_address.load(Relaxed),
-            token: self.token.load(Relaxed),
-        }
+    fn header_length(&self) -> usize {
+        self.header_length.load(Relaxed) as usize
     }
 
-    /// The addresses of what is on offer, without its first `skipped` bytes.
+    fn token(&self) -> Token {
+        Token { address: self.token_address.load(Relaxed), value: self.token.load(Relaxed) }
+    }
+
+    /// The addresses of the payload, without its first `skipped` bytes.
     fn ranges(&self, mut skipped: usize) -> impl Iterator<Item = Range<usize>> {
         let spans = self.spans.iter().take(self.span_count.load(Relaxed) as usize);
         spans.filter_map(move |Span { address, length }| {
@@ -80,7 +89,8 @@ impl Slot {
 }
 
 pub(super) struct Sender {
-    process: u32,
+    /// Whether the slot says which process this is.
+    introduced: bool,
     token: Box<u64>,
     /// The bytes of the offer that has no answer yet.
     offered: Option<usize>,
@@ -90,7 +100,7 @@ pub(super) struct Sender {
 impl Sender {
     pub(super) fn new() -> Self {
         let token = Box::new(RandomState::new().hash_one(process::id()));
-        Self { process: process::id(), token, offered: None, refused: false }
+        Self { introduced: false, token, offered: None, refused: false }
     }
 
     /// Makes this look like another process that has the same number.
@@ -110,20 +120,33 @@ impl Sender {
         !self.refused && bytes >= LEAST_BYTES.max(LEAST_SPAN * spans.len())
     }
 
-    /// Offers as many of the spans as the slot holds. They must stay as they are until the
+    /// Whether an offer has room for this header. A longer one goes through the queue.
+    pub(super) fn holds(header: &[u8]) -> bool {
+        header.len() <= 8 * HEADER_WORDS
+    }
+
+    /// Offers the header and as many of the spans as the slot holds. They must stay as they are until the
     /// [answer](Self::answer), or until the offer is [withdrawn](Slot::withdraw).
-    pub(super) fn offer(&mut self, slot: &Slot, spans: &[IoSlice]) {
+    pub(super) fn offer(&mut self, slot: &Slot, header: &[u8], spans: &[IoSlice]) {
+        if !std::mem::replace(&mut self.introduced, true) {
+            slot.process.store(process::id().into(), Relaxed);
+            slot.token_address.store((&raw const *self.token).expose_provenance() as u64, Relaxed);
+            slot.token.store(*self.token, Relaxed);
+        }
+        let mut words = [[0; 8]; HEADER_WORDS];
+        words.as_flattened_mut()[..header.len()].copy_from_slice(header);
+        for (entry, word) in slot.header.iter().zip(words) {
+            entry.store(u64::from_ne_bytes(word), Relaxed);
+        }
+        slot.header_length.store(header.len() as u64, Relaxed);
         let spans = &spans[..spans.len().min(MAX_RANGES)];
         for (entry, span) in slot.spans.iter().zip(spans) {
             entry.address.store(span.as_ptr().expose_provenance() as u64, Relaxed);
             entry.length.store(span.len() as u64, Relaxed);
         }
         slot.span_count.store(spans.len() as u64, Relaxed);
-        slot.process.store(self.process.into(), Relaxed);
-        slot.token_address.store((&raw const *self.token).expose_provenance() as u64, Relaxed);
-        slot.token.store(*self.token, Relaxed);
         slot.state.store(OFFERED, Release);
-        self.offered = Some(spans.iter().map(|span| span.len()).sum());
+        self.offered = Some(spans.iter().fold(header.len(), |sum, span| sum + span.len()));
     }
 
     /// How many bytes of the offer the receiver has taken, once it has done with it.
@@ -139,26 +162,48 @@ impl Sender {
 pub(super) struct Receiver {
     /// Bytes of the current offer.
     copied: usize,
+    /// Whether the sender's token has been found in the process that it names.
+    identified: bool,
 }
 
 impl Receiver {
-    /// Copies the next bytes of the offer in `slot`, and answers it if they are the last. Returns how
-    /// many, which is 0 if the offer has been withdrawn or cannot be read.
-    pub(super) fn read(&mut self, slot: &Slot, buffer: &mut [u8]) -> usize {
-        let left = slot.ranges(self.copied).fold(0, |sum: usize, r| sum.saturating_add(r.len()));
+    /// Copies what is left of the header of the offer in `slot`. Returns how many bytes.
+    pub(super) fn read_header(&mut self, slot: &Slot, buffer: &mut [u8]) -> usize {
+        let words = slot.header.each_ref().map(|word| word.load(Relaxed).to_ne_bytes());
+        let left = words.as_flattened().get(self.copied..slot.header_length()).unwrap_or_default();
+        let bytes = left.len().min(buffer.len());
+        buffer[..bytes].copy_from_slice(&left[..bytes]);
+        self.copied += bytes;
+        bytes
+    }
+
+    /// Copies the next bytes of its payload, and answers the offer if they are the last. Returns how
+    /// many, which is 0 if the offer has been withdrawn or cannot be read. `presence` is the sender's.
+    pub(super) fn read_payload(
+        &mut self,
+        slot: &Slot,
+        presence: &AtomicU32,
+        buffer: &mut [u8],
+    ) -> usize {
+        let skipped = self.copied.saturating_sub(slot.header_length());
+        let left = slot.ranges(skipped).fold(0, |sum: usize, r| sum.saturating_add(r.len()));
         let bytes = left.min(buffer.len());
         let mut room = bytes;
-        let ranges = slot.ranges(self.copied).map_while(|range| {
+        let ranges = slot.ranges(skipped).map_while(|range| {
             let length = range.len().min(room);
             room -= length;
             (length > 0).then_some(range.start..range.start + length)
         });
-        let outcome = slot.sender().read(ranges, &mut buffer[..bytes]);
+        // The token costs as much as a page. It is not needed again while the sender is present,
+        // since for so long no other process can have its number.
+        let token = (!(self.identified && is_present(presence))).then(|| slot.token());
+        let is_read = remote::read(slot.process.load(Relaxed), token, ranges, &mut buffer[..bytes]);
         fence(SeqCst);
         if !slot.is_offered() {
             return 0;
         }
-        let bytes = outcome.map_or(0, |()| bytes);
+        self.identified = is_read && (token.is_some() || is_present(presence));
+        let bytes = if self.identified { bytes } else { 0 };
         self.copied += bytes;
         if bytes == 0 || bytes == left {
             slot.copied.store(std::mem::take(&mut self.copied) as u64, Relaxed);

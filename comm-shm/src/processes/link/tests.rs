@@ -19,12 +19,11 @@ fn payload() -> Vec<u8> {
     (0..3 * SPAN).map(|at| (at % 251) as u8).collect()
 }
 
-/// Writes the header, and offers the first and the last third of `payload`. Returns that write.
+/// Offers the header with the first and the last third of `payload`. Returns that write.
 fn offer<'a>(sender: &mut Link, payload: &'a [u8]) -> [IoSlice<'a>; 3] {
-    let slices = |first| [first, &payload[..SPAN], &payload[2 * SPAN..]].map(IoSlice::new);
-    assert_eq!(stream(sender).write_vectored(&slices(HEADER)).unwrap(), HEADER.len());
-    assert!(stream(sender).write_vectored(&slices(&[])).is_err());
-    slices(&[])
+    let slices = [HEADER, &payload[..SPAN], &payload[2 * SPAN..]].map(IoSlice::new);
+    assert!(stream(sender).write_vectored(&slices).is_err());
+    slices
 }
 
 fn read(receiver: &mut Link, most: usize) -> Vec<u8> {
@@ -41,7 +40,7 @@ fn a_payload_longer_than_the_queue_arrives_with_no_help_from_its_sender() {
     assert!(read(&mut receiver, 100) == payload[..100]);
     assert!(stream(&mut sender).write_vectored(&write).is_err());
     assert!(read(&mut receiver, 3 * SPAN) == [&payload[100..SPAN], &payload[2 * SPAN..]].concat());
-    assert_eq!(stream(&mut sender).write_vectored(&write).unwrap(), 2 * SPAN);
+    assert_eq!(stream(&mut sender).write_vectored(&write).unwrap(), HEADER.len() + 2 * SPAN);
 }
 
 #[test]
@@ -56,7 +55,10 @@ fn nothing_is_taken_from_a_sender_that_has_let_go_of_its_memory() {
     // token lives on, as it would in freed memory.
     let _token = std::mem::replace(&mut sender.queues.sender, Sender::new());
     drop(sender);
-    assert_eq!(receiver.queues.receiver.read(slot, &mut vec![0; SPAN]), 0);
+    assert_eq!(
+        receiver.queues.receiver.read_payload(slot, segment.presence(0), &mut vec![0; SPAN]),
+        0
+    );
 }
 
 #[test]
@@ -67,7 +69,7 @@ fn when_the_process_is_no_longer_the_sender_the_queue_takes_over_where_the_copy_
     assert!(read(&mut receiver, 100) == payload[..100]);
     sender.queues.sender.lose_token();
     assert!(read(&mut receiver, SPAN).is_empty());
-    assert_eq!(stream(&mut sender).write_vectored(&write).unwrap(), 100);
+    assert_eq!(stream(&mut sender).write_vectored(&write).unwrap(), HEADER.len() + 100);
     let rest = [&[], &payload[100..SPAN]].map(IoSlice::new);
     let written = stream(&mut sender).write_vectored(&rest).unwrap();
     assert!(read(&mut receiver, SPAN) == payload[100..][..written]);
