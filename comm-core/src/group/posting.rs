@@ -7,7 +7,7 @@ use crate::{
     batch::Entry,
     progress::{Completion, Progress, Slot},
     request::Posted,
-    transport::{Incoming, Outgoing, Stream, Transfer},
+    transport::{Incoming, Outgoing, Stream, Transfer, Transport},
 };
 
 /// A message of this many bytes is worth waking the transport's thread
@@ -28,6 +28,7 @@ impl Group {
         batch: Batch,
         finish: fn(Vec<Message>) -> CommResult<T>,
     ) -> Request<T> {
+        let _guard = self.transport().enter();
         let large = batch.entries.iter().any(|(_, entry)| {
             entry.contents().is_some_and(|(descriptor, _)| descriptor.bytes() >= WORTH_A_THREAD)
         });
@@ -48,6 +49,8 @@ impl Group {
 
     /// Posts `batch`, waits for it, and passes on the received messages.
     pub(crate) fn complete(&self, batch: Batch, receive: impl FnMut(Message)) -> CommResult<()> {
+        // After a panic it is this guard that ends the job, and so gets the caller's loans back.
+        let _guard = self.transport().enter();
         let posted = self.submit(None, batch)?;
         posted.wait(self);
         posted.conclude(self, receive)
@@ -72,7 +75,8 @@ impl Group {
             let done = Completion::new(progress.clone(), index, peer);
             match entry {
                 Entry::Send { message, buffered } => {
-                    Transfer::Send(Outgoing { peer, stream, message, buffered, done })
+                    let collective = self.collective;
+                    Transfer::Send(Outgoing { peer, stream, message, buffered, collective, done })
                 }
                 Entry::Recv { tag, landing } => Transfer::Recv(Incoming {
                     rank,
@@ -101,6 +105,11 @@ impl Group {
         let (bytes, limit) = (descriptor.bytes() as u64, self.limits().message);
         if bytes > limit {
             return refuse(format!("{descriptor} has {bytes} bytes; the limit is {limit}"));
+        }
+        // `Landing::target` lets safe code put other memory in place of what was checked.
+        let (extent, size) = (entry.extent(), memory.size());
+        if extent > size {
+            return refuse(format!("the spans of {descriptor} need {extent} bytes, not {size}"));
         }
         if !self.transport().carries(memory) {
             let backend = self.backend();

@@ -1,12 +1,16 @@
 //! The transport between the processes of one host. The side channel tells it of lost ranks.
 
 mod engine;
+mod huge_pages;
 mod link;
 #[cfg(test)]
 mod model;
+mod presence;
 mod queue;
+mod remote;
 mod segment;
 mod setup;
+mod single_copy;
 
 use std::{sync::Arc, task::Poll, time::Duration};
 
@@ -16,6 +20,8 @@ use comm_core::{
     wire::Header,
 };
 use engine::Links;
+use huge_pages::HugePages;
+use presence::Presence;
 use queue::Bell;
 use segment::Segment;
 
@@ -29,12 +35,15 @@ pub(crate) fn connect(side: &Group) -> CommResult<Group> {
     let ranks: Vec<_> = (0..hosts.len()).filter(|&peer| hosts[peer] == hosts[rank]).collect();
 
     let own = ranks.partition_point(|&peer| peer < rank);
+    let _presence = Presence::start(segment.clone(), own);
     let links = Links::new(side.clone(), segment.clone(), ranks, own);
     let pump = Pump::start("shm", rank, links, Doorbell { segment, own }).map_err(|error| {
         side.fail(CommError::Aborted { peer: rank, reason: format!("it has no thread: {error}") })
     })?;
     let mixed = if side.backend() == "tcp" { "shm+tcp" } else { "shm+other" };
-    Ok(side.reroute(Processes { pump, side: side.clone(), rank, hosts }, mixed))
+    let huge_pages = HugePages::new();
+    let near = Processes { pump, side: side.clone(), rank, hosts, huge_pages, _presence };
+    Ok(side.reroute(near, mixed))
 }
 
 struct Doorbell {
@@ -62,6 +71,8 @@ struct Processes {
     rank: usize,
     /// By number in the job, a rank that stands for the host of each.
     hosts: Vec<usize>,
+    huge_pages: Option<HugePages>,
+    _presence: Presence,
 }
 
 impl Transport for Processes {
@@ -78,6 +89,9 @@ impl Transport for Processes {
     }
 
     fn post(&self, batch: Vec<Transfer>) {
+        if let Some(huge_pages) = &self.huge_pages {
+            batch.iter().for_each(|transfer| huge_pages.note(transfer));
+        }
         self.pump.post(batch);
     }
 
@@ -98,16 +112,13 @@ impl Transport for Processes {
     }
 
     fn send_now(&self, peer: usize, header: &Header, payload: &[u8]) -> bool {
-        let send = |links: &mut Links| {
-            links.with_peer(peer, |link, segment| link.send_now(segment, header, payload))
-        };
+        let send = |links: &mut Links| links.with_peer(peer, |link| link.send_now(header, payload));
         self.pump.help(send).flatten().unwrap_or(false)
     }
 
     fn recv_now(&self, peer: usize, header: &Header, buffer: &mut [u8]) -> Poll<bool> {
-        let receive = |links: &mut Links| {
-            links.with_peer(peer, |link, segment| link.recv_now(segment, header, buffer))
-        };
+        let receive =
+            |links: &mut Links| links.with_peer(peer, |link| link.recv_now(header, buffer));
         self.pump.help(receive).flatten().unwrap_or(Poll::Ready(false))
     }
 
