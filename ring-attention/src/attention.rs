@@ -63,6 +63,7 @@ impl Attention {
         v: Tensor<4>,
         scores: &Scores,
     ) -> Result<Output> {
+        let _guard = self.ring.guard();
         #[cfg(any(feature = "cuda", feature = "wgpu"))]
         if let Some(gpu) = crate::processor::OnGpu::of(&q.device(), &self.ring.group) {
             return self.forward_on(gpu, [q, k, v], scores);

@@ -1,6 +1,7 @@
 use std::{
     fmt,
     sync::{Arc, Mutex, PoisonError, atomic::Ordering::Relaxed},
+    thread,
     time::Duration,
 };
 
@@ -132,6 +133,12 @@ impl Ring {
         Link { group: &self.group, counters: &self.counters }
     }
 
+    /// Ends the job if a panic unwinds past it. The caller may catch the panic and live on, but the
+    /// other ranks would wait for the rest of the collective call that it cut short.
+    pub(crate) fn guard(&self) -> PanicGuard<'_> {
+        PanicGuard((!thread::panicking()).then_some(&self.group))
+    }
+
     /// Makes a collective call, once all ranks agree on its text.
     ///
     /// No rank is left waiting for one that has dropped out. One whose input is invalid still takes
@@ -142,6 +149,7 @@ impl Ring {
         call: Result<C>,
         work: impl FnOnce(C, &mut Workspace) -> Result<T>,
     ) -> Result<T> {
+        let _guard = self.guard();
         let mut workspace = self.workspace.lock().unwrap_or_else(PoisonError::into_inner);
         let end = |error: &Error| self.group.abort(&error.to_string());
         let intent = match &call {
@@ -160,5 +168,16 @@ impl Ring {
     /// Takes this rank's part in a call that it must refuse.
     pub(crate) fn refuse(&self, error: Error) -> Error {
         self.together::<&str, ()>(Err(error.clone()), |_, _| Ok(())).err().unwrap_or(error)
+    }
+}
+
+/// It has no group if it was made by a destructor, while the thread was already unwinding.
+pub(crate) struct PanicGuard<'a>(Option<&'a Group>);
+
+impl Drop for PanicGuard<'_> {
+    fn drop(&mut self) {
+        if let Some(group) = self.0.filter(|_| thread::panicking()) {
+            group.abort("it panicked");
+        }
     }
 }

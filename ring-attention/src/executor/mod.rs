@@ -101,6 +101,7 @@ impl Executor<'_> {
     ) -> Result<[Option<Tally<'a, K::Storage>>; 2]> {
         let monitor = |pairs| {
             self.counters.pairs.fetch_add(pairs, Relaxed);
+            self.group.report_progress();
             Ok(self.group.check()?)
         };
         let (needs, element) = (kernel.needs(), self.precision.element());

@@ -1,11 +1,15 @@
 //! The public calls: views, sharding, bad input, and ranks that disagree or vanish.
 
-use burn::tensor::{Bool, DType, Device, Int, Tensor};
+use burn::{
+    module::{Param, ParamId},
+    tensor::{Bool, DType, Device, Int, Tensor},
+};
 use comm_core::{CommError, Communicator, conformance::on_each_rank};
 
 use super::{array::Array, case::Machine};
 use crate::{
-    Attention, Error, Layout, Result, RingAttention, Scores, Sequence, Strategy, Workload,
+    Attention, Error, Layout, Result, RingAttention, Scores, SelfAttentionConfig, Sequence,
+    Strategy, Workload,
     kernel::Precision,
     processor::{Host, Processor},
 };
@@ -231,4 +235,34 @@ fn a_rank_that_fails_before_the_agreement_ends_the_job_and_says_why() {
             });
         }
     }
+}
+
+#[test]
+fn a_panic_that_is_caught_above_a_call_ends_the_job() {
+    let rings = on_each_rank(Machine::with_ranks(2).rings(), |ring| {
+        let rank = ring.rank();
+        // The weights are drawn on first use, which is within the call.
+        let draw = move |device: &Device, _| {
+            assert_eq!(rank, 0, "on purpose");
+            Tensor::ones([2, 2], device)
+        };
+        let mut layer = SelfAttentionConfig::new(2, 1).init(&Device::flex()).unwrap();
+        layer.key.weight =
+            Param::uninitialized(ParamId::new(), draw, Device::flex(), false, [2, 2].into());
+        let attention = ring.prepare(Sequence::new(2)).unwrap();
+        let call = || layer.forward(Tensor::ones([1, 1, 2], &Device::flex()), &attention);
+        match std::panic::catch_unwind(std::panic::AssertUnwindSafe(call)) {
+            Ok(outcome) => {
+                let error = outcome.unwrap_err();
+                assert!(
+                    matches!(error, Error::Comm(CommError::Aborted { peer: 1, .. })),
+                    "{error}"
+                );
+            }
+            Err(_) => assert_eq!(rank, 1),
+        }
+        // The rank that panicked stays in the job.
+        ring
+    });
+    assert!(rings.iter().all(|ring| ring.barrier().is_err()));
 }

@@ -132,6 +132,7 @@ impl SelfAttention {
         attention: &Attention,
         scores: Scores,
     ) -> Result<Tensor<3>> {
+        let _guard = attention.ring.guard();
         let positions = self.check(&x, attention).map_err(|error| attention.ring.refuse(error))?;
         // Burn's `reshape` reads a length of 0 as "keep this axis", so these two stay in their places.
         let [batch, tokens, _] = x.dims();

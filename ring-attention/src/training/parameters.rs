@@ -35,6 +35,7 @@ impl RingAttention {
     /// And ranks that are threads must not share a parameter, as clones of a module do: Burn locks a
     /// graph for the whole of its backward pass, so attention refuses them.
     pub fn replicate<M: Module>(&self, module: &M) -> Result<M> {
+        let _guard = self.ring.guard();
         let module = module.clone();
         self.ring.together(Ok(format!("a copy of {}", describe(&module))), |_, _| {
             let mut mapper =
@@ -47,6 +48,7 @@ impl RingAttention {
     /// Replaces the gradient of each of `module`'s parameters by its sum over the ranks, with the same
     /// bits on each. It is collective. Call it between the backward pass and the optimiser's step.
     pub fn sum_gradients<M: Module>(&self, module: &M, gradients: &mut Gradients) -> Result<()> {
+        let _guard = self.ring.guard();
         self.ring.together(Ok(format!("a sum of the gradients of {}", describe(module))), |_, _| {
             gradients::sum(&self.ring.group, module, gradients)
         })
