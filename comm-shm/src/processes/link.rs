@@ -4,6 +4,7 @@ use std::{
     io::{self, IoSlice, Read, Write},
     sync::Arc,
     task::Poll,
+    time::Instant,
 };
 
 use comm_core::{
@@ -12,15 +13,16 @@ use comm_core::{
 };
 
 use super::{
+    costs::Costs,
     queue::{Bell, Reader, Writer},
     segment::Segment,
-    single_copy::{Receiver, Sender, Slot},
+    single_copy::{Answer, LEAST_BYTES, Receiver, Sender, Slot},
 };
 
 /// Bytes that move one way before the other way has its turn.
 const TURN: usize = 128 << 10;
-/// A send that must not wait for its receive goes through the queue up to this size.
-const BUFFERED: usize = 256 << 10;
+/// Past this size a single copy always pays, as it leaves the sender's core free.
+const SHORT: usize = 256 << 10;
 
 /// How much of what has come to read.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,6 +48,7 @@ struct Queues {
     writer: Writer,
     receiver: Receiver,
     sender: Sender,
+    costs: Costs,
 }
 
 impl Drop for Link {
@@ -58,23 +61,38 @@ impl Drop for Link {
 
 impl Link {
     pub(super) fn new(segment: Arc<Segment>, own: usize, peer: usize, session: Session) -> Self {
-        let (reader, writer, receiver) = Default::default();
-        let queues = Queues { segment, own, peer, reader, writer, receiver, sender: Sender::new() };
+        let (reader, writer, receiver, costs) = Default::default();
+        let queues =
+            Queues { segment, own, peer, reader, writer, receiver, sender: Sender::new(), costs };
         Self { session, queues, closed: false, lends: false }
     }
 
     /// Starts a transfer.
     pub(super) fn post(&mut self, transfer: Transfer) -> Result<(), Fault> {
         self.notice_departure()?;
+        let mut is_timed = false;
         if let Transfer::Send(send) = &transfer {
-            // A single copy has the sender wait for a thread of the peer, which may be asleep. That
-            // is no loss if the send may wait for its receive anyway, or is too long for the queue.
-            let may_wait = !send.buffered || send.message.descriptor().bytes() > BUFFERED;
-            // What is still in the sender's cache goes through the queue faster than through the kernel.
-            self.lends = may_wait && !send.collective;
+            self.lends = match send.message.descriptor().bytes() {
+                // What has just been written goes through the queue faster than through the kernel.
+                _ if send.collective => false,
+                bytes if bytes > SHORT => true,
+                // A single copy would have the sender wait for a thread of the peer, which may sleep.
+                bytes if send.buffered || bytes < LEAST_BYTES => false,
+                _ => {
+                    is_timed = true;
+                    self.queues.costs.choose_single_copy()
+                }
+            };
         }
         self.session.post(transfer).map_err(Fault::Job)?;
-        self.turn(|session, turn| session.write(turn))
+        self.turn(|session, turn| {
+            let start = is_timed.then(Instant::now);
+            session.write(turn)?;
+            if let Some(start) = start.filter(|_| turn.moved >= LEAST_BYTES) {
+                turn.queues.costs.queue.record(turn.moved, start.elapsed());
+            }
+            Ok(())
+        })
     }
 
     /// Takes a turn at reading and at writing. Returns whether any byte moved.
@@ -218,15 +236,19 @@ impl Write for Turn<'_> {
     /// The first slice is the session's own, and the others are a payload that stays where it is
     /// until it counts as written, as [`Session::write`] promises.
     fn write_vectored(&mut self, mut slices: &[IoSlice]) -> io::Result<usize> {
-        let Queues { segment, own, peer, writer, sender, .. } = self.queues;
+        let Queues { segment, own, peer, writer, sender, costs, .. } = self.queues;
         let (Some(cells), Some(slot)) = (segment.queue(*own, *peer), segment.slot(*own, *peer))
         else {
             segment.open(*own, *peer)?;
             return self.write_vectored(slices);
         };
-        if let Some(copied @ 1..) = sender.answer(slot) {
+        if let Some(Answer { bytes: bytes @ 1.., time }) = sender.answer(slot) {
+            // Longer payloads come from further away than the caches, and cost more for each byte.
+            if bytes <= SHORT + Session::SHORTCUT {
+                costs.single_copy.record(bytes, time);
+            }
             self.moved += 1;
-            return Ok(copied);
+            return Ok(bytes);
         }
         if sender.is_waiting() || self.moved >= self.limit {
             return Err(io::ErrorKind::WouldBlock.into());

@@ -1,5 +1,6 @@
 //! The transport between the processes of one host. The side channel tells it of lost ranks.
 
+mod costs;
 mod engine;
 mod huge_pages;
 mod link;

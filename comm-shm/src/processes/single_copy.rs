@@ -15,6 +15,7 @@ use std::{
         Ordering::{Acquire, Relaxed, Release, SeqCst},
         fence,
     },
+    time::{Duration, Instant},
 };
 
 use super::{
@@ -23,7 +24,7 @@ use super::{
 };
 
 /// Below this many bytes in all, or in a span on average, the kernel costs more than a second copy.
-const LEAST_BYTES: usize = 48 << 10;
+pub(super) const LEAST_BYTES: usize = 48 << 10;
 const LEAST_SPAN: usize = 8 << 10;
 
 /// The states of a slot, which starts as zeros.
@@ -38,8 +39,9 @@ const HEADER_WORDS: usize = 7;
 #[repr(C)]
 pub(super) struct Slot {
     state: AtomicU64,
-    /// The answer: how many bytes the receiver has copied.
+    /// The answer: how many bytes the receiver has copied, and how long that took.
     copied: AtomicU64,
+    nanos: AtomicU64,
     header_length: AtomicU64,
     span_count: AtomicU64,
     header: [AtomicU64; HEADER_WORDS],
@@ -86,6 +88,20 @@ impl Slot {
             (past < length).then(|| address.saturating_add(past)..address.saturating_add(length))
         })
     }
+}
+
+/// Stores only a value that is new. Offers are often alike, and a line that is not written stays in
+/// the receiver's cache.
+fn update(word: &AtomicU64, value: u64) {
+    if word.load(Relaxed) != value {
+        word.store(value, Relaxed);
+    }
+}
+
+/// What the receiver has taken of an offer.
+pub(super) struct Answer {
+    pub(super) bytes: usize,
+    pub(super) time: Duration,
 }
 
 pub(super) struct Sender {
@@ -136,32 +152,33 @@ impl Sender {
         let mut words = [[0; 8]; HEADER_WORDS];
         words.as_flattened_mut()[..header.len()].copy_from_slice(header);
         for (entry, word) in slot.header.iter().zip(words) {
-            entry.store(u64::from_ne_bytes(word), Relaxed);
+            update(entry, u64::from_ne_bytes(word));
         }
-        slot.header_length.store(header.len() as u64, Relaxed);
+        update(&slot.header_length, header.len() as u64);
         let spans = &spans[..spans.len().min(MAX_RANGES)];
         for (entry, span) in slot.spans.iter().zip(spans) {
-            entry.address.store(span.as_ptr().expose_provenance() as u64, Relaxed);
-            entry.length.store(span.len() as u64, Relaxed);
+            update(&entry.address, span.as_ptr().expose_provenance() as u64);
+            update(&entry.length, span.len() as u64);
         }
-        slot.span_count.store(spans.len() as u64, Relaxed);
+        update(&slot.span_count, spans.len() as u64);
         slot.state.store(OFFERED, Release);
         self.offered = Some(spans.iter().fold(header.len(), |sum, span| sum + span.len()));
     }
 
-    /// How many bytes of the offer the receiver has taken, once it has done with it.
-    pub(super) fn answer(&mut self, slot: &Slot) -> Option<usize> {
+    /// Gives `None` until the receiver has done with the offer.
+    pub(super) fn answer(&mut self, slot: &Slot) -> Option<Answer> {
         let offered = self.offered.take_if(|_| !slot.is_offered())?;
         let copied = offered.min(slot.copied.load(Relaxed) as usize);
         self.refused = copied < offered;
-        Some(copied)
+        Some(Answer { bytes: copied, time: Duration::from_nanos(slot.nanos.load(Relaxed)) })
     }
 }
 
 #[derive(Default)]
 pub(super) struct Receiver {
-    /// Bytes of the current offer.
+    /// Bytes of the current offer, and the time spent on them.
     copied: usize,
+    time: Duration,
     /// Whether the sender's token has been found in the process that it names.
     identified: bool,
 }
@@ -197,7 +214,9 @@ impl Receiver {
         // The token costs as much as a page. It is not needed again while the sender is present,
         // since for so long no other process can have its number.
         let token = (!(self.identified && is_present(presence))).then(|| slot.token());
+        let start = Instant::now();
         let is_read = remote::read(slot.process.load(Relaxed), token, ranges, &mut buffer[..bytes]);
+        self.time += start.elapsed();
         fence(SeqCst);
         if !slot.is_offered() {
             return 0;
@@ -207,6 +226,7 @@ impl Receiver {
         self.copied += bytes;
         if bytes == 0 || bytes == left {
             slot.copied.store(std::mem::take(&mut self.copied) as u64, Relaxed);
+            slot.nanos.store(std::mem::take(&mut self.time).as_nanos() as u64, Relaxed);
             slot.state.store(EMPTY, Release);
         }
         bytes
