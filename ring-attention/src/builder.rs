@@ -18,8 +18,8 @@ const MAX_THREADS: usize = 4096;
 #[non_exhaustive]
 pub enum Backend {
     /// The fastest that is compiled in and can serve the job. One rank alone needs none. Processes
-    /// use shared memory within a host, where they can, and TCP between hosts, with NCCL on top if
-    /// each has a GPU.
+    /// use shared memory within a host, where they can, and TCP between hosts, and start NCCL at
+    /// their first call on CUDA tensors.
     #[default]
     Auto,
     /// Threads of one process. Needs the Cargo feature `shm`.

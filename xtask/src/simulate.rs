@@ -41,7 +41,7 @@ pub(crate) fn run() -> Result<()> {
         flags.map(|flag| format!("-Clink-arg={flag}")).join("\x1f"),
     );
     test.env("CUDA_PATH", &tools).env("LD_LIBRARY_PATH", &driver).env("SIMULATOR_PTX", &kernels);
-    test.env("COMM_NCCL_LIBRARY", library).env("NCCL_MULTI_RANK_GPU_ENABLE", "1");
+    test.env("COMM_NCCL_LIBRARY", library);
     shell::run(&mut test)?;
     assemble(&tools.join("bin/ptxas"), &kernels)
 }

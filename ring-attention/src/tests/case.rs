@@ -212,8 +212,18 @@ impl Case {
 
     /// For each rank, the results, the strategy that ran, and what the rank did.
     pub(super) fn run_on_each(&self, rings: Vec<RingAttention>) -> Vec<(Results, Strategy, Stats)> {
+        self.run_on_devices(vec![self.device.clone(); rings.len()], rings)
+    }
+
+    /// With a device for each rank.
+    pub(super) fn run_on_devices(
+        &self,
+        devices: Vec<Device>,
+        rings: Vec<RingAttention>,
+    ) -> Vec<(Results, Strategy, Stats)> {
         let case = self.clone();
         on_each_rank(rings, move |ring| {
+            let case = Self { device: devices[ring.rank()].clone(), ..case.clone() };
             let shard = case.shard(&ring);
             let (attention, [q, k, v], [batch, heads, ..]) =
                 (&shard.attention, shard.qkv(), case.q.shape);

@@ -54,17 +54,27 @@ fn assert_right(case: Case, machine: Machine) {
     assert_right_over_nccl(&case, machine);
 }
 
-/// The ranks share the card, which needs `NCCL_MULTI_RANK_GPU_ENABLE=1`.
+/// NCCL lets no two threads share a card, so it takes one for each rank.
 #[cfg(all(feature = "cuda", feature = "nccl"))]
 fn assert_right_over_nccl(case: &Case, machine: Machine) {
+    let cards = comm_nccl::cudarc::driver::CudaContext::device_count().unwrap() as usize;
+    let machine = Machine { ranks: machine.ranks.min(cards), ..machine };
     let sides = comm_tcp::TcpComm::builder().loopback(machine.ranks).unwrap();
     let tcp = Vec::from_iter(sides.iter().map(|side| side.group().clone()));
     let nccl = on_each_rank(tcp.clone(), |side| {
-        let job = comm_nccl::NcclComm::builder().device(0).over(&side).unwrap().group().clone();
-        assert!(OnGpu::of(&device(), &job).unwrap().words().ends_with("from device to device"));
+        let job = comm_nccl::NcclComm::builder().over(&side).unwrap().group().clone();
+        assert!(
+            OnGpu::of(&Device::cuda(job.rank()), &job)
+                .unwrap()
+                .words()
+                .ends_with("from device to device")
+        );
         job
     });
-    let [staged, direct] = [tcp, nccl].map(|groups| case.run(machine.rings_over(groups)));
+    let [staged, direct] = [tcp, nccl].map(|groups| {
+        let devices = (0..machine.ranks).map(Device::cuda).collect();
+        case.run_on_devices(devices, machine.rings_over(groups)).swap_remove(0).0
+    });
     case.assert_right(&direct);
     assert!(direct.bits() == staged.bits(), "NCCL gives other bits than TCP");
 }

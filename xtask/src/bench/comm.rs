@@ -82,7 +82,9 @@ fn time_ours(backend: &str) -> Result<Vec<f64>> {
         let words = format!(
             "bench-comm --json --backend {backend} --op {op} --bytes {sizes} --seconds {SECONDS}"
         );
-        let output = shell::output(mpirun("tcp", program()).args(words.split(' ')))?;
+        // The peers do not encrypt. `bench encryption` times what that costs.
+        let mut command = mpirun("tcp", program());
+        let output = shell::output(command.env("COMM_PLAINTEXT", "1").args(words.split(' ')))?;
         for row in serde_json::from_str::<Vec<Value>>(&output)? {
             times.push(row["seconds"].as_f64().context("no seconds")?);
         }
