@@ -1,10 +1,15 @@
 //! The public calls: views, sharding, bad input, and ranks that disagree or vanish.
 
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
 use burn::{
     module::{Param, ParamId},
     tensor::{Bool, DType, Device, Int, Tensor},
 };
-use comm_core::{CommError, Communicator, conformance::on_each_rank};
+use comm_core::{CommError, Communicator, Limits, conformance::on_each_rank};
 
 use super::{array::Array, case::Machine};
 use crate::{
@@ -265,4 +270,27 @@ fn a_panic_that_is_caught_above_a_call_ends_the_job() {
         ring
     });
     assert!(rings.iter().all(|ring| ring.barrier().is_err()));
+}
+
+#[test]
+fn a_rank_waits_past_the_deadline_only_for_one_that_computes() {
+    let mut limits = Limits::default();
+    limits.deadline = Duration::from_secs(1);
+    for computes in [true, false] {
+        let rings = RingAttention::builder().limits(limits).build_local(2).unwrap();
+        let outcomes = on_each_rank(rings, move |ring| {
+            let own = ring.split(ring.rank() as u64, 0).unwrap();
+            let own = RingAttention::builder().communicator(&own).build().unwrap();
+            let (attention, x) = (own.prepare(Sequence::new(64)).unwrap(), random([1, 1, 64, 8]));
+            let start = Instant::now();
+            while ring.rank() == 1 && start.elapsed() < 3 * limits.deadline {
+                if computes {
+                    attention.forward(x.clone(), x.clone(), x.clone()).unwrap();
+                }
+                thread::sleep(Duration::from_millis(10));
+            }
+            ring.barrier()
+        });
+        assert_eq!(outcomes[0].is_ok(), computes, "{outcomes:?}");
+    }
 }
