@@ -20,15 +20,15 @@ pub(crate) use workload::Demand;
 pub use workload::Workload;
 
 use crate::{
-    Dimensions, Layout, Result, Sequence, Strategy, error::require, layout::Deal, mask::Mask,
-    strategy::Method,
+    Dimensions, Layout, Result, Sequence, Strategy, error::require, executor::PIECE_BYTES,
+    layout::Deal, mask::Mask, strategy::Method,
 };
 
 /// A choice that is preferred is kept unless another is faster by this factor.
 const MARGIN: f64 = 1.02;
 /// `Auto` passes over a strategy whose working memory is more than the ring's, and more than so many
-/// times the rank's own tensors plus so many bytes for each pass.
-const MEMORY: (f64, f64) = (1.4, (48 << 20) as f64);
+/// times the rank's own tensors plus so many pieces for each pass.
+const MEMORY: (f64, f64) = (1.4, 3.0);
 
 pub(crate) struct Model<'a> {
     pub(crate) mask: &'a Mask<'a>,
@@ -79,7 +79,8 @@ impl Model<'_> {
         let surveys: Vec<_> = deals.iter().map(|deals| Survey::new(self.mask, deals)).collect();
         let [queries, keys] = deals[0].each_ref().map(|deal| deal.tokens.div_ceil(deal.ranks));
         let own = self.demand.tensor_bytes(&Dimensions { queries, keys, ..self.demand.dims });
-        let allowed = MEMORY.0 * own + MEMORY.1 * if self.demand.backward { 2.0 } else { 1.0 };
+        let pieces = MEMORY.1 * (PIECE_BYTES * self.cluster.rates.piece_scale) as f64;
+        let allowed = MEMORY.0 * own + pieces * if self.demand.backward { 2.0 } else { 1.0 };
 
         let (mut choices, mut of_ring) = (Vec::new(), 0.0f64);
         for &method in &methods {
