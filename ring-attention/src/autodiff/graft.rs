@@ -52,6 +52,7 @@ impl fmt::Debug for Rule {
 
 #[backend_extension(Flex, Cube: cfg(any(feature = "cuda", feature = "wgpu")), Autodiff)]
 trait Graft: Backend {
+    #[allow(clippy::too_many_arguments)]
     fn graft(
         value: FloatTensor<Self>,
         a: FloatTensor<Self>,

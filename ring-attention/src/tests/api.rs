@@ -9,7 +9,7 @@ use burn::{
     module::{Param, ParamId},
     tensor::{Bool, DType, Device, Int, Tensor},
 };
-use comm_core::{CommError, Communicator, Limits, conformance::on_each_rank};
+use comm_core::{Collectives, CommError, Communicator, Limits, conformance::on_each_rank};
 
 use super::{array::Array, case::Machine};
 use crate::{

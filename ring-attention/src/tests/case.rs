@@ -2,7 +2,7 @@
 
 use burn::tensor::{Bytes, DType, Device, Tensor};
 use comm_core::{
-    Collectives, Group, Limits, Reduction,
+    Collectives, Communicator, Group, Limits, Reduction,
     conformance::{on_each_rank, unbuffered_groups},
 };
 
