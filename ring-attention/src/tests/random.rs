@@ -83,9 +83,18 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
         weighted(0.25, select(&[0.5, 5.0, 50.0][..])),
         select(&[0.0, 0.0, 0.0, 0.3][..]),
     );
-    let options = (numbers, [prop::bool::weighted(0.25); 2], broadcasts(), broadcasts());
+    let options = (numbers, [prop::bool::weighted(0.25); 2], broadcasts(), broadcasts()).boxed();
     let training = weighted(0.75, (0..4u8, [prop::bool::weighted(0.8); 5]));
-    (sequences(), heads, (size(), weighted(0.3, size())), dtype, options, training, any::<u64>())
+    // Unoptimised, a tree of values that is not boxed fills the stack of a test.
+    (
+        sequences().boxed(),
+        heads,
+        (size(), weighted(0.3, size())),
+        dtype,
+        options,
+        training,
+        any::<u64>(),
+    )
         .prop_map(
             |(
                 (sequence, batch),
