@@ -40,3 +40,10 @@ impl Devices for Hidden {
 }
 
 comm_core::conformance_suite!(device: Hidden);
+
+#[test]
+fn it_claims_only_the_device_memory_that_it_can_move() {
+    let group = unbuffered_groups::<Vec<u8>>(1, Limits::default()).remove(0);
+    assert!(group.carries(&vec![0u8]) && group.carries(&DeviceMemory(vec![0u8])));
+    assert!(!group.carries(&DeviceMemory(vec![0u32])));
+}

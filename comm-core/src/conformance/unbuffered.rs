@@ -1,5 +1,5 @@
 use std::{
-    any::Any,
+    any::{Any, TypeId},
     collections::VecDeque,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
@@ -28,13 +28,15 @@ impl<M: Memory> Memory for DeviceMemory<M> {
 pub fn unbuffered_groups<M: Memory>(ranks: usize, limits: Limits) -> Vec<Group> {
     let queues = (0..ranks).map(|_| VecDeque::new()).collect();
     let fabric = Arc::new(Mutex::new(Fabric { queues, failure: None, copy: copy::<M> }));
-    let transport = |rank| Unbuffered { rank, ranks, fabric: fabric.clone() };
+    let device_memory = TypeId::of::<DeviceMemory<M>>();
+    let transport = |rank| Unbuffered { rank, ranks, device_memory, fabric: fabric.clone() };
     (0..ranks).map(|rank| Group::new(transport(rank), limits)).collect()
 }
 
 struct Unbuffered {
     rank: usize,
     ranks: usize,
+    device_memory: TypeId,
     fabric: Arc<Mutex<Fabric>>,
 }
 
@@ -133,7 +135,7 @@ impl Transport for Unbuffered {
         self.fabric().failure.clone()
     }
 
-    fn carries(&self, _: &dyn Memory) -> bool {
-        true
+    fn carries(&self, memory: &dyn Memory) -> bool {
+        memory.host().is_some() || (memory as &dyn Any).type_id() == self.device_memory
     }
 }
