@@ -48,7 +48,8 @@ impl Attention {
     /// read where they lie; other views are copied first. It runs on their device: the CPU, or with
     /// the feature `wgpu` or `cuda` a GPU.
     ///
-    /// Under autodiff it keeps only its inputs, its output in f32 and three numbers for each query, and its backward pass is collective too.
+    /// Under autodiff it keeps only its inputs, its output in f32 and three numbers for each query,
+    /// and its backward pass is collective too.
     /// If that fails, `loss.backward()` can only panic;
     /// [`RingAttention::backward`](crate::RingAttention::backward) returns the error.
     pub fn forward(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Result<Tensor<4>> {
