@@ -49,6 +49,8 @@ mod slices;
 mod statistics;
 #[cfg(feature = "burn")]
 mod tensor;
+#[cfg(feature = "testing")]
+pub mod testing;
 pub mod transport;
 pub mod wire;
 
@@ -63,7 +65,7 @@ pub use element::{Element, ElementType};
 pub use error::{Cause, CommError, CommResult};
 pub use group::Group;
 pub use limits::Limits;
-pub use memory::Memory;
+pub use memory::{Memory, Segment, segments};
 pub use message::{Landing, Message};
 pub use request::Request;
 pub use slices::Slices;

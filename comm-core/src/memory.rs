@@ -37,6 +37,46 @@ impl<T: Element> Memory for Vec<T> {
     }
 }
 
+/// Bytes that are contiguous both in the source of a copy and in its target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    /// Where they start in the source.
+    pub from: usize,
+    /// Where they start in the target.
+    pub to: usize,
+    /// How many they are. It is never 0.
+    pub len: usize,
+}
+
+/// Pairs the bytes of the spans `from`, in order, with those of the spans `to`. The two lists may be
+/// cut in different places, and the pairing stops when either runs out.
+///
+/// ```
+/// use comm_core::{Segment, segments};
+///
+/// let pairs: Vec<_> = segments([0..3, 8..9], [4..6, 10..12]).collect();
+/// assert_eq!(pairs[1], Segment { from: 2, to: 10, len: 1 });
+/// ```
+pub fn segments(
+    from: impl IntoIterator<Item = Range<usize>>,
+    to: impl IntoIterator<Item = Range<usize>>,
+) -> impl Iterator<Item = Segment> {
+    let (mut sources, mut targets) = (from.into_iter(), to.into_iter());
+    let (mut source, mut target) = (0..0, 0..0);
+    std::iter::from_fn(move || {
+        while source.is_empty() {
+            source = sources.next()?;
+        }
+        while target.is_empty() {
+            target = targets.next()?;
+        }
+        let len = source.len().min(target.len());
+        let segment = Segment { from: source.start, to: target.start, len };
+        (source.start, target.start) = (source.start + len, target.start + len);
+        Some(segment)
+    })
+}
+
 /// Byte ranges of one [`Memory`], in rising order, none of them empty or touching another.
 #[derive(Clone, Debug)]
 pub(crate) struct Spans(SmallVec<[Range<usize>; 1]>);
@@ -92,20 +132,10 @@ impl Spans {
             let text = "a message's memory has shrunk since its spans were checked";
             return Err(CommError::InvalidConfig(text.into()));
         }
-        let mut targets = target_spans.iter().cloned();
-        let mut room = 0..0;
-        for span in &self.0 {
-            let mut bytes = &source[span.clone()];
-            while !bytes.is_empty() {
-                if room.is_empty() {
-                    let Some(next) = targets.next() else { return Ok(()) };
-                    room = next;
-                }
-                let (head, tail) = bytes.split_at(bytes.len().min(room.len()));
-                target[room.start..][..head.len()].copy_from_slice(head);
-                room.start += head.len();
-                bytes = tail;
-            }
+        for Segment { from, to, len } in
+            segments(self.0.iter().cloned(), target_spans.iter().cloned())
+        {
+            target[to..][..len].copy_from_slice(&source[from..][..len]);
         }
         Ok(())
     }

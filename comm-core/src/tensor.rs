@@ -43,15 +43,22 @@ pub(crate) fn burn_dtype(element: ElementType) -> DType {
     }
 }
 
+impl TryFrom<DType> for ElementType {
+    type Error = CommError;
+
+    fn try_from(dtype: DType) -> CommResult<Self> {
+        Self::ALL.into_iter().find(|&element| burn_dtype(element) == dtype).ok_or_else(|| {
+            CommError::Serialization("quantised data (QFloat) cannot be sent: dequantise it".into())
+        })
+    }
+}
+
 impl TryFrom<TensorData> for Message {
     type Error = CommError;
 
     fn try_from(data: TensorData) -> CommResult<Self> {
         let (bytes, shape, dtype) = data.into_parts();
-        let element = ElementType::ALL.into_iter().find(|&element| burn_dtype(element) == dtype);
-        let element = element.ok_or_else(|| {
-            CommError::Serialization("quantised data (QFloat) cannot be sent: dequantise it".into())
-        })?;
+        let element = ElementType::try_from(dtype)?;
         let all = 0..bytes.len();
         Message::new(Descriptor::new(element, shape.to_vec())?, Arc::new(bytes), [all])
     }
