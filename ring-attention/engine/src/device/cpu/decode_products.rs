@@ -1,0 +1,215 @@
+//! The products of the decode kernel, which stream keys and values through the registers.
+// Indexed loops over arrays of constant length unroll, and keep the vectors in registers.
+#![allow(clippy::needless_range_loop)]
+
+use super::{
+    isa::{MAX_WIDTH, width},
+    math::{Blend, apart, store},
+    prefetch::StreamPrefetcher,
+    simd::{Simd, Vector},
+    stored::{Stored, StoredRows},
+};
+
+/// The most queries that share one read of a key or a value.
+pub(super) const QUERIES: usize = 4;
+/// Vectors of a key that a dot product takes at once.
+const RUN: usize = 4;
+
+/// Calls `$work::<S, T, QUERIES, OTHERS>(simd, first, ..., prefetcher)` on all of `$count` queries, a few at a
+/// time. `QUERIES × OTHERS` sums fit in the registers.
+macro_rules! by_queries {
+    ($simd:ident, $prefetcher:ident, $count:expr, $work:ident($($argument:expr),*)) => {
+        for first in (0..$count).step_by(QUERIES) {
+            *$prefetcher = match $count - first {
+                1 => apart($simd, #[inline(always)] || $work::<S, T, 1, 4>($simd, first, $($argument),*, *$prefetcher)),
+                2 => apart($simd, #[inline(always)] || $work::<S, T, 2, 4>($simd, first, $($argument),*, *$prefetcher)),
+                3 => apart($simd, #[inline(always)] || $work::<S, T, 3, 2>($simd, first, $($argument),*, *$prefetcher)),
+                _ => apart($simd, #[inline(always)] || $work::<S, T, 4, 2>($simd, first, $($argument),*, *$prefetcher)),
+            };
+        }
+    };
+}
+
+/// `out[key][query] = keys[key] · queries[query]`, for each key that `out` has a row for.
+#[inline(always)]
+pub(super) fn scores<S: Simd, T: Stored>(
+    simd: S,
+    keys: StoredRows<T>,
+    queries: &[f32],
+    out: &mut [f32],
+    prefetcher: &mut StreamPrefetcher,
+) {
+    #[inline(always)]
+    fn all<S: Simd, T: Stored, const Q: usize, const K: usize>(
+        simd: S,
+        first: usize,
+        keys: StoredRows<T>,
+        (queries, out): (&[f32], &mut [f32]),
+        mut prefetcher: StreamPrefetcher,
+    ) -> StreamPrefetcher {
+        let columns = keys.columns;
+        let (width, queries) = (width::<S>(), &queries[first * columns..][..Q * columns]);
+        let count = out.len() / width;
+        for key in (0..count - count % K).step_by(K) {
+            let out = &mut out[key * width + first..];
+            dots::<S, T, Q, K>(simd, keys, key, (queries, out), &mut prefetcher);
+        }
+        for key in count - count % K..count {
+            let out = &mut out[key * width + first..];
+            dots::<S, T, Q, 1>(simd, keys, key, (queries, out), &mut prefetcher);
+        }
+        prefetcher
+    }
+    by_queries!(simd, prefetcher, queries.len() / keys.columns, all(keys, (queries, out)));
+}
+
+#[inline(always)]
+fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
+    simd: S,
+    keys: StoredRows<T>,
+    first_key: usize,
+    (queries, out): (&[f32], &mut [f32]),
+    prefetcher: &mut StreamPrefetcher,
+) {
+    let (len, zero) = (S::LEN, S::Vector::splat(simd, 0.0));
+    let columns = keys.columns;
+    let (mut key_rows, mut query_rows) = ([keys.row(first_key); K], [&queries[..columns]; Q]);
+    for k in 0..K {
+        key_rows[k] = keys.row(first_key + k);
+    }
+    for q in 0..Q {
+        query_rows[q] = &queries[q * columns..][..columns];
+    }
+    let (keys, queries, mut sums) = (key_rows, query_rows, [[zero; Q]; K]);
+    // Several vectors a turn, so that the loop and the prefetching cost little beside the products.
+    let mut column = 0;
+    while columns - column >= RUN * len {
+        terms::<S, T, Q, K, RUN>(simd, (keys, queries, column), &mut sums, prefetcher);
+        column += RUN * len;
+    }
+    while columns - column >= len {
+        terms::<S, T, Q, K, 1>(simd, (keys, queries, column), &mut sums, prefetcher);
+        column += len;
+    }
+    for k in 0..K {
+        let out = &mut out[k * width::<S>()..][..Q];
+        for q in 0..Q {
+            out[q] = sums[k][q].reduce_sum();
+        }
+        for rest in columns - columns % len..columns {
+            for q in 0..Q {
+                out[q] += keys[k][rest].wide() * queries[q][rest];
+            }
+        }
+    }
+}
+
+/// Adds the products of `V` vectors of columns, from `column` on.
+#[inline(always)]
+fn terms<S: Simd, T: Stored, const Q: usize, const K: usize, const V: usize>(
+    simd: S,
+    (keys, queries, column): ([&[T]; K], [&[f32]; Q], usize),
+    sums: &mut [[S::Vector; Q]; K],
+    prefetcher: &mut StreamPrefetcher,
+) {
+    let len = S::LEN;
+    prefetcher.follow(simd, K * V * len * size_of::<T>());
+    for v in 0..V {
+        let mut vectors = [S::Vector::splat(simd, 0.0); K];
+        for k in 0..K {
+            vectors[k] = T::load(simd, &keys[k][column..][..V * len][v * len..][..len]);
+        }
+        for q in 0..Q {
+            let query =
+                S::Vector::from_slice(simd, &queries[q][column..][..V * len][v * len..][..len]);
+            for k in 0..K {
+                sums[k][q] = vectors[k].mul_add(query, sums[k][q]);
+            }
+        }
+    }
+}
+
+/// Blends `Σ_key weights[key][lane] · values[key]` into `sums[query]`, where the lanes of the queries
+/// start at `lane`.
+#[inline(always)]
+pub(super) fn weighted<S: Simd, T: Stored>(
+    simd: S,
+    values: StoredRows<T>,
+    (weights, lane): (&[f32], usize),
+    (sums, blend): (&mut [f32], Blend<S>),
+    prefetcher: &mut StreamPrefetcher,
+) {
+    #[inline(always)]
+    fn all<S: Simd, T: Stored, const Q: usize, const V: usize>(
+        simd: S,
+        first: usize,
+        values: StoredRows<T>,
+        (weights, lane): (&[f32], usize),
+        (sums, factors): (&mut [f32], &[[f32; MAX_WIDTH]; 2]),
+        mut prefetcher: StreamPrefetcher,
+    ) -> StreamPrefetcher {
+        let (len, columns, weights) = (S::LEN, values.columns, (weights, lane + first));
+        let sums = &mut sums[first * columns..][..Q * columns];
+        let blend @ [keep, take] = [&factors[0][weights.1..][..Q], &factors[1][weights.1..][..Q]];
+        let mut column = 0;
+        while column + V * len <= columns {
+            strip::<S, T, Q, V>(simd, values, column, weights, (sums, blend), &mut prefetcher);
+            column += V * len;
+        }
+        while column + len <= columns {
+            strip::<S, T, Q, 1>(simd, values, column, weights, (sums, blend), &mut prefetcher);
+            column += len;
+        }
+        for rest in column..columns {
+            for q in 0..Q {
+                let rows = weights.0.chunks_exact(width::<S>()).enumerate();
+                let sum: f32 = rows
+                    .map(|(key, lanes)| lanes[weights.1 + q] * values.row(key)[rest].wide())
+                    .sum();
+                sums[q * columns + rest] = sums[q * columns + rest] * keep[q] + sum * take[q];
+            }
+        }
+        prefetcher
+    }
+    let (count, mut factors) = (sums.len() / values.columns, [[0.0; MAX_WIDTH]; 2]);
+    store::<S>(blend.keep, &mut factors[0]);
+    store::<S>(blend.take, &mut factors[1]);
+    by_queries!(simd, prefetcher, count, all(values, (weights, lane), (sums, &factors)));
+}
+
+/// `V` vectors of columns, from `column` on, of the sums of `Q` queries.
+#[inline(always)]
+fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
+    simd: S,
+    StoredRows { elements, columns, stride }: StoredRows<T>,
+    column: usize,
+    (weights, lane): (&[f32], usize),
+    (out, [keep, take]): (&mut [f32], [&[f32]; 2]),
+    prefetcher: &mut StreamPrefetcher,
+) {
+    let (len, zero) = (S::LEN, S::Vector::splat(simd, 0.0));
+    let mut sums = [[zero; V]; Q];
+    let mut start = column;
+    for weights in weights.chunks_exact(width::<S>()) {
+        prefetcher.follow(simd, V * len * size_of::<T>());
+        let (weights, row) = (&weights[lane..lane + Q], &elements[start..start + V * len]);
+        start += stride;
+        let mut vectors = [zero; V];
+        for v in 0..V {
+            vectors[v] = T::load(simd, &row[v * len..][..len]);
+        }
+        for q in 0..Q {
+            let weight = S::Vector::splat(simd, weights[q]);
+            for v in 0..V {
+                sums[q][v] = vectors[v].mul_add(weight, sums[q][v]);
+            }
+        }
+    }
+    for q in 0..Q {
+        for v in 0..V {
+            let out = &mut out[q * columns + column + v * len..][..len];
+            let kept = S::Vector::from_slice(simd, out) * S::Vector::splat(simd, keep[q]);
+            sums[q][v].mul_add(S::Vector::splat(simd, take[q]), kept).store_slice(out);
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The CPU as a [`Device`].
+
+use std::{
+    borrow::{Borrow, BorrowMut},
+    fmt,
+    ops::Range,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use comm_core::{ElementType, Memory, Segment};
+
+use super::{
+    backward::BackwardKernel, decode, floats, forward::ForwardKernel, isa::Isa, merge,
+    params::CpuParams, workers::Workspace,
+};
+use crate::{
+    device::{
+        Combine, Device, Goal, Kernel, KernelGradients, Outputs, Params, Staging, Strided,
+        Unstaged, Upstream, View, ViewMut,
+    },
+    error::{Result, collected, require, zeroed},
+    plan::Rates,
+    spec::Precision,
+};
+
+/// A rank's compute threads, as the device of calls on host memory. [`Rank::cpu`](crate::Rank::cpu)
+/// gives it.
+#[derive(Clone)]
+pub struct Cpu {
+    isa: Isa,
+    threads: usize,
+    /// The most tiles of queries, for one K/V head, that the decode kernel takes.
+    pub(crate) decode_tiles: usize,
+    workspace: Arc<Mutex<Workspace>>,
+}
+
+/// Host memory that is aligned for every dtype that attention takes.
+#[derive(Clone)]
+pub struct HostBuffer(Vec<f32>);
+
+impl Cpu {
+    pub(crate) fn new(threads: usize) -> Result<Self> {
+        Self::with_isa(Isa::best(), threads)
+    }
+
+    pub(crate) fn with_isa(isa: Isa, threads: usize) -> Result<Self> {
+        let workspace = Arc::new(Mutex::new(Workspace::new(isa, threads)?));
+        Ok(Self { isa, threads, decode_tiles: decode::TILES, workspace })
+    }
+
+    /// The instruction set of its kernel: `avx512`, `avx2`, `neon` or `scalar`.
+    pub fn kernel(&self) -> &'static str {
+        self.isa.name()
+    }
+
+    /// How many threads compute.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    fn workspace(&self) -> MutexGuard<'_, Workspace> {
+        self.workspace.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// All can use each other's memory.
+impl PartialEq for Cpu {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl fmt::Debug for Cpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the CPU")
+    }
+}
+
+#[expect(private_interfaces, reason = "the trait is sealed by these types")]
+impl Device for Cpu {
+    type Memory = [u8];
+    type Buffer = HostBuffer;
+
+    fn supports(&self, dtype: ElementType) -> bool {
+        use ElementType::{BF16, Bool, BoolU8, F16, F32, U8};
+        matches!(dtype, F32 | F16 | BF16 | Bool | BoolU8 | U8)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<HostBuffer> {
+        zeroed(&[bytes.div_ceil(4)]).map(HostBuffer)
+    }
+
+    fn upload(&self, bytes: &[u8]) -> Result<HostBuffer> {
+        let mut buffer = self.allocate(bytes.len())?;
+        cast_slice_mut(&mut buffer.0)[..bytes.len()].copy_from_slice(bytes);
+        Ok(buffer)
+    }
+
+    fn download(&self, memory: &[u8]) -> Result<Vec<u8>> {
+        collected(memory.len(), memory.iter().copied())
+    }
+
+    fn rates(&self) -> Rates {
+        Rates::CPU
+    }
+
+    fn signature(&self) -> &'static str {
+        ""
+    }
+
+    fn check_view(&self, name: &str, view: View) -> Result<()> {
+        let Strided { memory, geometry } = view;
+        require!(
+            geometry.is_empty() || memory.as_ptr().addr().is_multiple_of(geometry.dtype.size()),
+            "the memory of {name} is not aligned for {}",
+            geometry.dtype
+        );
+        geometry.check(name, memory.len())
+    }
+
+    fn staging(&self) -> Box<dyn Staging<HostBuffer>> {
+        Box::new(Unstaged)
+    }
+
+    fn clear(&self, target: &mut [u8], bytes: usize) -> Result<()> {
+        target[..bytes].fill(0);
+        Ok(())
+    }
+
+    fn combine(
+        &self,
+        how: Combine,
+        target: &mut [u8],
+        source: &[u8],
+        segments: &mut dyn Iterator<Item = Segment>,
+    ) -> Result<()> {
+        for Segment { from, to, len } in segments {
+            let (target, source) = (&mut target[to..][..len], &source[from..][..len]);
+            match how {
+                Combine::Replace => target.copy_from_slice(source),
+                Combine::Add => {
+                    let (sums, terms): (&mut [f32], &[f32]) =
+                        (cast_slice_mut(target), cast_slice(source));
+                    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+                }
+                Combine::Merge { columns } => {
+                    let states = cast_slice_mut(target).chunks_exact_mut(columns);
+                    let others = cast_slice(source).chunks_exact(columns);
+                    states.zip(others).for_each(|(own, other)| merge::merge(own, other));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn round(&self, target: ViewMut, heads: Range<usize>, source: &[u8]) -> Result<()> {
+        let Strided { memory, geometry } = target;
+        let (precision, mut rest) = (Precision::of("a gradient", geometry.dtype)?, source);
+        for span in heads.flat_map(|head| geometry.spans(head, 0..geometry.shape[2])) {
+            let values;
+            (values, rest) = rest.split_at(span.len() / geometry.dtype.size() * size_of::<f32>());
+            floats::narrow(cast_slice(values), precision, &mut memory[span]);
+        }
+        Ok(())
+    }
+
+    fn forward<'a>(
+        &'a self,
+        params: Params<'a, [u8]>,
+        goal: Goal,
+        outputs: Outputs<ViewMut<'a>>,
+    ) -> Result<Box<dyn Kernel<[u8]> + 'a>> {
+        let params = CpuParams::new(params, self.isa)?;
+        Ok(Box::new(ForwardKernel::new(
+            self.workspace(),
+            params,
+            goal,
+            outputs,
+            self.decode_tiles,
+        )?))
+    }
+
+    fn finalize(
+        &self,
+        states: &[u8],
+        sinks: Option<&[f32]>,
+        out: ViewMut,
+        lse: ViewMut,
+    ) -> Result<()> {
+        merge::finalize(states, sinks, out, lse)
+    }
+
+    fn backward<'a>(
+        &'a self,
+        params: Params<'a, [u8]>,
+        upstream: Upstream<View<'a>>,
+        gradients: KernelGradients<'a, [u8]>,
+    ) -> Result<Box<dyn Kernel<[u8]> + 'a>> {
+        let params = CpuParams::new(params, self.isa)?;
+        Ok(Box::new(BackwardKernel::new(self.workspace(), params, upstream, gradients)?))
+    }
+}
+
+impl Borrow<[u8]> for HostBuffer {
+    fn borrow(&self) -> &[u8] {
+        cast_slice(&self.0)
+    }
+}
+
+impl BorrowMut<[u8]> for HostBuffer {
+    fn borrow_mut(&mut self) -> &mut [u8] {
+        cast_slice_mut(&mut self.0)
+    }
+}
+
+impl Memory for HostBuffer {
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn host(&self) -> Option<&[u8]> {
+        self.0.host()
+    }
+
+    fn host_mut(&mut self) -> Option<&mut [u8]> {
+        self.0.host_mut()
+    }
+}
+
+impl fmt::Debug for HostBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HostBuffer({} bytes)", self.size())
+    }
+}

@@ -1,0 +1,78 @@
+//! Which lanes of a tile see each of some neighbouring keys.
+
+use std::{hint::select_unpredictable, ops::Range};
+
+use super::{
+    blocking::MAX_CHUNK,
+    isa::{VECTORS, width},
+    simd::{Simd, Vector},
+    stored::{Stored, StoredRows},
+    tile::TileRanges,
+};
+use crate::spec::{Interval, Packed};
+
+/// For each key of a chunk, a bit for each lane from which a dense mask or a bias of -inf hides it.
+pub(super) type HiddenLanes = [u32; MAX_CHUNK];
+
+pub(super) struct TileMask<'a> {
+    pub(super) ranges: &'a TileRanges,
+    pub(super) keys: Interval<Packed>,
+    /// The [`HiddenLanes`] of those keys. It is empty if the params has no dense mask and no bias.
+    pub(super) dense: &'a [u32],
+}
+
+impl TileMask<'_> {
+    /// The keys that may be hidden from some lane, counted from the first.
+    #[inline(always)]
+    fn doubtful(&self) -> [Range<usize>; 2] {
+        let hides = |&lanes: &u32| lanes != 0;
+        let edges = self.ranges.edges(self.keys);
+        let Some(first) = self.dense.iter().position(hides) else { return edges };
+        let last = self.dense.iter().rposition(hides).unwrap_or(first);
+        match edges.iter().all(Range::is_empty) {
+            true => [first..last + 1, 0..0],
+            false => [0..self.keys.len(), 0..0],
+        }
+    }
+
+    /// Sets `tile[key][lane]` to `value` wherever the lane does not see the key.
+    #[inline(always)]
+    pub(super) fn hide<S: Simd>(&self, simd: S, tile: &mut [f32], value: f32) {
+        for index in self.doubtful().into_iter().flatten() {
+            self.hide_key(simd, index, &mut tile[index * width::<S>()..][..width::<S>()], value);
+        }
+    }
+
+    /// The same for the `row` of one key.
+    #[inline(always)]
+    pub(super) fn hide_key<S: Simd>(&self, simd: S, index: usize, row: &mut [f32], value: f32) {
+        self.ranges.hide_key(simd, self.keys.start() + index, row, value);
+        let Some(&lanes) = self.dense.get(index) else { return };
+        for first in (0..VECTORS).map(|i| i * S::LEN) {
+            let row = &mut row[first..first + S::LEN];
+            let kept = S::Vector::from_fn(
+                simd,
+                #[inline(always)]
+                |i| select_unpredictable(lanes & (1 << (first + i)) == 0, row[i], value),
+            );
+            kept.store_slice(row);
+        }
+    }
+
+    /// Whether a weight of 0 is enough to hide the keys' `rows`. It is not if they hold a NaN or an
+    /// infinity, since zero times either is NaN.
+    #[inline(always)]
+    pub(super) fn zero_hides<T: Stored>(&self, rows: StoredRows<T>) -> bool {
+        let mut finite = true;
+        for keys in self.doubtful().into_iter().filter(|keys| !keys.is_empty()) {
+            // Rows with no gaps are checked as one, which is faster where they are short.
+            let together = if rows.stride == rows.columns { keys.len() } else { 1 };
+            for key in keys.step_by(together) {
+                for value in &rows.elements[key * rows.stride..][..together * rows.columns] {
+                    finite &= value.wide().is_finite();
+                }
+            }
+        }
+        finite
+    }
+}

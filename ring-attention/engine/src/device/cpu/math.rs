@@ -1,0 +1,337 @@
+//! The register-level pieces: the matrix products.
+// Indexed loops over arrays of constant length unroll, and keep the vectors in registers.
+#![allow(clippy::needless_range_loop)]
+
+use std::ops::Range;
+
+use super::{
+    isa::{VECTORS, width},
+    prefetch::BlockPrefetcher,
+    simd::{Simd, Vector},
+};
+
+/// Terms of a sum per turn of its loop. Fewer instructions per product matter most on a core that
+/// is shared with another hardware thread.
+const UNROLL: usize = 4;
+
+/// One value for each lane of a tile.
+pub(super) type Lanes<S> = [<S as Simd>::Vector; VECTORS];
+
+/// How each lane's new sums join what it has: `old · keep + new · take`.
+#[derive(Clone, Copy)]
+pub(super) struct Blend<S: Simd> {
+    pub(super) keep: Lanes<S>,
+    pub(super) take: Lanes<S>,
+}
+
+impl<S: Simd> Blend<S> {
+    /// They are simply added.
+    #[inline(always)]
+    pub(super) fn add(simd: S) -> Self {
+        Self { keep: splat(simd, 1.0), take: splat(simd, 1.0) }
+    }
+
+    /// Blends `sums` into `row`.
+    #[inline(always)]
+    pub(super) fn apply(&self, simd: S, sums: Lanes<S>, row: &mut [f32]) {
+        let mut lanes = load(simd, row);
+        for i in 0..VECTORS {
+            lanes[i] = sums[i].mul_add(self.take[i], lanes[i] * self.keep[i]);
+        }
+        store::<S>(lanes, row);
+    }
+}
+
+/// Compiles `work` as a function of its own, which then has all the registers to itself.
+#[inline(never)]
+pub(super) fn apart<S: Simd, T>(simd: S, work: impl FnOnce() -> T) -> T {
+    simd.vectorize(work)
+}
+
+#[inline(always)]
+pub(super) fn splat<S: Simd>(simd: S, value: f32) -> Lanes<S> {
+    [S::Vector::splat(simd, value); VECTORS]
+}
+
+/// The first `N` vectors of `values`.
+#[inline(always)]
+pub(super) fn vectors<S: Simd, const N: usize>(simd: S, values: &[f32]) -> [S::Vector; N] {
+    let (values, len) = (&values[..N * S::LEN], S::LEN);
+    let mut vectors = [S::Vector::splat(simd, 0.0); N];
+    for i in 0..N {
+        vectors[i] = S::Vector::from_slice(simd, &values[i * len..][..len]);
+    }
+    vectors
+}
+
+#[inline(always)]
+pub(super) fn put<S: Simd, const N: usize>(vectors: [S::Vector; N], values: &mut [f32]) {
+    let (values, len) = (&mut values[..N * S::LEN], S::LEN);
+    for i in 0..N {
+        vectors[i].store_slice(&mut values[i * len..][..len]);
+    }
+}
+
+#[inline(always)]
+pub(super) fn load<S: Simd>(simd: S, row: &[f32]) -> Lanes<S> {
+    vectors(simd, row)
+}
+
+#[inline(always)]
+pub(super) fn store<S: Simd>(lanes: Lanes<S>, row: &mut [f32]) {
+    put::<S, VECTORS>(lanes, row);
+}
+
+#[inline(always)]
+fn accumulate<S: Simd>(simd: S, sums: &mut Lanes<S>, factor: f32, lanes: Lanes<S>) {
+    let factor = S::Vector::splat(simd, factor);
+    for i in 0..VECTORS {
+        sums[i] = factor.mul_add(lanes[i], sums[i]);
+    }
+}
+
+/// A product whose output rows are made `N` at a time, with all their sums in registers.
+pub(super) trait Product<S: Simd> {
+    /// Makes `rows`, whose number is a multiple of `N`.
+    fn rows<const N: usize>(&mut self, simd: S, rows: Range<usize>);
+
+    /// Makes `count` rows: `ROWS` at a time, then the rest in ever smaller groups.
+    #[inline(always)]
+    fn make<const ROWS: usize>(&mut self, simd: S, count: usize) {
+        // Two rows have too few sums to hide the latency, so 6 + 2 is slower than 4 + 4.
+        let spare = if ROWS == 6 && count > ROWS && count % ROWS == 2 { 8 } else { 0 };
+        let done = self.groups::<ROWS>(simd, 0, count - spare);
+        let done = self.groups::<4>(simd, done, count);
+        let done = self.groups::<2>(simd, done, count);
+        self.groups::<1>(simd, done, count);
+    }
+
+    #[inline(always)]
+    fn groups<const N: usize>(&mut self, simd: S, from: usize, count: usize) -> usize {
+        let to = count - (count - from) % N;
+        if from < to {
+            apart(
+                simd,
+                #[inline(always)]
+                || self.rows::<N>(simd, from..to),
+            );
+        }
+        to
+    }
+}
+
+/// Some `rows` of `width` values each.
+#[inline(always)]
+fn lanes_of(values: &mut [f32], rows: Range<usize>, width: usize) -> &mut [f32] {
+    &mut values[rows.start * width..rows.end * width]
+}
+
+/// `out[r] = Σ_c matrix[r][c] · tile[c]`, for each row of `out`.
+#[inline(always)]
+pub(super) fn multiply<S: Simd, const ROWS: usize>(
+    simd: S,
+    matrix: &[f32],
+    tile: &[f32],
+    out: &mut [f32],
+    prefetcher: &mut BlockPrefetcher,
+) {
+    struct ByRow<'a>(&'a [f32], &'a [f32], &'a mut [f32], &'a mut BlockPrefetcher);
+
+    impl<S: Simd> Product<S> for ByRow<'_> {
+        #[inline(always)]
+        fn rows<const N: usize>(&mut self, simd: S, rows: Range<usize>) {
+            let (tile, width) = (self.1, width::<S>());
+            let columns = tile.len() / width;
+            let mut matrix = &self.0[rows.start * columns..];
+            for out in lanes_of(self.2, rows, width).chunks_exact_mut(N * width) {
+                self.3.turn(simd);
+                let mut rows = [&matrix[..columns]; N];
+                for row in &mut rows {
+                    (*row, matrix) = matrix.split_at(columns);
+                }
+                let mut sums = [splat(simd, 0.0); N];
+                let whole = columns / UNROLL;
+                for (step, lanes) in (0..whole).zip(tile.chunks_exact(UNROLL * width)) {
+                    for u in 0..UNROLL {
+                        let lanes = load(simd, &lanes[u * width..]);
+                        for r in 0..N {
+                            let factor = rows[r].as_chunks::<UNROLL>().0[step][u];
+                            accumulate(simd, &mut sums[r], factor, lanes);
+                        }
+                    }
+                }
+                for c in whole * UNROLL..columns {
+                    let lanes = load(simd, &tile[c * width..]);
+                    for r in 0..N {
+                        accumulate(simd, &mut sums[r], rows[r][c], lanes);
+                    }
+                }
+                for r in 0..N {
+                    store::<S>(sums[r], &mut out[r * width..]);
+                }
+            }
+        }
+    }
+    let count = out.len() / width::<S>();
+    ByRow(matrix, tile, out, prefetcher).make::<ROWS>(simd, count);
+}
+
+/// A matrix in strips of as many columns as a product takes at once, each strip in one kv_heads. Read
+/// down its columns in place, a matrix with long rows would fall into a few sets of the cache.
+#[derive(Clone, Copy)]
+pub(super) struct Strips<'a> {
+    values: &'a [f32],
+    rows: usize,
+}
+
+impl<'a> Strips<'a> {
+    #[inline(always)]
+    pub(super) fn new<S: Simd, const ROWS: usize>(
+        simd: S,
+        matrix: &[f32],
+        columns: usize,
+        scratch: &'a mut [f32],
+    ) -> Self {
+        /// Rows that are dealt out to all the strips while they are in the nearest cache.
+        const RUN: usize = 8;
+        struct Pack<'a>(&'a [f32], usize, &'a mut [f32]);
+
+        impl<S: Simd> Product<S> for Pack<'_> {
+            #[inline(always)]
+            fn rows<const N: usize>(&mut self, _: S, span: Range<usize>) {
+                let (matrix, columns) = (self.0, self.1);
+                let rows = matrix.len() / columns;
+                let out = lanes_of(self.2, span.clone(), rows).as_chunks_mut::<N>().0;
+                let row = |row: usize| matrix[row * columns..][span.clone()].as_chunks::<N>().0;
+                let strips = span.len() / N;
+                for first in (0..rows / RUN).map(|run| run * RUN) {
+                    let run: [_; RUN] = std::array::from_fn(|r| &row(first + r)[..strips]);
+                    for strip in 0..strips {
+                        let out = &mut out[strip * rows + first..][..RUN];
+                        (0..RUN).for_each(|r| out[r] = run[r][strip]);
+                    }
+                }
+                for rest in rows - rows % RUN..rows {
+                    (0..strips).for_each(|strip| out[strip * rows + rest] = row(rest)[strip]);
+                }
+            }
+        }
+        Pack(matrix, columns, scratch).make::<ROWS>(simd, columns);
+        Self { values: scratch, rows: matrix.len() / columns }
+    }
+}
+
+/// Blends `Σ_r matrix[skip + r][c] · tile[r]` into `out[c]`, for each column of `matrix`.
+#[inline(always)]
+pub(super) fn multiply_transposed<S: Simd, const ROWS: usize>(
+    simd: S,
+    (matrix, skip): (Strips, usize),
+    tile: &[f32],
+    blend: Blend<S>,
+    out: &mut [f32],
+) {
+    struct ByColumn<'a, S: Simd>(Strips<'a>, usize, &'a [f32], Blend<S>, &'a mut [f32]);
+
+    impl<S: Simd> Product<S> for ByColumn<'_, S> {
+        #[inline(always)]
+        fn rows<const N: usize>(&mut self, simd: S, columns: Range<usize>) {
+            let (matrix, skip, tile, width) = (self.0, self.1, self.2, width::<S>());
+            let mut strips = matrix.values[columns.start * matrix.rows..].as_chunks::<N>().0;
+            for out in lanes_of(self.4, columns, width).chunks_exact_mut(N * width) {
+                let strip;
+                (strip, strips) = strips.split_at(matrix.rows);
+                let (strip, rest) = strip[skip..][..tile.len() / width].as_chunks::<UNROLL>();
+                let mut sums = [splat(simd, 0.0); N];
+                for (rows, lanes) in strip.iter().zip(tile.chunks_exact(UNROLL * width)) {
+                    for u in 0..UNROLL {
+                        let lanes = load(simd, &lanes[u * width..]);
+                        for c in 0..N {
+                            accumulate(simd, &mut sums[c], rows[u][c], lanes);
+                        }
+                    }
+                }
+                for (row, lanes) in
+                    rest.iter().zip(tile[strip.len() * UNROLL * width..].chunks_exact(width))
+                {
+                    let lanes = load(simd, lanes);
+                    for c in 0..N {
+                        accumulate(simd, &mut sums[c], row[c], lanes);
+                    }
+                }
+                for c in 0..N {
+                    self.3.apply(simd, sums[c], &mut out[c * width..]);
+                }
+            }
+        }
+    }
+    let count = out.len() / width::<S>();
+    ByColumn(matrix, skip, tile, blend, out).make::<ROWS>(simd, count);
+}
+
+/// `out[r] += Σ_t Σ_lane tiles[t][r][lane] · panel[t][lane]`: sums over the lanes of several tiles,
+/// which lie `stride` values apart. Here the lanes of `panel` and `out` are columns of a head.
+#[inline(always)]
+pub(super) fn multiply_across<S: Simd, const ROWS: usize>(
+    simd: S,
+    (tiles, stride): (&[f32], usize),
+    panel: &[f32],
+    out: &mut [f32],
+) {
+    struct KvGradient<'a>(&'a [f32], usize, &'a [f32], &'a mut [f32]);
+
+    impl<S: Simd> Product<S> for KvGradient<'_> {
+        #[inline(always)]
+        fn rows<const N: usize>(&mut self, simd: S, rows: Range<usize>) {
+            let (tiles, stride, panel, width) = (self.0, self.1, self.2, width::<S>());
+            let groups = lanes_of(self.3, rows.clone(), width).chunks_exact_mut(N * width);
+            for (out, first) in groups.zip((rows.start * width..).step_by(N * width)) {
+                let mut sums = [splat(simd, 0.0); N];
+                for r in 0..N {
+                    sums[r] = load(simd, &out[r * width..]);
+                }
+                for (t, panel) in panel.chunks_exact(width * width).enumerate() {
+                    let factors = &tiles[t * stride + first..][..N * width];
+                    for step in 0..width / UNROLL {
+                        for u in 0..UNROLL {
+                            let lane = step * UNROLL + u;
+                            let columns = load(simd, &panel[lane * width..]);
+                            for r in 0..N {
+                                accumulate(simd, &mut sums[r], factors[r * width + lane], columns);
+                            }
+                        }
+                    }
+                }
+                for r in 0..N {
+                    store::<S>(sums[r], &mut out[r * width..]);
+                }
+            }
+        }
+    }
+    let count = out.len() / width::<S>();
+    KvGradient(tiles, stride, panel, out).make::<ROWS>(simd, count);
+}
+
+/// Multiplies each row of `tile` by `factors`. Left to the compiler, this would go down the columns.
+#[inline(always)]
+pub(super) fn scale<S: Simd>(simd: S, tile: &mut [f32], factors: Lanes<S>) {
+    for row in tile.chunks_exact_mut(width::<S>()) {
+        let mut lanes = load(simd, row);
+        for i in 0..VECTORS {
+            lanes[i] = lanes[i] * factors[i];
+        }
+        store::<S>(lanes, row);
+    }
+}
+
+/// `Σ_c a[c] · b[c]` for each lane, in the order in which [`multiply`] adds its terms.
+#[inline(always)]
+pub(super) fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> Lanes<S> {
+    let mut sums = splat(simd, 0.0);
+    for (a, b) in a.chunks_exact(width::<S>()).zip(b.chunks_exact(width::<S>())) {
+        let (a, b) = (load(simd, a), load(simd, b));
+        for i in 0..VECTORS {
+            sums[i] = a[i].mul_add(b[i], sums[i]);
+        }
+    }
+    sums
+}

@@ -1,0 +1,163 @@
+//! The forward pass over one tiles_per_block: neighbouring tiles sweep over a block's keys, a chunk at a time.
+
+use std::ops::Range;
+
+use super::{
+    blocking::{Blocking, MAX_CHUNK, MAX_TILES},
+    epilogue::Epilogue,
+    isa::{MAX_WIDTH, Vectorised, width},
+    mask::TileMask,
+    math,
+    params::{CpuParams, HeadBlock},
+    prefetch::BlockPrefetcher,
+    score_options::ScoreTile,
+    simd::Simd,
+    softmax::{self, KeyChunk, STATISTICS},
+    tile::TileRanges,
+    workers::carve,
+};
+use crate::{
+    device::{Goal, Outputs},
+    spec::{Dimensions, Finalized, Interval, Packed, Softmax},
+};
+
+/// Values in one tile's running state.
+pub(super) fn state_len(params: &CpuParams) -> usize {
+    (STATISTICS + params.dims.value_dim) * params.tiling.width
+}
+
+/// In the order in which a [`QBlock`] carves them.
+pub(super) fn scratch_lens(
+    params: &CpuParams,
+    Blocking { chunk, tiles_per_block: band }: Blocking,
+) -> [usize; 7] {
+    let (Dimensions { head_dim, value_dim, .. }, width) = (params.dims, params.tiling.width);
+    [
+        band * head_dim * width,
+        band * state_len(params),
+        chunk * width,
+        state_len(params).max(head_dim * width),
+        chunk * head_dim,
+        chunk * value_dim,
+        chunk * value_dim,
+    ]
+}
+
+pub(super) struct QBlock<'a> {
+    pub(super) head: HeadBlock<'a>,
+    pub(super) blocking: Blocking,
+    pub(super) tiles: Range<usize>,
+    /// Whether the running state still has to be reset.
+    pub(super) fresh: bool,
+    /// `None` if it need not outlast this block.
+    pub(super) state: Option<&'a mut [f32]>,
+    pub(super) goal: Goal,
+    /// `None` before the last block.
+    pub(super) epilogues: Option<Outputs<Epilogue<'a>>>,
+}
+
+impl Vectorised for (QBlock<'_>, &mut [f32]) {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd, const ROWS: usize>(self, simd: S) {
+        let (QBlock { head, blocking, tiles, fresh, state, goal, epilogues }, scratch) = self;
+        let HeadBlock { params, number, unit, .. } = head;
+        let (head_dim, tiling) = (params.dims.head_dim, &params.tiling);
+        let (width, state_len) = (width::<S>(), state_len(params));
+        let [queries, passing, scores, rows, wide_keys, wide_values, strips] =
+            carve(scratch, scratch_lens(params, blocking));
+        let state = state.unwrap_or(passing);
+
+        let mut tile_ranges = [TileRanges::empty(); MAX_TILES];
+        let mut span = Interval::<Packed>::default();
+        for (index, tile) in tiles.clone().enumerate() {
+            if fresh {
+                softmax::reset(&mut state[index * state_len..][..state_len], width);
+            }
+            let ranges = &mut tile_ranges[index];
+            *ranges = TileRanges::new(tiling, tile, unit.ranges, Interval::new(0, unit.rows.len()));
+            span = span.hull(ranges.any);
+            if !ranges.any.is_empty() {
+                let queries = &mut queries[index * head_dim * width..][..head_dim * width];
+                let factor = |lane| ranges.sees_any(lane).then_some(params.options.scale);
+                tiling.load(simd, params.q, (number, tile), factor, [rows, queries]);
+            }
+        }
+
+        // Chunks lie on a fixed grid, so a row's sums do not depend on the tiles' q_blocks.
+        let (size, mut hidden) = (blocking.chunk, [0; MAX_CHUNK]);
+        for first in (span.start() / size * size..span.end()).step_by(size) {
+            let chunk = Interval::new(first, first + size).intersect(span);
+            let keys = head.arrays.k.widen(simd, chunk, wide_keys);
+            let values = head.arrays.v.widen(simd, chunk, wide_values);
+            let values = (values, params.dims.value_dim);
+            let values = KeyChunk::new::<S, ROWS>(simd, values, chunk.start(), strips);
+            let next = Interval::new(first + size, first + 2 * size).intersect(span);
+            let turns = TileRanges::rows(&tile_ranges[..tiles.len()], chunk) / ROWS;
+            let prefetcher = &mut BlockPrefetcher::new(head.regions(next), turns);
+
+            for (index, tile) in tiles.clone().enumerate() {
+                let (ranges, seen) = (&tile_ranges[index], tile_ranges[index].within(chunk));
+                if seen.is_empty() {
+                    continue;
+                }
+                let keys = &keys[(seen.start() - chunk.start()) * head_dim..];
+                let queries = &queries[index * head_dim * width..][..head_dim * width];
+                let scores = &mut scores[..seen.len() * width];
+                let state = &mut state[index * state_len..][..state_len];
+                let (statistics, means) = state.split_at_mut(STATISTICS * width);
+                let score_tile = ScoreTile::new(head, tile, seen);
+
+                math::multiply::<S, ROWS>(simd, keys, queries, scores, prefetcher);
+                let dense = score_tile.adjust(simd, scores, &mut [], &mut hidden);
+                let mask = TileMask { ranges, keys: seen, dense };
+                mask.hide(simd, scores, f32::NEG_INFINITY);
+                let blend = softmax::weigh(simd, scores, statistics, drop);
+                score_tile.drop_out(simd, scores);
+                softmax::add_weighted::<S, ROWS>(simd, &mask, (&values, scores), blend, means);
+            }
+        }
+
+        let Some(mut epilogues) = epilogues else { return };
+        for (tile, state) in tiles.zip(state.chunks_exact_mut(state_len)) {
+            match goal {
+                Goal::State => epilogues.out.write(simd, state, rows),
+                _ => finalize(simd, (head, tile), state, &mut epilogues, rows),
+            }
+        }
+    }
+}
+
+/// Writes the results of a tile that has seen all its keys.
+#[inline(always)]
+fn finalize<S: Simd>(
+    simd: S,
+    (HeadBlock { params, number, .. }, tile): (HeadBlock, usize),
+    state: &mut [f32],
+    epilogues: &mut Outputs<Epilogue>,
+    scratch: &mut [f32],
+) {
+    let (width, sinks) = (width::<S>(), params.options.sinks.as_ref());
+    let (statistics, out) = state.split_at_mut(STATISTICS * width);
+    let (mut shares, mut logs) = ([0.0; MAX_WIDTH], [0.0; MAX_WIDTH]);
+    let mut saved = [0.0; Softmax::COLUMNS * MAX_WIDTH];
+    for (lane, [_, head, _]) in params.tiling.queries(number, tile).enumerate() {
+        let sink = sinks.map(|sinks| sinks[head]);
+        let Finalized { softmax: Softmax { max, factor, sink }, share, lse } =
+            Softmax::finalize(statistics[lane], statistics[width + lane], sink);
+        (shares[lane], logs[lane]) = (share, lse);
+        (saved[lane], saved[width + lane], saved[2 * width + lane]) = (max, factor, sink);
+    }
+    // Without a sink, the keys have all of the weight.
+    if sinks.is_some() {
+        math::scale(simd, out, math::load(simd, &shares));
+    }
+    let saved = &saved[..Softmax::COLUMNS * width];
+    let arrays =
+        Outputs { out: &*out, lse: &logs[..width], softmax: Some(saved), unrounded: Some(&*out) };
+    let Outputs { out, lse, softmax, unrounded } = epilogues.as_mut().zip(arrays);
+    for (epilogue, lanes) in [Some(out), Some(lse), softmax, unrounded].into_iter().flatten() {
+        epilogue.write(simd, lanes, scratch);
+    }
+}

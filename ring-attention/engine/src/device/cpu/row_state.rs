@@ -1,0 +1,108 @@
+//! What the backward pass does for each tile before its first block, and after its last.
+
+use std::array;
+
+use super::{
+    epilogue::Epilogue,
+    floats::FloatView,
+    isa::{Vectorised, width},
+    math,
+    params::CpuParams,
+    qk_block::{STATISTICS, state_len},
+    simd::Simd,
+    workers::carve,
+};
+use crate::{
+    device::{RowTerms, Upstream, View},
+    error::Result,
+    spec::Softmax,
+};
+
+pub(super) type UpstreamFloats<'a> = Upstream<FloatView<'a>>;
+
+impl<'a> UpstreamFloats<'a> {
+    pub(super) fn new(views: Upstream<View<'a>>) -> Result<Self> {
+        Ok(Self {
+            softmax: FloatView::new(views.softmax)?,
+            out: FloatView::new(views.out)?,
+            grad_out: FloatView::new(views.grad_out)?,
+            grad_lse: FloatView::new(views.grad_lse)?,
+        })
+    }
+
+    #[inline(always)]
+    fn softmax(&self, query: [usize; 3]) -> Softmax {
+        Softmax::from_row(array::from_fn(|column| self.softmax.get(query, column)))
+    }
+
+    /// For the query at `[entry, head, row]`.
+    pub(super) fn terms(&self, query: [usize; 3]) -> RowTerms {
+        let term =
+            |at| f64::from(self.out.get(query, at)) * f64::from(self.grad_out.get(query, at));
+        let product = (0..self.out.geometry.shape[3]).map(term).sum();
+        RowTerms { softmax: self.softmax(query), product, grad_lse: self.grad_lse.get(query, 0) }
+    }
+}
+
+/// Makes a tile's state: its [`STATISTICS`], and a gradient of zero.
+pub(super) struct RowPrologue<'a> {
+    pub(super) params: &'a CpuParams<'a>,
+    pub(super) upstream: &'a UpstreamFloats<'a>,
+    pub(super) unit: usize,
+    pub(super) tile: usize,
+    pub(super) state: &'a mut [f32],
+}
+
+impl RowPrologue<'_> {
+    pub(super) fn scratch_lens(params: &CpuParams) -> [usize; 3] {
+        [params.tiling.width * params.dims.value_dim; 3]
+    }
+}
+
+impl Vectorised for (RowPrologue<'_>, &mut [f32]) {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd, const ROWS: usize>(self, simd: S) {
+        let (RowPrologue { params, upstream, unit, tile, state }, scratch) = self;
+        let [rows, out, grad_out] = carve(scratch, RowPrologue::scratch_lens(params));
+        state.fill(0.0);
+        let [maxima, deltas, factors] = carve(state, [width::<S>(); STATISTICS]);
+        // Under a maximum of +inf, every weight of a row that has none is 0.
+        maxima.fill(f32::INFINITY);
+        for (lane, row) in params.tiling.queries(unit, tile).enumerate() {
+            let Softmax { max, factor, .. } = upstream.softmax(row);
+            if factor != 0.0 {
+                (maxima[lane], factors[lane]) = (max, factor);
+                deltas[lane] = -upstream.grad_lse.get(row, 0) * factor;
+            }
+        }
+        let factor = |lane: usize| Some(factors[lane]).filter(|&factor| factor != 0.0);
+        let (tiling, place) = (&params.tiling, (unit, tile));
+        tiling.load(simd, upstream.out, place, |lane| factor(lane).and(Some(1.0)), [rows, out]);
+        tiling.load(simd, upstream.grad_out, place, factor, [rows, grad_out]);
+        // It is rounded just as dP is. So where one key has all the weight, the two cancel exactly.
+        math::Blend::add(simd).apply(simd, math::dot(simd, out, grad_out), deltas);
+    }
+}
+
+/// Writes the gradient of the queries of some tiles.
+pub(super) struct RowEpilogue<'a> {
+    pub(super) params: &'a CpuParams<'a>,
+    pub(super) epilogue: Epilogue<'a>,
+    pub(super) state: &'a mut [f32],
+}
+
+impl Vectorised for (RowEpilogue<'_>, &mut [f32]) {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd, const ROWS: usize>(self, simd: S) {
+        let (RowEpilogue { params, mut epilogue, state }, scratch) = self;
+        for state in state.chunks_exact_mut(state_len(params)) {
+            let sums = &mut state[STATISTICS * width::<S>()..];
+            sums.iter_mut().for_each(|sum| *sum *= params.options.scale);
+            epilogue.write(simd, sums, scratch);
+        }
+    }
+}

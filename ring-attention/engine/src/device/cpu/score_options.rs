@@ -1,0 +1,179 @@
+//! The score options, on one tile's scores for a run of keys. One that is off costs one test per run.
+
+use std::hint::select_unpredictable;
+
+use super::{
+    bias::BiasSums,
+    functions::tanh,
+    isa::{MAX_WIDTH, PAIR, VECTORS, width},
+    mask::HiddenLanes,
+    math::{apart, load, put, store, vectors},
+    params::{CpuParams, HeadBlock},
+    simd::{Simd, Vector},
+};
+use crate::spec::{Interval, Packed};
+
+/// Where some scores, `[key][lane]`, lie in the whole job.
+#[derive(Clone, Copy)]
+pub(super) struct ScoreTile<'a> {
+    params: &'a CpuParams<'a>,
+    unit: usize,
+    tile: usize,
+    /// The keys' global positions, if any option uses them.
+    keys: &'a [u32],
+}
+
+impl<'a> ScoreTile<'a> {
+    #[inline(always)]
+    pub(super) fn new(head: HeadBlock<'a>, tile: usize, keys: Interval<Packed>) -> Self {
+        let keys = head.unit.positions.get(keys.start()..keys.end()).unwrap_or_default();
+        Self { params: head.params, unit: head.number, tile, keys }
+    }
+
+    #[inline(always)]
+    fn lanes(&self) -> impl Iterator<Item = (usize, [usize; 3])> {
+        self.params.tiling.queries(self.unit, self.tile).enumerate()
+    }
+
+    /// Applies the softcap, the bias and ALiBi. If `slopes` is not empty, it gets the softcap's
+    /// derivative. Returns the part of `hidden` that a [mask](super::mask::TileMask) needs.
+    #[inline(always)]
+    pub(super) fn adjust<'h, S: Simd>(
+        &self,
+        simd: S,
+        scores: &mut [f32],
+        slopes: &mut [f32],
+        hidden: &'h mut HiddenLanes,
+    ) -> &'h [u32] {
+        let (options, width) = (self.params.options, width::<S>());
+        let given = &self.params.given;
+        let is_dense = given.bias.is_some() || given.visible.is_some();
+        let hidden = &mut hidden[..if is_dense { self.keys.len() } else { 0 }];
+        hidden.fill(0);
+        if let Some(cap) = options.softcap {
+            let paired = scores.len() - scores.len() % (2 * width);
+            apart(
+                simd,
+                #[inline(always)]
+                || {
+                    squash::<S, PAIR>(simd, cap, scores, slopes);
+                    let slopes = slopes.get_mut(paired..).unwrap_or_default();
+                    squash::<S, VECTORS>(simd, cap, &mut scores[paired..], slopes);
+                },
+            );
+        }
+        if let (Some(dense), Some(bias)) = (&given.bias, self.params.bias) {
+            for (lane, query) in self.lanes() {
+                let (first, step) = (dense.start(query), dense.key_step());
+                let keys = self.keys.iter().zip(&mut *hidden);
+                for (row, (&key, lanes)) in scores.chunks_exact_mut(width).zip(keys) {
+                    let term = bias.get(first + key as usize * step);
+                    row[lane] += term;
+                    *lanes |= u32::from(term == f32::NEG_INFINITY) << lane;
+                }
+            }
+        }
+        if let Some(alibi) = &options.alibi {
+            let (mut slopes, mut places) = ([0.0; MAX_WIDTH], [0i32; MAX_WIDTH]);
+            for (lane, query) in self.lanes() {
+                let (slope, place) = alibi.query(query);
+                (slopes[lane], places[lane]) = (-slope, place);
+            }
+            apart(
+                simd,
+                #[inline(always)]
+                || penalise(simd, (slopes, places), self.keys, scores),
+            );
+        }
+        if let Some(dense) = &given.visible {
+            let visible = dense.view.memory;
+            for (lane, query) in self.lanes() {
+                let (first, step) = (dense.start(query), dense.key_step());
+                for (&key, lanes) in self.keys.iter().zip(&mut *hidden) {
+                    *lanes |= u32::from(visible[first + key as usize * step] == 0) << lane;
+                }
+            }
+        }
+        hidden
+    }
+
+    /// Zeroes what dropout drops, and boosts the rest.
+    #[inline(always)]
+    pub(super) fn drop_out<S: Simd>(&self, simd: S, weights: &mut [f32]) {
+        let Some(dropout) = &self.params.options.dropout else { return };
+        let (mut first, mut second, len) = ([0; MAX_WIDTH], [0; MAX_WIDTH], S::LEN);
+        for (lane, query) in self.lanes() {
+            [first[lane], second[lane]] = dropout.query(query);
+        }
+        for (row, &key) in weights.chunks_exact_mut(width::<S>()).zip(self.keys) {
+            for (i, vector) in row.chunks_exact_mut(len).enumerate() {
+                let (first, second) = (&first[i * len..][..len], &second[i * len..][..len]);
+                let kept = S::Vector::from_fn(
+                    simd,
+                    #[inline(always)]
+                    |lane| {
+                        let drops = dropout.drops([first[lane], second[lane]], key);
+                        select_unpredictable(drops, 0.0, vector[lane] * dropout.boost)
+                    },
+                );
+                kept.store_slice(vector);
+            }
+        }
+    }
+
+    /// Adds the gradients of the scores to that of the bias. No other thread may be at the same keys.
+    #[inline(always)]
+    pub(super) fn add_to_bias(&self, gradients: &[f32], sums: &BiasSums) {
+        let Some(dense) = &self.params.given.bias else { return };
+        for (lane, query) in self.lanes() {
+            let first = dense.gradient_start(query);
+            for (row, &key) in gradients.chunks_exact(self.params.tiling.width).zip(self.keys) {
+                sums.add(first + key as usize, row[lane]);
+            }
+        }
+    }
+}
+
+/// ALiBi: adds each lane's slope times the distance from its place to each key.
+#[inline(always)]
+fn penalise<S: Simd>(
+    simd: S,
+    (slopes, places): ([f32; MAX_WIDTH], [i32; MAX_WIDTH]),
+    keys: &[u32],
+    scores: &mut [f32],
+) {
+    let slopes = load(simd, &slopes);
+    for (row, &key) in scores.chunks_exact_mut(width::<S>()).zip(keys) {
+        let mut lanes = load(simd, row);
+        for (i, lanes) in lanes.iter_mut().enumerate() {
+            let distance = S::Vector::from_fn(
+                simd,
+                #[inline(always)]
+                |lane| (places[i * S::LEN + lane].wrapping_sub(key as i32) as f32).abs(),
+            );
+            *lanes = slopes[i].mul_add(distance, *lanes);
+        }
+        store::<S>(lanes, row);
+    }
+}
+
+/// The softcap, on as many of `scores` as come in `N` vectors. `slopes`, if any, get its derivative.
+#[inline(always)]
+fn squash<S: Simd, const N: usize>(simd: S, cap: f32, scores: &mut [f32], slopes: &mut [f32]) {
+    let mut slopes = slopes.chunks_exact_mut(N * S::LEN);
+    for scores in scores.chunks_exact_mut(N * S::LEN) {
+        let mut squashed = tanh(simd, vectors::<S, N>(simd, scores), cap.recip());
+        let mut capped = squashed;
+        for vector in &mut capped {
+            *vector = *vector * S::Vector::splat(simd, cap);
+        }
+        put::<S, N>(capped, scores);
+        if let Some(slopes) = slopes.next() {
+            for vector in &mut squashed {
+                let negative = *vector * S::Vector::splat(simd, -1.0);
+                *vector = negative.mul_add(*vector, S::Vector::splat(simd, 1.0));
+            }
+            put::<S, N>(squashed, slopes);
+        }
+    }
+}

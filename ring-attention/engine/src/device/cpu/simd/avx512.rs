@@ -1,0 +1,134 @@
+//! AVX-512 as every processor since Skylake has it.
+#![allow(unsafe_code)]
+
+use std::{arch::x86_64::*, ops};
+
+use fearless_simd::{Avx2, Level};
+
+use super::{Simd, Vector};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512(Avx2);
+
+impl Avx512 {
+    pub(crate) fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        Level::new().as_avx2().filter(|_| present).map(Self)
+    }
+}
+
+impl Simd for Avx512 {
+    type Vector = Register;
+    type Base = Avx2;
+    const LEN: usize = 16;
+
+    #[inline(always)]
+    fn base(self) -> Avx2 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
+        // With all the features of `Avx2`, or its functions would not be inlined.
+        #[inline]
+        #[target_feature(enable = "avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,lzcnt,movbe,popcnt,xsave")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn enabled<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: `self` holds the proof of the first features, and `detect` found the others.
+        unsafe { enabled(work) }
+    }
+}
+
+/// It can only be made from an [`Avx512`], or from other registers.
+#[derive(Clone, Copy)]
+pub(crate) struct Register(__m512);
+
+/// Calls intrinsics that touch no memory, in a function that was upstream an `Avx512` or a `Register`.
+macro_rules! on_registers {
+    ($params:expr) => {
+        // SAFETY: either proves that the machine has these instructions.
+        unsafe { $params }
+    };
+}
+
+macro_rules! operators {
+    ($($name:ident $method:ident $intrinsic:ident),*) => {$(
+        impl ops::$name for Register {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(on_registers!($intrinsic(self.0, other.0)))
+            }
+        }
+    )*};
+}
+operators!(Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+
+impl Vector<Avx512> for Register {
+    #[inline(always)]
+    fn splat(_: Avx512, value: f32) -> Self {
+        Self(on_registers!(_mm512_set1_ps(value)))
+    }
+
+    #[inline(always)]
+    fn from_slice(_: Avx512, values: &[f32]) -> Self {
+        // SAFETY: the machine has the instruction, and it reads the 16 values of this slice.
+        Self(unsafe { _mm512_loadu_ps(values[..16].as_ptr()) })
+    }
+
+    #[inline(always)]
+    fn store_slice(self, values: &mut [f32]) {
+        // SAFETY: the machine has the instruction, and it writes the 16 values of this slice.
+        unsafe { _mm512_storeu_ps(values[..16].as_mut_ptr(), self.0) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, term: Self) -> Self {
+        Self(on_registers!(_mm512_fmadd_ps(self.0, factor.0, term.0)))
+    }
+
+    #[inline(always)]
+    fn mul_sub(self, factor: Self, term: Self) -> Self {
+        Self(on_registers!(_mm512_fmsub_ps(self.0, factor.0, term.0)))
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        Self(on_registers!(_mm512_max_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        Self(on_registers!(_mm512_min_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn low_bits_as_exponent(self) -> Self {
+        Self(on_registers!(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(
+            self.0
+        )))))
+    }
+
+    #[inline(always)]
+    fn reduce_sum(self) -> f32 {
+        on_registers!(_mm512_reduce_add_ps(self.0))
+    }
+
+    #[inline(always)]
+    fn interleave(self, other: Self) -> (Self, Self) {
+        on_registers!({
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            (
+                Self(_mm512_permutex2var_ps(self.0, low, other.0)),
+                Self(_mm512_permutex2var_ps(self.0, high, other.0)),
+            )
+        })
+    }
+}

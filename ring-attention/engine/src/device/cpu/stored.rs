@@ -1,0 +1,135 @@
+//! Loading vectors of f32 straight from any of the three dtypes.
+
+use super::simd::{Simd, Vector};
+use half::{bf16, f16};
+
+/// An element of a key or a value, which widens to f32 on its way into a register.
+pub(super) trait Stored: bytemuck::Pod + Sync {
+    fn wide(self) -> f32;
+
+    /// As many elements as a vector has lanes.
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::Vector {
+        S::Vector::from_fn(
+            simd,
+            #[inline(always)]
+            |lane| elements[lane].wide(),
+        )
+    }
+}
+
+/// Rows of keys or values as they lie in memory.
+#[derive(Clone, Copy)]
+pub(super) struct StoredRows<'a, T> {
+    pub(super) elements: &'a [T],
+    pub(super) columns: usize,
+    /// The elements from one row to the next.
+    pub(super) stride: usize,
+}
+
+impl<'a, T> StoredRows<'a, T> {
+    #[inline(always)]
+    pub(super) fn contiguous(elements: &'a [T], columns: usize) -> Self {
+        Self { elements, columns, stride: columns }
+    }
+
+    #[inline(always)]
+    pub(super) fn row(&self, index: usize) -> &'a [T] {
+        &self.elements[index * self.stride..][..self.columns]
+    }
+}
+
+impl Stored for f32 {
+    #[inline(always)]
+    fn wide(self) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::Vector {
+        S::Vector::from_slice(simd, elements)
+    }
+}
+
+impl Stored for bf16 {
+    #[inline(always)]
+    fn wide(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+}
+
+impl Stored for f16 {
+    /// With no branch and no subnormal on the way, so that it vectorises.
+    #[inline(always)]
+    fn wide(self) -> f32 {
+        let bits = u32::from(self.to_bits());
+        let (sign, size) = ((bits & 0x8000) << 16, bits & 0x7fff);
+        let rebias = if size >= 0x7c00 { 255 - 31 } else { 127 - 15 };
+        let tiny = (size as i32 as f32 / (1 << 24) as f32).to_bits();
+        f32::from_bits(sign | if size < 0x400 { tiny } else { (size << 13) + (rebias << 23) })
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::Vector {
+        let mut wide = [0.0; super::simd::MAX_LEN];
+        let wide = &mut wide[..S::LEN];
+        match fearless_simd::Simd::level(simd.base()).as_avx2() {
+            Some(avx2) => {
+                for (wide, eight) in wide.as_chunks_mut().0.iter_mut().zip(elements.as_chunks().0) {
+                    *wide = widen(avx2, *eight);
+                }
+            }
+            None => wide.iter_mut().zip(elements).for_each(|(wide, x)| *wide = x.wide()),
+        }
+        S::Vector::from_slice(simd, wide)
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fearless_simd::kernel!(
+    #[inline(always)]
+    fn widen(avx2: Avx2, eight: [f16; 8]) -> [f32; 8] {
+        bytemuck::cast(std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(eight)))
+    }
+);
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        super::isa::{Isa, Vectorised},
+        *,
+    };
+
+    struct Widen<'a, T>(&'a [T]);
+
+    impl<T: Stored> Vectorised for Widen<'_, T> {
+        type Output = Vec<f32>;
+
+        #[inline(always)]
+        fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Vec<f32> {
+            let mut all = vec![0.0; self.0.len()];
+            for (narrow, wide) in self.0.chunks_exact(S::LEN).zip(all.chunks_exact_mut(S::LEN)) {
+                T::load(simd, narrow).store_slice(wide);
+            }
+            all
+        }
+    }
+
+    #[test]
+    fn every_16_bit_value_widens_exactly() {
+        fn check<T: Stored + Into<f32>>(from_bits: fn(u16) -> T) {
+            let all: Vec<_> = (0..=u16::MAX).map(from_bits).collect();
+            for isa in Isa::available() {
+                for (&narrow, wide) in all.iter().zip(isa.run(Widen(&all))) {
+                    let exact: f32 = narrow.into();
+                    let same =
+                        |x: f32| x.to_bits() == exact.to_bits() || x.is_nan() && exact.is_nan();
+                    assert!(same(wide) && same(narrow.wide()), "{isa:?}: {exact} became {wide}");
+                }
+            }
+        }
+        check(f16::from_bits);
+        check(bf16::from_bits);
+    }
+}

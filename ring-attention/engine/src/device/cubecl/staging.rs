@@ -1,0 +1,170 @@
+//! How blocks get from one GPU to another.
+
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
+
+use burn::{
+    backend::CubeDevice,
+    tensor::{AllocationProperty, Bytes},
+};
+use comm_core::{Descriptor, Group, Landing, Memory, Message};
+use cubecl::future::DynFut;
+
+#[cfg(all(feature = "cuda", feature = "nccl"))]
+use super::direct::Direct;
+use crate::{error::{Result, zeroed}};
+
+#[derive(Clone)]
+pub(super) enum Route {
+    /// Through host memory, which every transport carries.
+    Staged,
+    #[cfg(all(feature = "cuda", feature = "nccl"))]
+    Direct(Direct),
+}
+
+impl Route {
+    pub(super) fn new(_device: &CubeDevice, _job: &Group) -> Self {
+        #[cfg(all(feature = "cuda", feature = "nccl"))]
+        if let Some(direct) = Direct::new(_device, _job) {
+            return Self::Direct(direct);
+        }
+        Self::Staged
+    }
+
+    pub(super) fn words(&self) -> &'static str {
+        match self {
+            Self::Staged => ", on GPUs, through host memory",
+            #[cfg(all(feature = "cuda", feature = "nccl"))]
+            Self::Direct(_) => ", on GPUs, from device to device",
+        }
+    }
+}
+
+pub(super) struct GpuStaging {
+    gpu: Gpu,
+    route: Route,
+    /// What the device must do before the next batch is posted. Each has its place in the queue, so
+    /// none waits for a kernel that starts later.
+    awaited: Vec<DynFut<Result<()>>>,
+}
+
+/// Rows on their way to the host, where they land in CubeCL's own pool of buffers.
+struct Download {
+    size: usize,
+    bytes: OnceLock<Bytes>,
+}
+
+impl Memory for Download {
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn host(&self) -> Option<&[u8]> {
+        self.bytes.get()?.host()
+    }
+}
+
+/// A buffer's stage, for as long as the device reads it.
+struct Upload(Arc<Vec<u8>>, usize);
+
+impl AsRef<[u8]> for Upload {
+    fn as_ref(&self) -> &[u8] {
+        &self.0[..self.1]
+    }
+}
+
+impl GpuStaging {
+    pub(super) fn new(gpu: Gpu, route: Route) -> Self {
+        Self { gpu, route, awaited: Vec::new() }
+    }
+}
+
+impl Depot<GpuBuffer> for GpuStaging {
+    fn allocate(&self, bytes: usize) -> Result<GpuBuffer> {
+        self.gpu.allocate(&[bytes], 1)
+    }
+
+    fn message(
+        &mut self,
+        descriptor: Descriptor,
+        memory: Arc<GpuBuffer>,
+        spans: &mut dyn Iterator<Item = Range<usize>>,
+    ) -> Result<Message> {
+        match &self.route {
+            #[cfg(all(feature = "cuda", feature = "nccl"))]
+            Route::Direct(direct) => {
+                let (mut memory, mut spans) = (memory, spans.collect::<Spans>());
+                if spans.len() > 1 {
+                    // One kernel packs them all, where the transport would issue a copy for each.
+                    let all = Spans::first(descriptor.bytes());
+                    let mut packed = self.allocate(descriptor.bytes())?;
+                    packed.copy(&all, &memory, &spans);
+                    (memory, spans) = (Arc::new(packed), all);
+                }
+                let lent = direct.lend(memory.clone())?;
+                let written = self.gpu.client.sync_buffers([&memory.handle]);
+                self.awaited.push(Box::pin(async { Ok(written.await?) }));
+                Ok(Message::new(descriptor, Arc::new(lent), spans.iter().cloned())?)
+            }
+            Route::Staged if memory.staged => Ok(Message::new(descriptor, memory, spans)?),
+            Route::Staged => {
+                let (size, all) = (descriptor.bytes(), Spans::first(descriptor.bytes()));
+                let mut packed = self.allocate(size)?;
+                packed.copy(&all, &memory, &spans.collect::<Spans>());
+                let download = Arc::new(Download { size, bytes: OnceLock::new() });
+                let (read, landed) = (packed.read(), download.clone());
+                self.awaited.push(Box::pin(async move {
+                    read.await.map(|bytes| drop(landed.bytes.set(bytes)))
+                }));
+                Ok(Message::new(descriptor, download, all.iter().cloned())?)
+            }
+        }
+    }
+
+    fn landing(&mut self, descriptor: Descriptor, mut memory: GpuBuffer) -> Result<Landing> {
+        let front = 0..descriptor.bytes();
+        match &self.route {
+            #[cfg(all(feature = "cuda", feature = "nccl"))]
+            Route::Direct(direct) => {
+                let lent = direct.lend(Arc::new(memory))?;
+                // A kernel in the queue may have yet to read what the memory held before.
+                let idle = self.gpu.client.sync();
+                self.awaited.push(Box::pin(async { Ok(idle.await?) }));
+                Ok(Landing::new(descriptor, lent, [front])?)
+            }
+            Route::Staged => {
+                let size = memory.size();
+                if Arc::get_mut(&mut memory.stage).is_none_or(|stage| stage.len() < size) {
+                    memory.stage = Arc::new(zeroed(&[size])?);
+                }
+                memory.staged = true;
+                Ok(Landing::new(descriptor, memory, [front])?)
+            }
+        }
+    }
+
+    fn landed(&mut self, message: Message) -> Option<Arc<GpuBuffer>> {
+        match &self.route {
+            #[cfg(all(feature = "cuda", feature = "nccl"))]
+            Route::Direct(_) => Direct::returned(message),
+            Route::Staged => {
+                let (size, memory) =
+                    (message.descriptor().bytes(), message.into_memory::<GpuBuffer>()?);
+                let stage = bytes::Bytes::from_owner(Upload(memory.stage.clone(), size));
+                let stage = Bytes::from_shared(stage, AllocationProperty::Native);
+                self.gpu.client.write(&memory.handle, stage);
+                Some(memory)
+            }
+        }
+    }
+
+    fn queues(&self) -> bool {
+        true
+    }
+
+    fn settle(&mut self, job: &Group) -> Result<()> {
+        self.awaited.drain(..).try_for_each(|work| wait(work, || Ok(job.check()?)))
+    }
+}

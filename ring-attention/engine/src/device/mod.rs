@@ -1,0 +1,23 @@
+//! Where memory lives and kernels run. A device knows nothing of ranks, layouts or kinds of mask.
+
+pub(crate) mod cpu;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) mod cubecl;
+mod geometry;
+mod interface;
+mod kernel;
+mod outputs;
+mod params;
+mod row_gradients;
+mod staging;
+mod view;
+
+pub(crate) use geometry::Geometry;
+pub(crate) use interface::Combine;
+pub use interface::Device;
+pub(crate) use kernel::{HeadRows, Kernel, KvBlock, KvGradients, KvRows, Monitor};
+pub(crate) use outputs::{Goal, KernelGradients, Outputs, Upstream};
+pub(crate) use params::{Alibi, Dense, Params, ScoreTables};
+pub(crate) use row_gradients::{RowGradients, RowTerms};
+pub(crate) use staging::{Staging, Unstaged};
+pub use view::{Strided, View, ViewMut};

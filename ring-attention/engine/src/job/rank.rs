@@ -1,0 +1,203 @@
+use std::{
+    any::Any,
+    fmt,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+};
+
+use comm_core::{Communicator, Group};
+
+use super::seeds::Seeds;
+use crate::device::cpu::Cpu;
+use crate::{
+    device::Device,
+    error::{Error, Result},
+    exec::{BufferPool, Counters, Link, Stats},
+    plan::{Cluster, Rates},
+};
+
+/// One rank of a job: its link to the others, and its compute threads. Clones are the same rank.
+///
+/// It is also a [`Communicator`], for barriers, collectives and messages of your own, which never
+/// mix with those of attention.
+#[derive(Clone)]
+pub struct Rank {
+    group: Group,
+    pub(super) shared: Arc<Shared>,
+    pub(super) cluster: Cluster,
+}
+
+pub(super) struct Shared {
+    /// Attention's own stream of messages.
+    pub(super) group: Group,
+    cpu: Cpu,
+    counters: Counters,
+    pub(super) chunk_bytes: usize,
+    pub(super) seeds: Seeds,
+    /// How many calls have wanted gradients.
+    trained_calls: AtomicU64,
+    /// Its lock makes a rank's collective calls take turns.
+    workspace: Mutex<Workspace>,
+}
+
+/// A [`BufferPool`] for each type of device, on the one of that type which was used last.
+#[derive(Default)]
+struct Workspace(Vec<Box<dyn Any + Send>>);
+
+impl Workspace {
+    fn take<D: Device>(&mut self, device: &D) -> Box<BufferPool<D>> {
+        let kept = self.0.iter().position(|pool| pool.is::<BufferPool<D>>());
+        let kept =
+            kept.and_then(|index| self.0.swap_remove(index).downcast::<BufferPool<D>>().ok());
+        kept.filter(|pool| pool.device == *device).unwrap_or_else(|| BufferPool::new(device).into())
+    }
+}
+
+impl Rank {
+    pub(crate) fn new(
+        group: Group,
+        cpu: Cpu,
+        chunk_bytes: usize,
+        seed: Option<u64>,
+    ) -> Result<Self> {
+        let shared = Shared {
+            group: group.duplicate(),
+            cpu,
+            counters: Counters::new(group.rank()),
+            chunk_bytes,
+            seeds: Seeds::new(seed),
+            trained_calls: AtomicU64::new(0),
+            workspace: Mutex::default(),
+        };
+        Ok(Self { cluster: Cluster::new(&group.hosts(), None)?, group, shared: Arc::new(shared) })
+    }
+
+    /// Makes `Auto` choose for ranks and links of these speeds, in place of those of each call's device.
+    /// Every rank must be given the same.
+    pub fn with_rates(self, rates: Rates) -> Result<Self> {
+        Ok(Self { cluster: Cluster::new(&self.group.hosts(), Some(rates))?, ..self })
+    }
+
+    /// This rank's compute threads, as the device of calls on host memory.
+    pub fn cpu(&self) -> &Cpu {
+        &self.shared.cpu
+    }
+
+    /// What this rank has done so far.
+    pub fn stats(&self) -> Stats {
+        self.shared.counters.stats()
+    }
+
+    /// The whole state of dropout, to save with a checkpoint. It is the same on every rank, and moves
+    /// on with each call that drops weights. It is `None` until one is given or the first is drawn.
+    pub fn seed(&self) -> Option<u64> {
+        self.shared.seeds.current()
+    }
+
+    /// Goes on from a saved [`seed`](Self::seed), as [`Builder::seed`](crate::Builder::seed) does. Every
+    /// rank must be given the same.
+    pub fn set_seed(&self, seed: u64) {
+        self.shared.seeds.set(seed);
+    }
+
+    /// Ends the job if a panic unwinds past the guard. The caller may catch the panic and live on, but
+    /// the other ranks would wait for the rest of the collective call that it cut short.
+    pub fn guard(&self) -> PanicGuard<'_> {
+        PanicGuard((!thread::panicking()).then_some(&self.shared.group))
+    }
+
+    /// Makes a collective call of your own among those of attention, once all ranks agree on its text.
+    /// `work` gets the call and attention's stream of messages. It must not call attention itself.
+    ///
+    /// No rank is left waiting for one that has dropped out. One whose input is invalid still takes
+    /// part in the agreement, so the job survives only if all refuse the call. Any other failure, before
+    /// the agreement or after it, ends the job and tells the others why.
+    pub fn collective<C: fmt::Display, T>(
+        &self,
+        call: Result<C>,
+        work: impl FnOnce(C, &Group) -> Result<T>,
+    ) -> Result<T> {
+        self.agreed(call, |call, _| work(call, &self.shared.group))
+    }
+
+    /// Takes this rank's part in a collective call that it cannot make, and returns the error to report.
+    pub fn refuse(&self, error: Error) -> Error {
+        self.agreed::<&str, ()>(Err(error.clone()), |_, _| Ok(())).err().unwrap_or(error)
+    }
+
+    /// Runs `wait`, and counts its time in [`Stats::wait`].
+    pub fn waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.shared.counters.waiting(wait)
+    }
+
+    /// A [`collective`](Self::collective) call that moves rows on `device`.
+    pub(super) fn linked<D: Device, C: fmt::Display, T>(
+        &self,
+        device: &D,
+        call: Result<C>,
+        work: impl FnOnce(C, &mut Link<D>) -> Result<T>,
+    ) -> Result<T> {
+        self.agreed(call, |call, workspace| {
+            let (Shared { group, counters, .. }, mut pool) =
+                (&*self.shared, workspace.take(device));
+            let outcome = work(call, &mut Link::new(device, group, counters, &mut pool));
+            workspace.0.push(pool);
+            outcome
+        })
+    }
+
+    /// The number of the next call that wants gradients. Ranks compare it in the backward pass.
+    pub(super) fn next_trained_call(&self) -> u64 {
+        self.shared.trained_calls.fetch_add(1, Relaxed)
+    }
+
+    fn agreed<C: fmt::Display, T>(
+        &self,
+        call: Result<C>,
+        work: impl FnOnce(C, &mut Workspace) -> Result<T>,
+    ) -> Result<T> {
+        let (_guard, group) = (self.guard(), &self.shared.group);
+        let mut workspace = self.shared.workspace.lock().unwrap_or_else(PoisonError::into_inner);
+        let end = |error: &Error| group.abort(&error.to_string());
+        let signature = match &call {
+            Ok(call) => call.to_string(),
+            Err(Error::InvalidInput(_) | Error::Unsupported(_)) => {
+                "a call with invalid input".into()
+            }
+            Err(error) => return Err(error.clone()).inspect_err(end),
+        };
+        let agreed = self.waiting(|| group.agree(&signature));
+        let call = call?;
+        agreed?;
+        work(call, &mut workspace).inspect_err(end)
+    }
+}
+
+impl Communicator for Rank {
+    fn group(&self) -> &Group {
+        &self.group
+    }
+}
+
+impl fmt::Debug for Rank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Rank({:?}, {} × {})", self.group, self.cpu().threads(), self.cpu().kernel())
+    }
+}
+
+/// See [`Rank::guard`].
+// It has no group if it was made by a destructor, while the thread was already unwinding.
+#[derive(Debug)]
+#[must_use = "it guards only for as long as it is kept"]
+pub struct PanicGuard<'a>(Option<&'a Group>);
+
+impl Drop for PanicGuard<'_> {
+    fn drop(&mut self) {
+        if let Some(group) = self.0.filter(|_| thread::panicking()) {
+            group.abort("it panicked");
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! K/V heads go round the ring a chunk at a time, which bounds the memory that is in flight.
+
+use super::partition::Lengths;
+use crate::spec::{Dimensions, Precision};
+
+/// The size that a chunk's K/V block, and its running state, stay under, unless one head is larger.
+pub(crate) const CHUNK_BYTES: usize = 16 << 20;
+
+/// Into how many chunks the K/V heads of the whole batch fall. `bulk` is a
+/// [plan's](super::Plan::bulk), so all ranks get the same.
+pub(crate) fn head_chunks(
+    dims: &Dimensions,
+    precision: Precision,
+    bulk: Lengths,
+    chunk_bytes: usize,
+) -> usize {
+    let Dimensions { head_dim, value_dim, .. } = *dims;
+    let block = bulk.keys.saturating_mul((head_dim + value_dim) * precision.element().size());
+    let queries = bulk.queries.saturating_mul(dims.heads_per_kv());
+    let state = queries.saturating_mul(4 * head_dim.max(value_dim));
+    dims.all_kv_heads().div_ceil((chunk_bytes / block.max(state).max(1)).max(1))
+}

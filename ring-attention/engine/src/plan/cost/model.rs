@@ -1,0 +1,13 @@
+use super::{call_shape::CallShape, rates::Cluster};
+use crate::spec::{Mask, Strategy};
+
+/// What a cost depends on, besides the layout and the method that are being weighed.
+pub(crate) struct Model<'a> {
+    pub(crate) mask: &'a Mask<'a>,
+    pub(crate) cluster: &'a Cluster,
+    pub(crate) call: CallShape,
+    /// What was asked for.
+    pub(crate) strategy: Strategy,
+    /// Whether the keys lie in a cache, from where no group can pool them.
+    pub(crate) cached: bool,
+}

@@ -1,0 +1,128 @@
+//! How much work and traffic a layout gives each rank, whatever the heads.
+//!
+//! A rank's pairs are counted exactly. How they fall among the steps comes from a sample of its
+//! queries, and only some ranks are followed, so a survey takes about one pass over the tokens.
+
+use std::ops::Range;
+
+use crate::{
+    plan::{Method, Partitions, Shard, VisibleKeys},
+    spec::{Global, IntervalSet, Mask, Strategy},
+};
+
+/// The most ranks that are followed besides the busiest, queries sampled from one, and intervals kept
+/// of what one sees.
+const FOLLOWED: usize = 16;
+const SAMPLED_QUERIES: usize = 64;
+const INTERVALS: usize = 64;
+
+/// What some queries do with one shard of keys, for one head of an average batch entry.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Load {
+    /// The first of the ranks that hold the keys.
+    pub(super) owner: usize,
+    pub(super) pairs: f64,
+    /// The queries that see any of the keys.
+    pub(super) visits: f64,
+    /// The keys that any of the queries sees.
+    pub(super) rows: f64,
+}
+
+/// A rank or a group that is followed through the job.
+pub(super) struct Sample {
+    pub(super) ranks: Range<usize>,
+    /// For each step.
+    pub(super) loads: Vec<Load>,
+}
+
+pub(super) struct Survey<'a> {
+    mask: &'a Mask<'a>,
+    pub(super) partitions: &'a Partitions,
+    /// For each rank, the pairs of its queries over all variants, and roughly the keys that they see.
+    ranks: Vec<(u64, IntervalSet<Global>)>,
+}
+
+impl<'a> Survey<'a> {
+    pub(super) fn new(mask: &'a Mask<'a>, partitions: &'a Partitions) -> Self {
+        let of_rank = |rank| {
+            let visible = VisibleKeys::new(mask, &partitions.queries.shard(rank));
+            (visible.pairs, visible.any().coarse(INTERVALS))
+        };
+        Self { mask, partitions, ranks: (0..partitions.ranks()).map(of_rank).collect() }
+    }
+
+    pub(super) fn samples(&self, method: Method) -> Vec<Sample> {
+        let (Partitions { queries, keys }, size) = (self.partitions, method.ulysses);
+        let (ranks, groups) = (self.ranks.len(), self.ranks.len() / size);
+        let members = |group: usize| group * size..(group + 1) * size;
+        let count = groups.min(FOLLOWED);
+        let evenly = (0..count).map(|index| index * (groups - 1) / (count - 1).max(1));
+        let busiest = (0..groups).max_by_key(|&group| self.pairs(members(group)));
+        let mut followed: Vec<_> = evenly.chain(busiest).collect();
+        followed.sort_unstable();
+        followed.dedup();
+
+        let shards: Vec<_> = (0..groups).map(|group| keys.group_shard(group, size)).collect();
+        let block = |group: usize| (group * size, &shards[group]);
+        let loads = if method.strategy == Strategy::PassQ {
+            let all = self.loads(
+                0..ranks,
+                &Shard::whole(queries.tokens),
+                followed.iter().map(|&group| block(group)),
+            );
+            all.into_iter().map(|load| vec![load]).collect()
+        } else {
+            let of_team = |&group: &usize| {
+                let steps = (0..groups).map(|step| block((group + groups - step) % groups));
+                self.loads(members(group), &queries.group_shard(group, size), steps)
+            };
+            followed.iter().map(of_team).collect::<Vec<_>>()
+        };
+        followed
+            .into_iter()
+            .zip(loads)
+            .map(|(group, loads)| Sample { ranks: members(group), loads })
+            .collect()
+    }
+
+    fn pairs(&self, holders: Range<usize>) -> u64 {
+        self.ranks[holders].iter().map(|(pairs, _)| pairs).sum()
+    }
+
+    /// What the `queries` of some `holders` do with each of the `blocks`.
+    fn loads<'b>(
+        &self,
+        holders: Range<usize>,
+        queries: &Shard,
+        blocks: impl Iterator<Item = (usize, &'b Shard)>,
+    ) -> Vec<Load> {
+        let variants = self.mask.batch().variants();
+        let all = queries.len() * variants;
+        let count = all.min(SAMPLED_QUERIES);
+        let sample = |number: usize| {
+            let row =
+                ((2 * number + 1) as u64 * all as u64 / (2 * count * variants) as u64) as usize;
+            self.mask.range(number % variants, queries.position(row))
+        };
+        let ranges: Vec<_> = (0..count).map(sample).collect();
+        let pairs = self.pairs(holders.clone()) as f64 / variants.max(1) as f64;
+        let per_pair = pairs / ranges.iter().map(|range| range.len() as f64).sum::<f64>().max(1.0);
+        let per_visit = queries.len() as f64 / count.max(1) as f64;
+
+        let seen = self.ranks[holders].iter().flat_map(|(_, seen)| seen.iter());
+        let seen = seen.collect::<IntervalSet<_>>().coarse(INTERVALS);
+        // Filling gaps has added keys, but there cannot be more of them than pairs.
+        let per_row = (pairs / seen.len().max(1) as f64).min(1.0);
+        let load = |(owner, keys): (usize, &Shard)| {
+            let mut load = Load { owner, ..Load::default() };
+            for rows in ranges.iter().map(|&range| keys.rows(range).len()).filter(|&rows| rows > 0)
+            {
+                (load.pairs, load.visits) =
+                    (load.pairs + per_pair * rows as f64, load.visits + per_visit);
+            }
+            load.rows = per_row * seen.iter().map(|run| keys.rows(run).len()).sum::<usize>() as f64;
+            load
+        };
+        blocks.map(load).collect()
+    }
+}

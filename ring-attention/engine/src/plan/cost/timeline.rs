@@ -1,0 +1,230 @@
+//! The cost model proper: plays a job through, on paper, for the ranks of a survey.
+
+use std::ops::Range;
+
+use super::{
+    call_shape::Exchange,
+    model::Model,
+    survey::{Load, Sample, Survey},
+};
+use crate::{
+    plan::{Lengths, Method, Plan, Round},
+    spec::{Dimensions, Strategy},
+};
+
+/// The pairs that cost as much as a query's taking up a block: its tile's ragged edge, and the loading
+/// and storing of its state.
+const PAIRS_PER_VISIT: f64 = 32.0;
+/// How many forward passes a backward pass costs.
+const BACKWARD: f64 = 2.5;
+/// How many reads of memory it costs the rank to receive a byte, and to put one in a new array.
+const READS_TO_RECEIVE: f64 = 2.0;
+const READS_TO_REARRANGE: f64 = 6.0;
+/// The share of a latency that each further message of a batch adds.
+const PER_MESSAGE: f64 = 0.25;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Activity {
+    /// On the keys of this rank.
+    Compute(usize),
+    Transfer,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Track {
+    pub(super) ranks: Range<usize>,
+    /// In seconds from the start.
+    pub(super) phases: Vec<(Activity, Range<f64>)>,
+    now: f64,
+}
+
+impl Track {
+    /// Returns its end.
+    fn record(&mut self, activity: Activity, start: f64, seconds: f64) -> f64 {
+        if seconds > 0.0 {
+            self.phases.push((activity, start..start + seconds));
+        }
+        start + seconds
+    }
+}
+
+/// One job by one method. A group goes at the pace of its member with the most heads.
+pub(super) struct Timeline<'a> {
+    model: &'a Model<'a>,
+    method: Method,
+    followed: Vec<Sample>,
+    /// The queries and the keys of all ranks.
+    lengths: Lengths,
+    /// Of that member.
+    share: Dimensions,
+    pub(super) tracks: Vec<Track>,
+}
+
+impl<'a> Timeline<'a> {
+    pub(super) fn new(model: &'a Model<'a>, survey: &Survey, method: Method) -> Self {
+        let (followed, lengths) = (survey.samples(method), survey.partitions.lengths());
+        let (dims, groups) = (&model.call.dims, model.cluster.ranks() / method.ulysses);
+        let [queries, keys] = [lengths.queries, lengths.keys].map(|all| all.div_ceil(groups));
+        let queries = if method.strategy == Strategy::PassQ { lengths.queries } else { queries };
+        let shares = (0..method.ulysses).map(|member| method.share(dims, member));
+        let most = shares.max_by_key(|share| share.heads.len());
+        let share = most.map_or(*dims, |share| share.dims(dims, Lengths { queries, keys }));
+        let track =
+            |sample: &Sample| Track { ranks: sample.ranks.clone(), phases: Vec::new(), now: 0.0 };
+        let tracks = followed.iter().map(track).collect();
+
+        let mut timeline = Self { model, method, followed, lengths, share, tracks };
+        for backward in [false, true].into_iter().filter(|&back| !back || model.call.backward) {
+            let [inward, outward] = model.call.exchanges(method, backward);
+            timeline.rounds(0.0);
+            timeline.all_to_all(&inward, model.call.dense_bytes as f64);
+            timeline.schedule(backward);
+            timeline.all_to_all(&outward, 0.0);
+        }
+        timeline
+    }
+
+    pub(super) fn seconds(&self) -> f64 {
+        self.tracks.iter().map(|track| track.now).fold(0.0, f64::max)
+    }
+
+    /// About the most memory that a rank needs besides its own tensors.
+    pub(super) fn working_bytes(&self) -> f64 {
+        let ranks = self.model.cluster.ranks();
+        let at_once = 2 * self.method.steps_per_stage(ranks / self.method.ulysses);
+        let of_sample = |sample: &Sample| {
+            let stages = sample.loads[1..].chunks(at_once);
+            let most =
+                stages.map(|loads| loads.iter().map(|load| load.rows).sum()).fold(0.0, f64::max);
+            // In the first stage a rank also holds its own rows, packed for sending. They are about as
+            // many as those that it takes from others.
+            let first: f64 = sample.loads[1..].iter().take(at_once / 2).map(|load| load.rows).sum();
+            most.max(first + first.min(self.share.keys as f64))
+        };
+        let buffered = self.followed.iter().map(of_sample).fold(0.0, f64::max);
+        self.model.call.working_bytes(
+            self.method,
+            self.lengths,
+            &self.share,
+            buffered,
+            self.model.cluster,
+        )
+    }
+
+    /// All ranks meet, in rounds that carry so many bytes for each query.
+    fn rounds(&mut self, bytes: f64) {
+        let (cluster, queries) = (self.model.cluster, self.lengths.queries);
+        let ranks = cluster.ranks();
+        let round = |(distance, holders): (usize, usize)| {
+            let bytes = bytes * (holders * queries).div_ceil(ranks) as f64;
+            let delays = (0..ranks).map(|rank| cluster.between(rank, rank + distance));
+            let slowest =
+                delays.map(|delay| delay.latency + bytes * delay.per_byte).fold(0.0, f64::max);
+            slowest + 2.0 * bytes * READS_TO_REARRANGE / cluster.rates.memory_bandwidth
+        };
+        let (start, seconds) = (self.seconds(), Round::reaches(ranks).map(round).sum());
+        for track in &mut self.tracks {
+            track.now = track.record(Activity::Transfer, start, seconds);
+        }
+    }
+
+    /// Trades tokens for heads in some arrays, or the reverse, with `dense` more bytes for each query.
+    fn all_to_all(&mut self, exchanges: &[Exchange], dense: f64) {
+        let (cluster, share) = (self.model.cluster, self.share);
+        for (number, exchange) in exchanges.iter().enumerate() {
+            let dense = if number == 0 { dense / self.method.ulysses as f64 } else { 0.0 };
+            let (heads, rows) = match exchange.of_keys {
+                true => (share.kv_heads, share.keys),
+                false => (share.heads, share.queries),
+            };
+            let per_row = heads as f64 * exchange.bytes + dense;
+            if self.method.strategy == Strategy::PassQ {
+                self.rounds(per_row);
+                continue;
+            }
+            let bytes = per_row * rows as f64;
+            let copying = bytes * READS_TO_REARRANGE / cluster.rates.memory_bandwidth;
+            for track in &mut self.tracks {
+                let Range { start: first, end } = track.ranks;
+                let messages =
+                    (first + 1..end).map(|other| (other, bytes / self.method.ulysses as f64));
+                let seconds = copying + self.model.transfer(first, messages, 1);
+                track.now = track.record(Activity::Transfer, track.now, seconds);
+            }
+        }
+    }
+
+    /// In each stage a rank computes while the next stage's blocks arrive, and the last one's gradients.
+    /// They set out once every rank has begun the stage.
+    fn schedule(&mut self, backward: bool) {
+        let (model, share, ranks) = (self.model, self.share, self.model.cluster.ranks());
+        let chunks = model.call.chunks(
+            &share,
+            Plan::bulk(self.method, ranks, self.lengths),
+            &model.cluster.rates,
+        );
+        let per_stage = self.method.steps_per_stage(ranks / self.method.ulysses);
+        let stages = 1 + (self.followed[0].loads.len() - 1).div_ceil(per_stage);
+        let extra = backward && stages > 1;
+
+        let [key, gradient] =
+            model.call.key_bytes().map(|bytes| bytes * share.all_kv_heads() as f64);
+        let flops =
+            2.0 * (share.batch * share.heads) as f64 * (share.head_dim + share.value_dim) as f64;
+        let per_pair = flops * if backward { BACKWARD } else { 1.0 } / model.cluster.rates.flops;
+        let per_read = model.cluster.rates.memory_bandwidth.recip();
+        let compute = |load: &Load| {
+            (load.pairs + PAIRS_PER_VISIT * load.visits) * per_pair + load.rows * key * per_read
+        };
+
+        for stage in 0..stages + usize::from(extra) {
+            let begun = self.seconds();
+            for (sample, track) in self.followed.iter().zip(&mut self.tracks) {
+                let borrowed = |stage: usize| {
+                    let loads = || sample.loads[1..].chunks(per_stage).nth(stage.checked_sub(1)?);
+                    loads().unwrap_or_default().iter().filter(|load| load.rows > 0.0)
+                };
+                let returning = borrowed(stage.saturating_sub(1)).filter(|_| backward);
+                let messages = (borrowed(stage + 1).map(|load| (load.owner, load.rows * key)))
+                    .chain(returning.map(|load| (load.owner, load.rows * gradient)));
+                let received: f64 = messages.clone().map(|(_, bytes)| bytes).sum();
+                let seconds = model.transfer(sample.ranks.start, messages, chunks);
+                let arrival = if seconds > 0.0 {
+                    track.record(Activity::Transfer, begun, seconds)
+                } else {
+                    0.0
+                };
+
+                let own = sample.loads[..1].iter().filter(|_| stage == 0 || stage == stages);
+                let own = own.map(|load| (load, if extra { 0.5 } else { 1.0 }));
+                for (load, part) in own.chain(borrowed(stage).map(|load| (load, 1.0))) {
+                    track.now = track.record(
+                        Activity::Compute(load.owner),
+                        track.now,
+                        part * compute(load),
+                    );
+                }
+                track.now = arrival.max(track.now + received * READS_TO_RECEIVE * per_read);
+            }
+        }
+    }
+}
+
+impl Model<'_> {
+    /// Seconds for `rank` to receive some bytes from each of some peers, in so many batches.
+    fn transfer(
+        &self,
+        rank: usize,
+        messages: impl Iterator<Item = (usize, f64)>,
+        batches: usize,
+    ) -> f64 {
+        let (mut longest, mut latencies, mut flowing) = (0.0f64, 0.0, 0.0);
+        for (peer, bytes) in messages {
+            let delay = self.cluster.between(rank, peer);
+            longest = longest.max(delay.latency);
+            latencies += delay.latency;
+            flowing += bytes * delay.per_byte;
+        }
+        batches as f64 * (longest + PER_MESSAGE * (latencies - longest)) + flowing
+    }
+}

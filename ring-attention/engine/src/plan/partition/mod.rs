@@ -1,0 +1,218 @@
+//! Which tokens each rank holds.
+
+mod balanced;
+mod shard;
+
+use std::{ops::Range, sync::Arc};
+
+use shard::Run;
+
+use crate::spec::{Global, Interval, IntervalSet, Layout, Mask, fingerprint};
+
+pub(crate) use shard::Shard;
+
+/// How the queries are partitioned, and how the keys are.
+#[derive(Clone, Debug)]
+pub(crate) struct Partitions {
+    pub(crate) queries: Partition,
+    pub(crate) keys: Partition,
+}
+
+/// A number of queries, and one of keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lengths {
+    pub(crate) queries: usize,
+    pub(crate) keys: usize,
+}
+
+impl Partitions {
+    pub(crate) fn new(layout: Layout, mask: &Mask, ranks: usize) -> Self {
+        let pattern = match layout {
+            Layout::Auto | Layout::Contiguous => Pattern::Contiguous,
+            Layout::Zigzag => Pattern::Zigzag,
+            Layout::Striped => Pattern::Striped { first: 0, lead: 0 },
+            Layout::Balanced => Pattern::Listed(balanced::partition(mask, ranks).into()),
+        };
+        let of_keys = match &pattern {
+            Pattern::Listed(_) if mask.keys() != mask.queries() => Pattern::Contiguous,
+            pattern => pattern.clone(),
+        };
+        Self {
+            queries: Partition { tokens: mask.queries(), ranks, pattern },
+            keys: Partition { tokens: mask.keys(), ranks, pattern: of_keys },
+        }
+    }
+
+    pub(crate) fn ranks(&self) -> usize {
+        self.queries.ranks
+    }
+
+    /// The tokens of all ranks together.
+    pub(crate) fn lengths(&self) -> Lengths {
+        Lengths { queries: self.queries.tokens, keys: self.keys.tokens }
+    }
+
+    /// The tokens of one rank.
+    pub(crate) fn lengths_of(&self, rank: usize) -> Lengths {
+        Lengths { queries: self.queries.shard(rank).len(), keys: self.keys.shard(rank).len() }
+    }
+}
+
+/// Some tokens, divided among some ranks.
+#[derive(Clone, Debug)]
+pub(crate) struct Partition {
+    pub(crate) tokens: usize,
+    pub(crate) ranks: usize,
+    pattern: Pattern,
+}
+
+#[derive(Clone, Debug)]
+enum Pattern {
+    Contiguous,
+    Zigzag,
+    /// The tokens start at position `first`, which rank `lead` holds.
+    Striped {
+        first: usize,
+        lead: usize,
+    },
+    Listed(Arc<[IntervalSet<Global>]>),
+}
+
+impl Partition {
+    /// Hands out `positions` one at a time, starting with rank `lead`. Unless that is 0, only single
+    /// ranks have a [shard](Self::joint_shard).
+    pub(crate) fn striped(positions: Range<usize>, ranks: usize, lead: usize) -> Self {
+        Self {
+            tokens: positions.len(),
+            ranks,
+            pattern: Pattern::Striped { first: positions.start, lead },
+        }
+    }
+
+    /// What its layout and its lengths leave open, for ranks to compare.
+    pub(crate) fn cuts(&self) -> String {
+        let Pattern::Listed(shards) = &self.pattern else { return String::new() };
+        let ends = |shard: &IntervalSet<Global>| Vec::from_iter(shard.iter().map(Interval::end));
+        format!(" {}", fingerprint(&Vec::from_iter(shards.iter().map(ends))))
+    }
+
+    pub(crate) fn shard(&self, rank: usize) -> Shard {
+        self.joint_shard(rank..rank + 1)
+    }
+
+    /// What the `group`th group of `size` neighbouring ranks holds.
+    pub(crate) fn group_shard(&self, group: usize, size: usize) -> Shard {
+        self.joint_shard(group * size..(group + 1) * size)
+    }
+
+    /// A function that adds, for each group of `size` ranks, how many of some tokens it holds.
+    pub(crate) fn census(&self, size: usize) -> impl Fn(&IntervalSet<Global>, &mut [u64]) {
+        let shards: Vec<_> =
+            (0..self.ranks / size).map(|group| self.group_shard(group, size)).collect();
+        move |tokens, counts| {
+            let Pattern::Striped { first, lead } = self.pattern else {
+                for (count, shard) in counts.iter_mut().zip(&shards) {
+                    let runs =
+                        shard.runs().map(|run| Interval::new(run.start, run.start + run.len));
+                    *count += runs.map(|run| tokens.pack(run).len() as u64).sum::<u64>();
+                }
+                return;
+            };
+            // Before any position, every rank has so many tokens, and the first few ranks one more.
+            let (mut held, mut drops) = (0, vec![0; self.ranks]);
+            for run in tokens.iter() {
+                for (position, sign) in [(run.end(), 1), (run.start(), -1)] {
+                    let before = position.saturating_sub(first).min(self.tokens);
+                    held += sign * (before / self.ranks + 1) as i64;
+                    drops[before % self.ranks] += sign;
+                }
+            }
+            for (lane, drop) in drops.into_iter().enumerate() {
+                held -= drop;
+                counts[(lane + lead) % self.ranks / size] += held as u64;
+            }
+        }
+    }
+
+    fn joint_shard(&self, holders: Range<usize>) -> Shard {
+        let Self { tokens, ranks, .. } = *self;
+        let (least, longer) = (tokens / ranks, tokens % ranks);
+        // What the ranks before each end of the holders have, if each has `part` of its share.
+        let before = |part: fn(usize) -> usize| {
+            [holders.start, holders.end].map(|rank| {
+                rank.min(longer) * part(least + 1) + rank.saturating_sub(longer) * part(least)
+            })
+        };
+        let dense = |[start, end]: [usize; 2]| Run::dense(start, end);
+        match &self.pattern {
+            Pattern::Contiguous => Shard::from_iter([dense(before(|share| share))]),
+            Pattern::Zigzag => {
+                let [near, far] = before(|share| share / 2);
+                let front = dense(before(|share| share.div_ceil(2)));
+                Shard::from_iter([front, Run::dense(tokens - far, tokens - near)])
+            }
+            Pattern::Striped { first, lead } => {
+                let start = first + (holders.start + ranks - lead) % ranks;
+                Shard::from_iter([Run::strided(start, first + tokens, holders.len(), ranks)])
+            }
+            Pattern::Listed(lists) => {
+                let all: IntervalSet<_> =
+                    lists[holders.clone()].iter().flat_map(IntervalSet::iter).collect();
+                all.iter().map(|run| Run::dense(run.start(), run.end())).collect()
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Sequence;
+
+    fn partition(layout: Layout, tokens: usize, ranks: usize) -> Partition {
+        Partitions::new(layout, &Mask::new(&Sequence::new(tokens).causal()).unwrap(), ranks).queries
+    }
+
+    fn dealt(partition: &Partition, size: usize) -> Vec<Vec<usize>> {
+        let groups = 0..partition.ranks / size;
+        groups.map(|group| partition.group_shard(group, size).positions().collect()).collect()
+    }
+
+    #[test]
+    fn seven_tokens_on_three_ranks() {
+        let seven = |layout| dealt(&partition(layout, 7, 3), 1);
+        assert_eq!(seven(Layout::Contiguous), [vec![0, 1, 2], vec![3, 4], vec![5, 6]]);
+        assert_eq!(seven(Layout::Zigzag), [vec![0, 1, 6], vec![2, 5], vec![3, 4]]);
+        assert_eq!(seven(Layout::Striped), [vec![0, 3, 6], vec![1, 4], vec![2, 5]]);
+        let later = dealt(&Partition::striped(10..17, 3, 2), 1);
+        assert_eq!(later, [vec![11, 14], vec![12, 15], vec![10, 13, 16]]);
+    }
+
+    #[test]
+    fn every_token_is_dealt_once_in_rising_and_even_shards() {
+        for layout in Layout::FIXED {
+            for (tokens, ranks) in (0..40).flat_map(|tokens| (1..10).map(move |n| (tokens, n))) {
+                let partition = partition(layout, tokens, ranks);
+                let shards = dealt(&partition, 1);
+                let even = tokens / ranks..=tokens.div_ceil(ranks);
+                assert!(shards.iter().all(|shard| even.contains(&shard.len())));
+                let mut all = shards.concat();
+                all.sort_unstable();
+                assert_eq!(all, (0..tokens).collect::<Vec<_>>());
+
+                for size in (1..=ranks).filter(|size| ranks % size == 0) {
+                    for (group, members) in shards.chunks(size).enumerate() {
+                        let (shard, mut joint) =
+                            (partition.group_shard(group, size), members.concat());
+                        joint.sort_unstable();
+                        assert_eq!(shard.positions().collect::<Vec<_>>(), joint);
+                        for end in 0..=tokens {
+                            let below = joint.iter().filter(|&&position| position < end).count();
+                            assert_eq!(shard.rows(Interval::new(0, end)).len(), below);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! One rank's part of a job: the queries that it computes, and how they meet the keys.
+//!
+//! Every strategy is a ring [`Schedule`], with or without an exchange before and after it.
+//!
+//! | Strategy | Exchange | The schedule |
+//! | --- | --- | --- |
+//! | ring | none | one step in each stage |
+//! | all-gather | none | all steps in one stage |
+//! | hybrid | all-to-all within each Ulysses group | one step in each stage, between the groups |
+//! | ulysses | all-to-all among all ranks | a single step, on the exchanged keys |
+//! | pass-q | every rank gets all the queries | a single step, on the rank's own keys |
+
+use super::{
+    method::Method,
+    partition::{Lengths, Partition, Shard},
+    schedule::{Schedule, Step},
+    ulysses::{MemberRows, Round, UlyssesGroup},
+};
+use crate::{
+    error::{Result, collected},
+    spec::{BatchSize, Global, Interval, Mask, Packed, Strategy},
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    pub(crate) method: Method,
+    pub(crate) batch: BatchSize,
+    /// The queries that this rank computes: its own, or its group's.
+    pub(crate) queries: Shard,
+    /// For each variant of the mask, the keys that each of them sees.
+    ranges: Vec<Vec<Interval<Global>>>,
+    /// One for each array that the keys lie in. Only a cache has several.
+    pub(crate) schedules: Vec<Schedule>,
+    /// About how many queries, and keys, a rank works on in one stage. It is the same on all.
+    pub(crate) bulk: Lengths,
+    /// The ranks that this one exchanges rows with, before and after the schedule.
+    pub(crate) ulysses: Option<UlyssesGroup>,
+    /// Empty unless the queries go to every rank.
+    pub(crate) rounds: Vec<Round>,
+}
+
+impl Plan {
+    /// `keys` has one partition for each array of keys. Ulysses needs there to be one.
+    pub(crate) fn new(
+        mask: &Mask,
+        queries: &Partition,
+        keys: &[Partition],
+        method: Method,
+        rank: usize,
+    ) -> Result<Self> {
+        let (ranks, size) = (queries.ranks, method.ulysses);
+        let passes = method.strategy == Strategy::PassQ;
+        let (members, computed) = match passes {
+            true => (0..ranks, Shard::whole(queries.tokens)),
+            false => (
+                rank / size * size..(rank / size + 1) * size,
+                queries.group_shard(rank / size, size),
+            ),
+        };
+        // These are the largest part, so a plan that does not fit is refused before any other is made.
+        let room = |_| collected(computed.len(), std::iter::empty());
+        let mut ranges: Vec<_> = (0..mask.batch().variants()).map(room).collect::<Result<_>>()?;
+        for (variant, ranges) in ranges.iter_mut().enumerate() {
+            ranges.extend(mask.ranges(variant, computed.positions()));
+        }
+        let schedule = |keys: &Partition| match passes {
+            true => Schedule::at_home(mask, keys.shard(rank), rank),
+            false => Schedule::new(mask, queries, keys, method, rank),
+        };
+        let schedules: Vec<_> = keys.iter().map(schedule).collect();
+        let group = || -> Result<_> {
+            Ok(UlyssesGroup {
+                member: rank - members.start,
+                queries: UlyssesGroup::member_rows(queries, members.clone(), &computed)?,
+                keys: match passes {
+                    true => MemberRows::new(),
+                    false => UlyssesGroup::member_rows(
+                        &keys[0],
+                        members.clone(),
+                        &schedules[0].home().shard,
+                    )?,
+                },
+                ranks: members.clone(),
+            })
+        };
+        let group = (members.len() > 1).then(group).transpose()?;
+        let rounds =
+            group.as_ref().filter(|_| passes).map(|group| Round::all(&group.queries, rank));
+
+        let most_keys = keys.iter().map(|keys| keys.tokens).max().unwrap_or(0);
+        Ok(Self {
+            method,
+            batch: mask.batch(),
+            ranges,
+            queries: computed,
+            schedules,
+            bulk: Self::bulk(method, ranks, Lengths { queries: queries.tokens, keys: most_keys }),
+            ulysses: group,
+            rounds: rounds.unwrap_or_default(),
+        })
+    }
+
+    /// The field of this name, for a sequence of so many queries and keys.
+    pub(crate) fn bulk(
+        method: Method,
+        ranks: usize,
+        Lengths { queries, keys }: Lengths,
+    ) -> Lengths {
+        let groups = ranks / method.ulysses;
+        match method.strategy {
+            // No block is received, so the keys take no room.
+            Strategy::PassQ => Lengths { queries, keys: 0 },
+            _ => Lengths {
+                queries: queries.div_ceil(groups),
+                keys: keys.div_ceil(groups) * method.steps_per_stage(groups),
+            },
+        }
+    }
+
+    /// For each query, the rows of the step's block that it sees.
+    pub(crate) fn block_ranges(
+        &self,
+        step: &Step,
+        variant: usize,
+    ) -> Result<Vec<Interval<Packed>>> {
+        let (rows, ranges) = (step.block.rows.of(variant), &self.ranges[variant]);
+        collected(ranges.len(), ranges.iter().map(|&seen| rows.pack(step.shard.rows(seen))))
+    }
+
+    /// The row of the step's shard that cuts the work on it about in half, going by a sample of the
+    /// queries. Under a causal mask, the first half of the rows would be three quarters of the work.
+    pub(crate) fn middle(&self, step: &Step) -> usize {
+        const SAMPLE: usize = 1024;
+        let stride = self.ranges.iter().map(Vec::len).sum::<usize>() / SAMPLE + 1;
+        let sample = self.ranges.iter().flatten().step_by(stride);
+        let seen: Vec<_> = sample.map(|&seen| step.shard.rows(seen)).collect();
+        let pairs_before = |row: usize| -> u64 {
+            seen.iter().map(|rows| rows.intersect(Interval::new(0, row)).len() as u64).sum()
+        };
+        let (mut low, mut high) = (0, step.shard.len());
+        let half = pairs_before(high) / 2;
+        while low < high {
+            let row = low.midpoint(high);
+            if pairs_before(row) < half { low = row + 1 } else { high = row }
+        }
+        low
+    }
+
+    /// The global position of each row of the step's block.
+    pub(crate) fn block_positions(&self, step: &Step, variant: usize) -> Result<Vec<u32>> {
+        step.shard.positions_of(step.block.rows.of(variant))
+    }
+}

@@ -1,0 +1,153 @@
+//! How one sequence is split among the ranks, and the plans that are made for it.
+//!
+//! The layout is fixed first, because the user shards by it. A plan waits for a call, because the best
+//! strategy depends on its shapes, and then serves every call like it.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::{
+    cost::{CallShape, Cluster, Model, Rates, choose_layout},
+    partition::{Lengths, Partition, Partitions, Shard},
+    rank_plan::Plan,
+    visible::VisibleKeys,
+};
+use crate::{
+    error::{Result, require},
+    spec::{BatchSize, Layout, Mask, Sequence},
+};
+
+/// The most plans that are kept.
+const PLANS: usize = 8;
+
+pub(crate) struct ShardedSequence {
+    pub(crate) sequence: Sequence,
+    pub(crate) layout: Layout,
+    pub(crate) batch: BatchSize,
+    /// Of the tensors that calls are given.
+    pub(crate) partitions: Partitions,
+    /// This rank's part of each.
+    pub(crate) queries: Shard,
+    pub(crate) keys: Shard,
+    /// The same on all ranks whose masks and shards fit together.
+    pub(crate) signature: String,
+    /// Where the keys that are seen lie, if that is in a cache.
+    pages: Option<Pages>,
+    rank: usize,
+    cluster: Cluster,
+    plans: Mutex<Vec<Kept>>,
+}
+
+/// A plan, and the calls that it was chosen for.
+struct Kept {
+    call: CallShape,
+    rates: Rates,
+    plan: Arc<Plan>,
+}
+
+/// The keys of a cache.
+pub(crate) struct Pages {
+    /// From the first that is kept to the last.
+    pub(crate) all: Partition,
+    /// Each page, filled or not.
+    pub(crate) each: Vec<Partition>,
+}
+
+impl ShardedSequence {
+    pub(crate) fn new(sequence: Sequence, cluster: &Cluster, rank: usize) -> Result<Self> {
+        let _span = tracing::debug_span!("shard", rank).entered();
+        let (layout, partitions) = choose_layout(&sequence, cluster)?;
+        Self::partitioned(sequence, layout, partitions, cluster, rank)?.planned()
+    }
+
+    /// The same shards, under the mask of another sequence.
+    pub(crate) fn with_mask(&self, sequence: Sequence) -> Result<Self> {
+        let (given, own) =
+            ([sequence.queries, sequence.keys], [self.lengths().queries, self.lengths().keys]);
+        require!(
+            given == own,
+            "the new mask has {given:?} queries and keys, but the shards have {own:?}"
+        );
+        let partitions = self.partitions.clone();
+        Self::partitioned(sequence, self.layout, partitions, &self.cluster, self.rank)?.planned()
+    }
+
+    /// With the plan for the workload, if there is one, so that its first call need not wait for that.
+    fn planned(self) -> Result<Self> {
+        if self.sequence.workload.is_some() {
+            let call = CallShape::expected(self.sequence.workload, &Mask::new(&self.sequence)?)?;
+            self.plan(call, self.cluster.rates)?;
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn partitioned(
+        sequence: Sequence,
+        layout: Layout,
+        partitions: Partitions,
+        cluster: &Cluster,
+        rank: usize,
+    ) -> Result<Self> {
+        let mask = Mask::new(&sequence)?;
+        Ok(Self {
+            batch: mask.batch(),
+            signature: format!("{mask}, {layout}{}", partitions.queries.cuts()),
+            queries: partitions.queries.shard(rank),
+            keys: partitions.keys.shard(rank),
+            sequence,
+            layout,
+            partitions,
+            pages: None,
+            rank,
+            cluster: cluster.clone(),
+            plans: Mutex::default(),
+        })
+    }
+
+    /// Has the queries see the keys in a cache's `pages`, in place of those that a call is given.
+    pub(crate) fn over_pages(self, pages: Pages) -> Self {
+        Self { pages: Some(pages), ..self }
+    }
+
+    /// The tokens that all ranks together pass to a call.
+    pub(crate) fn lengths(&self) -> Lengths {
+        self.partitions.lengths()
+    }
+
+    /// The visible pairs of this rank's queries, for one head, over a batch.
+    pub(crate) fn pairs(&self, batch: usize) -> u64 {
+        let all = Mask::new(&self.sequence)
+            .map_or(0, |mask| VisibleKeys::new(&mask, &self.queries).pairs);
+        all.saturating_mul((batch / self.batch.variants().max(1)) as u64)
+    }
+
+    /// For calls on a device with these rates, unless the user has given others.
+    pub(crate) fn plan(&self, call: CallShape, device: Rates) -> Result<Arc<Plan>> {
+        let cluster @ &Cluster { rates, .. } = &self.cluster.on(device);
+        let mut plans = self.plans.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(kept) = plans.iter().find(|kept| (kept.call, kept.rates) == (call, rates)) {
+            return Ok(kept.plan.clone());
+        }
+        let _span = tracing::debug_span!("plan", rank = self.rank).entered();
+        let (mask, Partitions { queries, keys: given }) =
+            (&Mask::new(&self.sequence)?, &self.partitions);
+        let (all, each) = match &self.pages {
+            Some(Pages { all, each }) => (all, &each[..]),
+            None => (given, std::slice::from_ref(given)),
+        };
+        let (strategy, cached) = (self.sequence.strategy, self.pages.is_some());
+        let model = Model { mask, cluster, call, strategy, cached };
+        let method =
+            model.choose(&[Partitions { queries: queries.clone(), keys: all.clone() }])?.method;
+        tracing::debug!(rank = self.rank, sequence = self.signature, %method, "planned");
+
+        let plan = match plans.iter().find(|kept| kept.plan.method == method) {
+            Some(alike) => alike.plan.clone(),
+            None => Arc::new(Plan::new(mask, queries, each, method, self.rank)?),
+        };
+        if plans.len() == PLANS {
+            plans.remove(0);
+        }
+        plans.push(Kept { call, rates, plan: plan.clone() });
+        Ok(plan)
+    }
+}

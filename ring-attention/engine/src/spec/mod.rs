@@ -1,0 +1,30 @@
+//! What a job is: its masks, layouts, strategies, sizes, dtypes and score options.
+
+mod dimensions;
+mod dropout;
+mod dtype;
+mod interval;
+mod kv;
+mod layout;
+mod mask;
+mod scores;
+mod sequence;
+mod softmax;
+mod strategy;
+mod wanted;
+mod workload;
+
+pub use dimensions::Dimensions;
+pub(crate) use dropout::{Dropout, mix};
+pub(crate) use dtype::{Precision, RowType};
+pub(crate) use interval::{Global, Interval, IntervalSet, Local, Packed};
+pub(crate) use kv::Kv;
+pub use layout::Layout;
+pub use mask::fingerprint;
+pub(crate) use mask::{BatchSize, Mask};
+pub use scores::ScoreOptions;
+pub use sequence::Sequence;
+pub(crate) use softmax::{Finalized, STATE_HEADER, Softmax};
+pub use strategy::Strategy;
+pub use wanted::Wanted;
+pub use workload::Workload;
