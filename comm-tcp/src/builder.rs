@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The most ranks in a job; their addresses fit in one control message.
-const MAX_RANKS: usize = 65_536;
+pub(crate) const MAX_RANKS: usize = 65_536;
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Settings for a job over TCP, and the ways to form one. Each returns when all ranks are there.

@@ -10,7 +10,7 @@ use std::{
 use comm_core::{CommError, CommResult};
 use tempfile::NamedTempFile;
 
-use crate::{link::random, open_files};
+use crate::{open_files, random};
 
 const NAME: &str = ".comm-tcp-key";
 const BYTES: std::ops::RangeInclusive<usize> = 32..=4096;
@@ -132,7 +132,7 @@ fn draft(path: &Path) -> io::Result<NamedTempFile> {
 /// The file appears whole, and of ranks that race to make it, all end up with the winner's.
 fn create(path: &Path) -> io::Result<()> {
     let mut draft = draft(path)?;
-    let text: String = random::<32>()?.iter().map(|byte| format!("{byte:02x}")).collect();
+    let text = random::secret()?;
     writeln!(draft, "{text}")?;
     draft.as_file().sync_all()?;
     match draft.persist_noclobber(path) {

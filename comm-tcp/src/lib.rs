@@ -26,8 +26,10 @@ mod engine;
 mod key_file;
 mod launch;
 mod link;
+mod local;
 mod open_files;
 mod protocol;
+mod random;
 mod reactor;
 mod rendezvous;
 mod secure;
@@ -37,6 +39,7 @@ mod transport;
 pub use builder::TcpBuilder;
 use comm_core::{CommResult, Communicator, Group};
 pub use launch::Launch;
+pub use local::{ChildFailure, LocalProcesses, StartError};
 pub use settings::KeySource;
 
 /// One rank of a job over TCP.

@@ -145,12 +145,6 @@ pub(crate) fn tampered(sender: usize, address: impl Display, receiver: usize) ->
     CommError::RecvFailed { peer: sender, source: Cause::new(text) }
 }
 
-pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(io::Error::other)?;
-    Ok(bytes)
-}
-
 /// A stream that would block once it has had its turn, and that remembers when it last moved.
 struct Socket {
     stream: TcpStream,

@@ -13,7 +13,7 @@ use comm_core::{CommError, CommResult};
 use crate::{
     address::{self, cannot_listen},
     key_file::KeyFile,
-    link::random,
+    random,
     secure::{Key, Origin, Terms},
 };
 
@@ -88,7 +88,7 @@ impl Settings {
         let key = match self.secret()? {
             Some(secret) => Key::derive(secret, Origin::Secret),
             None if within_process => {
-                let drawn = random::<32>().map_err(|error| {
+                let drawn = random::bytes::<32>().map_err(|error| {
                     CommError::InvalidConfig(format!("cannot draw a secret: {error}"))
                 })?;
                 Key::derive(&drawn, Origin::Secret)

@@ -14,8 +14,9 @@ use crate::{
     clock::Clock,
     door::Door,
     launch::{Launch, Meeting},
-    link::{Link, random, tampered},
+    link::{Link, tampered},
     protocol::{Absence, Control, Roster, Ticket},
+    random,
     reactor::Reactor,
     secure::is_tampering,
 };
@@ -55,7 +56,8 @@ pub(crate) fn convene(seat: Seat, launch: &Launch) -> CommResult<Formed> {
     let name = seat.settings.interface()?.map_or(name.clone(), |ip| ip.to_string());
     let address = address::join(&name, address::of(&listener)?.port());
     let post = || {
-        let (mut open, drawn) = (board.open(seat.settings.timeout)?, u64::from_le_bytes(random()?));
+        let (mut open, drawn) =
+            (board.open(seat.settings.timeout)?, u64::from_le_bytes(random::bytes()?));
         open.post(&format!("{drawn}@{address}")).map(|()| (open, drawn))
     };
     let (_posted, drawn) = post().map_err(|error| cannot_listen(board, error))?;
@@ -131,7 +133,9 @@ impl Host {
         });
         let timeouts = guests().flatten().map(|guest| guest.timeout);
         Ok(Roster {
-            job: u64::from_le_bytes(random().map_err(|error| cannot_listen(self.address, error))?),
+            job: u64::from_le_bytes(
+                random::bytes().map_err(|error| cannot_listen(self.address, error))?,
+            ),
             addresses: guests().map(|guest| guest.map_or(own, |guest| guest.address)).collect(),
             hosts: hosts.collect(),
             timeout: timeouts.fold(self.seat.settings.timeout, Duration::min),

@@ -1,13 +1,9 @@
 //! Where the ranks come from: threads, child processes, or a launcher's job.
 
-use std::{
-    env,
-    net::TcpListener,
-    process::{Child, Command},
-    thread,
-};
+use std::thread;
 
 use anyhow::{Context, Error, Result, anyhow};
+use comm_tcp::LocalProcesses;
 use ring_attention::{
     Backend, RingAttention,
     comm_core::{CommError, Communicator},
@@ -18,17 +14,15 @@ use crate::{
     report::BadInput,
 };
 
-/// Set for a child, which then joins its parent's job instead of starting one.
-const CHILD: &str = "LLAMA_CHILD";
-
 pub(crate) fn is_child() -> bool {
-    env::var_os(CHILD).is_some()
+    LocalProcesses::is_child()
 }
 
 /// The ranks that live in this process.
 pub(crate) struct Ranks {
     rings: Vec<RingAttention>,
-    children: Children,
+    /// Ranks 1 and up, if this process has started them. Dropping them kills them.
+    children: Option<LocalProcesses>,
 }
 
 impl Ranks {
@@ -43,12 +37,17 @@ impl Ranks {
         if let Some(threads) = flags.threads {
             builder = builder.threads(threads.into());
         }
-        let mut children = Children(Vec::new());
+        LocalProcesses::exit_with_parent().context("cannot watch the parent process")?;
+        let mut children = None;
         let rings = match flags.ranks.filter(|_| !is_child()).map(usize::from) {
             None => builder.build().map(|ring| vec![ring]),
             Some(ranks) if matches!(backend, Backend::Shm | Backend::Tcp) => {
-                let listener = children.start(ranks).context("cannot start the ranks")?;
-                builder.host(listener, ranks).build().map(|ring| vec![ring])
+                let host =
+                    move |listener, secret| builder.secret(secret).host(listener, ranks).build();
+                let (started, ring) =
+                    LocalProcesses::start(ranks, host).context("cannot start the ranks")?;
+                children = Some(started);
+                ring.map(|ring| vec![ring])
             }
             Some(ranks) => builder.build_local(ranks),
         };
@@ -103,32 +102,5 @@ impl Ranks {
         });
         drop(self.children);
         Ok(outcomes.into_iter().collect::<Result<Vec<_>>>()?.remove(0))
-    }
-}
-
-/// Ranks 1 and up, as processes. If their parent dies, their next call fails and they end.
-struct Children(Vec<Child>);
-
-impl Children {
-    /// Starts this program again for each, and returns where they look for rank 0.
-    fn start(&mut self, ranks: usize) -> Result<TcpListener> {
-        let listener = TcpListener::bind("127.0.0.1:0")?;
-        let mut command = Command::new(env::current_exe()?);
-        command.args(env::args_os().skip(1)).env(CHILD, "1").env("WORLD_SIZE", ranks.to_string());
-        command.env_remove("TORCHELASTIC_RUN_ID").env_remove("COMM_INTERFACE");
-        command.env("MASTER_ADDR", "127.0.0.1");
-        command.env("MASTER_PORT", listener.local_addr()?.port().to_string());
-        for rank in 1..ranks {
-            self.0.push(command.env("RANK", rank.to_string()).spawn()?);
-        }
-        Ok(listener)
-    }
-}
-
-impl Drop for Children {
-    fn drop(&mut self) {
-        for child in &mut self.0 {
-            child.kill().and_then(|()| child.wait()).ok();
-        }
     }
 }
