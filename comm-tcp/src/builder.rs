@@ -4,12 +4,12 @@ use comm_core::{Cause, CommError, CommResult, Group, Limits};
 
 use crate::{
     KeySource, Launch, TcpComm, address,
-    rendezvous::{self, Formed, Seat},
+    rendezvous::{self, Formed, RankConfig},
     settings::{Secret, Settings},
     transport::Tcp,
 };
 
-/// The most ranks in a job; their addresses fit in one control message.
+/// The most ranks in a job. The addresses of this many still fit in one control message.
 pub(crate) const MAX_RANKS: usize = 65_536;
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -81,32 +81,33 @@ impl TcpBuilder {
     /// an address that the others can reach. Every port but rank 0's may be 0, for any free one.
     pub fn connect(self, addresses: &[String], rank: usize) -> CommResult<TcpComm> {
         addresses.iter().try_for_each(|address| address::split(address).map(drop))?;
-        let seat = self.seat(rank, addresses.len(), false)?;
+        let config = self.config(rank, addresses.len(), false)?;
         let listener = self.settings.listen(&addresses[rank])?;
-        self.form(seat, Some(listener), &addresses[0])
+        self.form(config, Some(listener), &addresses[0])
     }
 
-    /// Joins a job of which only the meeting place is known.
+    /// Joins a job of which only the rendezvous address is known, as under a launcher.
     pub fn join(mut self, launch: &Launch) -> CommResult<TcpComm> {
         if launch.one_host {
             self.settings.interface = None;
         }
-        let seat = self.seat(launch.rank, launch.world_size, false)?;
-        self.start(match launch.convenes() {
-            true => rendezvous::convene(seat, launch),
-            false => rendezvous::join(seat, None, launch),
+        let config = self.config(launch.rank, launch.world_size, false)?;
+        self.start(match launch.is_server() {
+            true => rendezvous::listen_and_serve(config, launch),
+            false => rendezvous::join(config, None, launch),
         })
     }
 
-    /// Is rank 0, on a listener that is already bound. The others [`join`](Self::join) its address.
+    /// Forms the job as rank 0, on a listener that is already bound. The others
+    /// [`join`](Self::join) its address.
     pub fn host(self, listener: TcpListener, world_size: usize) -> CommResult<TcpComm> {
-        self.form(self.seat(0, world_size, false)?, Some(listener), "")
+        self.form(self.config(0, world_size, false)?, Some(listener), "")
     }
 
     /// Forms a whole job within this process, on loopback, and returns its ranks in order.
     pub fn loopback(mut self, world_size: usize) -> CommResult<Vec<TcpComm>> {
         self.settings.interface = None;
-        let first = self.seat(0, world_size, true)?;
+        let first = self.config(0, world_size, true)?;
         let listener = self.settings.listen("127.0.0.1:0")?;
         let root = address::of(&listener)?.to_string();
         let mut listener = Some(listener);
@@ -118,8 +119,8 @@ impl TcpBuilder {
         thread::scope(|scope| {
             let start = |rank| {
                 let (this, root, listener) = (&self, &root, listener.take());
-                let seat = Seat { rank, ..first.clone() };
-                let form = move || this.form(seat, listener, root).map_err(fail);
+                let config = RankConfig { rank, ..first.clone() };
+                let form = move || this.form(config, listener, root).map_err(fail);
                 let thread = thread::Builder::new().spawn_scoped(scope, form);
                 thread.map_err(|error| lost(rank, error.to_string()))
             };
@@ -132,7 +133,12 @@ impl TcpBuilder {
         })
     }
 
-    fn seat(&self, rank: usize, world_size: usize, within_process: bool) -> CommResult<Seat> {
+    fn config(
+        &self,
+        rank: usize,
+        world_size: usize,
+        within_process: bool,
+    ) -> CommResult<RankConfig> {
         let timeout = self.settings.timeout;
         let problem = if !(1..=MAX_RANKS).contains(&world_size) {
             format!("a job has 1 to {MAX_RANKS} ranks, not {world_size}")
@@ -141,18 +147,23 @@ impl TcpBuilder {
         } else if !(Duration::from_millis(10)..=MAX_TIMEOUT).contains(&timeout) {
             format!("the timeout must be from 10 ms to a year, not {timeout:?}")
         } else {
-            let terms = self.settings.terms(within_process || world_size == 1)?;
+            let security = self.settings.security(within_process || world_size == 1)?;
             let (settings, failure) = (self.settings.clone(), Arc::default());
-            return Ok(Seat { rank, world_size, settings, terms, failure });
+            return Ok(RankConfig { rank, world_size, settings, security, failure });
         };
         Err(CommError::InvalidConfig(problem))
     }
 
-    fn form(&self, seat: Seat, listener: Option<TcpListener>, root: &str) -> CommResult<TcpComm> {
-        let launch = Launch::new(seat.rank, seat.world_size, root);
+    fn form(
+        &self,
+        config: RankConfig,
+        listener: Option<TcpListener>,
+        root: &str,
+    ) -> CommResult<TcpComm> {
+        let launch = Launch::new(config.rank, config.world_size, root);
         self.start(match listener {
-            Some(listener) if seat.rank == 0 => rendezvous::host(seat, listener, None),
-            listener => rendezvous::join(seat, listener, &launch),
+            Some(listener) if config.rank == 0 => rendezvous::serve(config, listener, None),
+            listener => rendezvous::join(config, listener, &launch),
         })
     }
 

@@ -1,4 +1,4 @@
-//! Time as a process that runs sees it.
+//! A clock for timeouts that leaves out the time for which the process was stopped.
 
 use std::{
     cell::Cell,
@@ -8,8 +8,8 @@ use std::{
 /// A clock that all but stands still while the process is stopped, as by Ctrl-Z or a scheduler, so
 /// that the stop is not held against peers that were stopped too.
 ///
-/// It tells a stop from the gap between two readings, wherever that falls. So its owner must read it
-/// at least once every [`step`](Self::step).
+/// It takes any long gap between two readings for a stop. So its owner must read it at least once
+/// every [`step`](Self::step).
 pub(crate) struct Clock {
     timeout: Duration,
     last_read: Cell<Instant>,
@@ -33,7 +33,8 @@ impl Clock {
         self.advance(|gap| if gap > 2 * self.step() { self.step() / 2 } else { gap })
     }
 
-    /// Counts the time of a call that has blocked, for half the timeout at most, and failed.
+    /// Counts the time that a blocking call took before it failed, which would otherwise be taken
+    /// for a stop. At most half the timeout is counted.
     pub(crate) fn count_blocking(&self) {
         self.advance(|gap| gap.min(self.timeout / 2));
     }

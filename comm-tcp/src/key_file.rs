@@ -37,8 +37,9 @@ impl KeyFile {
     pub(crate) fn secret(&self) -> CommResult<Vec<u8>> {
         self.search(|path| {
             let Some(secret) = read(path)? else {
-                create(path).map_err(Obstacle::Unavailable)?;
-                return read(path)?.ok_or(Obstacle::Unavailable(io::ErrorKind::NotFound.into()));
+                create(path).map_err(KeyFileError::Unavailable)?;
+                return read(path)?
+                    .ok_or(KeyFileError::Unavailable(io::ErrorKind::NotFound.into()));
             };
             Ok(secret)
         })
@@ -48,13 +49,13 @@ impl KeyFile {
     pub(crate) fn path(&self) -> CommResult<PathBuf> {
         self.search(|path| {
             if read(path)?.is_none() {
-                draft(path).map_err(Obstacle::Unavailable)?;
+                temporary_file(path).map_err(KeyFileError::Unavailable)?;
             }
             Ok(path.to_owned())
         })
     }
 
-    fn search<T>(&self, attempt: impl Fn(&Path) -> Result<T, Obstacle>) -> CommResult<T> {
+    fn search<T>(&self, attempt: impl Fn(&Path) -> Result<T, KeyFileError>) -> CommResult<T> {
         let mut problems = Vec::new();
         for (index, path) in self.places.iter().enumerate() {
             // Under `sudo`, the home folder can be another user's, who must not find our file there.
@@ -64,10 +65,10 @@ impl KeyFile {
             }
             match attempt(path) {
                 Ok(found) => return Ok(found),
-                Err(Obstacle::Unavailable(error)) => {
+                Err(KeyFileError::Unavailable(error)) => {
                     problems.push(format!("{}: {}", path.display(), open_files::explain(error)));
                 }
-                Err(Obstacle::Unfit(why)) => {
+                Err(KeyFileError::Unfit(why)) => {
                     return Err(CommError::InvalidConfig(format!(
                         "the key file {} {why}: delete it to get a new one, or set COMM_SECRET",
                         path.display()
@@ -83,7 +84,7 @@ impl KeyFile {
     }
 }
 
-enum Obstacle {
+enum KeyFileError {
     /// The next place may do.
     Unavailable(io::Error),
     /// There is a file, but it must not be used. Passing over it would hide that from its owner.
@@ -94,25 +95,27 @@ fn folder(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn read(path: &Path) -> Result<Option<Vec<u8>>, Obstacle> {
+fn read(path: &Path) -> Result<Option<Vec<u8>>, KeyFileError> {
     match path.symlink_metadata() {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        Err(error) => return Err(Obstacle::Unavailable(error)),
+        Err(error) => return Err(KeyFileError::Unavailable(error)),
         Ok(_) => {}
     }
     let unreadable =
-        |error| Obstacle::Unfit(format!("cannot be read ({})", open_files::explain(error)));
+        |error| KeyFileError::Unfit(format!("cannot be read ({})", open_files::explain(error)));
     // The checks are on the open file, which nobody can swap any more.
     let file = owner::open(path).map_err(unreadable)?;
     if !owner::is_private(&file.metadata().map_err(unreadable)?) {
-        return Err(Obstacle::Unfit("is not a file of this user's that no other can use".into()));
+        return Err(KeyFileError::Unfit(
+            "is not a file of this user's that no other can use".into(),
+        ));
     }
     let mut text = Vec::new();
     file.take(*BYTES.end() as u64 + 1).read_to_end(&mut text).map_err(unreadable)?;
     // Without its line end, it is the same secret as `COMM_SECRET=$(cat FILE)`.
     let secret = text.trim_ascii_end();
     if text.len() > *BYTES.end() || secret.len() < *BYTES.start() {
-        return Err(Obstacle::Unfit(format!(
+        return Err(KeyFileError::Unfit(format!(
             "must have {} to {} bytes",
             BYTES.start(),
             BYTES.end()
@@ -121,21 +124,21 @@ fn read(path: &Path) -> Result<Option<Vec<u8>>, Obstacle> {
     Ok(Some(secret.to_vec()))
 }
 
-fn draft(path: &Path) -> io::Result<NamedTempFile> {
-    let draft = NamedTempFile::with_prefix_in(NAME, folder(path))?;
-    if !owner::is_private(&draft.as_file().metadata()?) {
+fn temporary_file(path: &Path) -> io::Result<NamedTempFile> {
+    let temporary_file = NamedTempFile::with_prefix_in(NAME, folder(path))?;
+    if !owner::is_private(&temporary_file.as_file().metadata()?) {
         return Err(io::Error::other("its file system cannot keep a file private"));
     }
-    Ok(draft)
+    Ok(temporary_file)
 }
 
 /// The file appears whole, and of ranks that race to make it, all end up with the winner's.
 fn create(path: &Path) -> io::Result<()> {
-    let mut draft = draft(path)?;
+    let mut temporary_file = temporary_file(path)?;
     let text = random::secret()?;
-    writeln!(draft, "{text}")?;
-    draft.as_file().sync_all()?;
-    match draft.persist_noclobber(path) {
+    writeln!(temporary_file, "{text}")?;
+    temporary_file.as_file().sync_all()?;
+    match temporary_file.persist_noclobber(path) {
         Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => Err(lost.error),
         _ => Ok(()),
     }

@@ -18,10 +18,10 @@
 //! # Ok::<(), comm_core::CommError>(())
 //! ```
 
+mod acceptor;
 mod address;
 mod builder;
 mod clock;
-mod door;
 mod engine;
 mod key_file;
 mod launch;

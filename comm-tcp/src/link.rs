@@ -17,44 +17,59 @@ use mio::net::TcpStream;
 use crate::{
     protocol::Control,
     reactor::{Readiness, Registrar},
-    secure::{Secure, Terms},
+    secure::{Secure, Security},
 };
 
-/// Bytes that a link moves one way in a turn, so that it keeps neither the other way nor other links
-/// waiting, and what it writes is still in the cache when a peer on the same host reads it.
+/// The bytes that a link moves in one direction before it pauses. The limit keeps it from starving
+/// the other direction and other links, and what it writes is still in the cache when a peer on the
+/// same host reads it.
 const TURN: usize = 256 << 10;
 
 pub(crate) struct Link {
-    /// What is said to it waits there until the handshake is done.
+    /// Messages that are queued here wait until the handshake is done.
     pub(crate) session: Session,
     stream: Secure<Socket>,
 }
 
+/// The addresses of the two ends of a connection.
+pub(crate) struct Ends {
+    pub(crate) own: SocketAddr,
+    pub(crate) peer: SocketAddr,
+}
+
 impl Link {
-    pub(crate) fn dialled(stream: TcpStream, terms: Terms, to: &Registrar) -> io::Result<Self> {
-        Secure::dialler(Socket::new(stream, to)?, terms).map(Self::new)
+    pub(crate) fn dialled(
+        stream: TcpStream,
+        security: Security,
+        registrar: &Registrar,
+    ) -> io::Result<Self> {
+        Secure::dialler(Socket::new(stream, registrar)?, security).map(Self::new)
     }
 
-    pub(crate) fn accepted(stream: TcpStream, terms: Terms, to: &Registrar) -> io::Result<Self> {
-        Secure::listener(Socket::new(stream, to)?, terms).map(Self::new)
+    pub(crate) fn accepted(
+        stream: TcpStream,
+        security: Security,
+        registrar: &Registrar,
+    ) -> io::Result<Self> {
+        Secure::listener(Socket::new(stream, registrar)?, security).map(Self::new)
     }
 
     fn new(stream: Secure<Socket>) -> Self {
         let mut session = Session::default();
-        // No byte reaches it from a peer that has not passed the handshake.
+        // The session can trust the peer at once, since it sees no byte before the handshake has
+        // passed.
         session.trust();
         Self { session, stream }
     }
 
-    /// This end's address and the other's.
-    pub(crate) fn ends(&self) -> io::Result<[SocketAddr; 2]> {
+    pub(crate) fn ends(&self) -> io::Result<Ends> {
         let stream = &self.stream.socket.stream;
-        Ok([stream.local_addr()?, stream.peer_addr()?])
+        Ok(Ends { own: stream.local_addr()?, peer: stream.peer_addr()? })
     }
 
     /// Takes the handshake as far as it can go for now. Returns whether it is done.
     pub(crate) fn establish(&mut self) -> Result<bool, Fault> {
-        self.stream.socket.turn = 0;
+        self.stream.socket.turn_bytes = 0;
         self.stream.establish()
     }
 
@@ -63,18 +78,19 @@ impl Link {
     }
 
     /// Whether any byte has come since it was last asked.
-    pub(crate) fn has_heard(&mut self) -> bool {
-        std::mem::take(&mut self.stream.socket.heard)
+    pub(crate) fn has_received(&mut self) -> bool {
+        std::mem::take(&mut self.stream.socket.received)
     }
 
-    pub(crate) fn last_spoke(&self) -> Instant {
-        self.stream.socket.spoke
+    pub(crate) fn last_sent(&self) -> Instant {
+        self.stream.socket.last_sent
     }
 
     /// Queues a control message.
     pub(crate) fn say(&mut self, control: &Control) {
         if let Err(error) = self.session.say(control) {
-            // Only an error with a huge text can be too long, and a short one says so instead.
+            // Only an `Abort` with a huge text can be too long. The short error which says so is
+            // sent in its place.
             self.say(&Control::Abort(error));
         }
     }
@@ -105,21 +121,21 @@ impl Link {
 
     /// Writes as much as the socket and the turn allow.
     pub(crate) fn flush(&mut self) -> Result<(), Fault> {
-        self.stream.socket.turn = 0;
+        self.stream.socket.turn_bytes = 0;
         self.session.write(&mut self.stream)
     }
 
     /// Takes a turn at the handshake, and then at reading, up to the next control message.
-    pub(crate) fn hear(&mut self) -> Result<Option<Control>, Fault> {
-        self.hear_by(Session::read)
+    pub(crate) fn read_control(&mut self) -> Result<Option<Control>, Fault> {
+        self.read_control_by(Session::read)
     }
 
-    /// Like [`hear`](Self::hear), but it stops when no transfer waits any more.
-    pub(crate) fn hear_needed(&mut self) -> Result<Option<Control>, Fault> {
-        self.hear_by(Session::read_needed)
+    /// Like [`read_control`](Self::read_control), but it stops when no transfer waits any more.
+    pub(crate) fn read_control_needed(&mut self) -> Result<Option<Control>, Fault> {
+        self.read_control_by(Session::read_needed)
     }
 
-    fn hear_by(
+    fn read_control_by(
         &mut self,
         read: impl Fn(&mut Session, &mut Secure<Socket>) -> Result<Option<Vec<u8>>, Fault>,
     ) -> Result<Option<Control>, Fault> {
@@ -136,7 +152,8 @@ impl Link {
     }
 }
 
-/// What `receiver` got from `sender`, who listens at `address`, is not what was sent.
+/// The error for bytes that were changed on their way to `receiver` from `sender`, who listens at
+/// `address`.
 pub(crate) fn tampered(sender: usize, address: impl Display, receiver: usize) -> CommError {
     let text = format!(
         "bytes were changed, replayed or reordered on the link from rank {sender} ({address}) to \
@@ -145,30 +162,38 @@ pub(crate) fn tampered(sender: usize, address: impl Display, receiver: usize) ->
     CommError::RecvFailed { peer: sender, source: Cause::new(text) }
 }
 
-/// A stream that would block once it has had its turn, and that remembers when it last moved.
+/// A TCP stream that reports `WouldBlock` once it has moved [`TURN`] bytes, and that records its
+/// activity for the heartbeats.
 struct Socket {
     stream: TcpStream,
     ready: Arc<Readiness>,
-    turn: usize,
-    heard: bool,
-    spoke: Instant,
+    turn_bytes: usize,
+    received: bool,
+    last_sent: Instant,
     moved: bool,
 }
 
 impl Socket {
-    fn new(mut stream: TcpStream, to: &Registrar) -> io::Result<Self> {
-        let ready = to.watch(&mut stream)?;
+    fn new(mut stream: TcpStream, registrar: &Registrar) -> io::Result<Self> {
+        let ready = registrar.watch(&mut stream)?;
         // This fails only on a connection that is already broken, which its first use reports.
         stream.set_nodelay(true).ok();
-        Ok(Self { stream, ready, turn: 0, heard: false, spoke: Instant::now(), moved: false })
+        Ok(Self {
+            stream,
+            ready,
+            turn_bytes: 0,
+            received: false,
+            last_sent: Instant::now(),
+            moved: false,
+        })
     }
 
     fn check_turn(&self) -> io::Result<()> {
-        if self.turn < TURN { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
+        if self.turn_bytes < TURN { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
     }
 
     fn count(&mut self, bytes: usize) {
-        (self.turn, self.moved) = (self.turn + bytes, true);
+        (self.turn_bytes, self.moved) = (self.turn_bytes + bytes, true);
     }
 }
 
@@ -177,7 +202,7 @@ impl Read for Socket {
         self.check_turn()?;
         let bytes = self.ready.read.attempt(|| self.stream.read(buffer))?;
         self.count(bytes);
-        self.heard = true;
+        self.received = true;
         Ok(bytes)
     }
 }
@@ -187,7 +212,7 @@ impl Write for Socket {
         self.check_turn()?;
         let bytes = self.ready.write.attempt(|| self.stream.write(bytes))?;
         self.count(bytes);
-        self.spoke = Instant::now();
+        self.last_sent = Instant::now();
         Ok(bytes)
     }
 
@@ -200,7 +225,7 @@ impl Write for Socket {
         let bytes =
             self.ready.write.attempt(|| socket.send_vectored_with_flags(slices, NO_SIGNAL))?;
         self.count(bytes);
-        self.spoke = Instant::now();
+        self.last_sent = Instant::now();
         Ok(bytes)
     }
 
@@ -209,7 +234,7 @@ impl Write for Socket {
     }
 }
 
-/// Without it, writing to a dead peer kills a host program that has not ignored SIGPIPE.
+/// Without this flag, writing to a dead peer kills a program that has not ignored SIGPIPE.
 #[cfg(target_os = "linux")]
 const NO_SIGNAL: i32 = rustix::net::SendFlags::NOSIGNAL.bits() as i32;
 #[cfg(not(target_os = "linux"))]

@@ -20,34 +20,34 @@ pub(crate) struct Roster {
 
 /// Tells a launch from another that has, or had, the same address and secret.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Ticket {
-    /// The number that was posted with the address, or 0.
-    pub(crate) drawn: u64,
+pub(crate) struct LaunchIdentity {
+    /// The number that was published with the server's address, or 0.
+    pub(crate) launch_id: u64,
     /// What the launcher calls the job.
     pub(crate) job: Option<String>,
 }
 
 /// Why a job has not formed yet.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Absence {
-    /// The rank at which the job meets.
-    pub(crate) host: usize,
+pub(crate) struct MissingRanks {
+    /// The rank that is the rendezvous server.
+    pub(crate) server: usize,
     pub(crate) missing: Vec<usize>,
-    /// Who was last turned away there, and why.
+    /// Which process the server last refused, and why.
     pub(crate) refusal: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Control {
-    /// Opens a connection to the rank at which the job meets.
+    /// A client's first message to the rendezvous server.
     Join {
-        ticket: Ticket,
+        identity: LaunchIdentity,
         rank: usize,
         world_size: usize,
         address: SocketAddr,
         timeout: Duration,
     },
-    Missing(Absence),
+    Missing(MissingRanks),
     Formed(Roster),
 
     /// Opens a link: for data, or else for liveness.
@@ -57,11 +57,11 @@ pub(crate) enum Control {
         data: bool,
     },
     Welcome,
-    /// Turns a link for data away, because one is being dialled in the other direction.
+    /// Refuses a link for data, because one is being dialled in the other direction.
     Crossed,
-    /// Turns a connection away, with the reason.
+    /// Refuses a connection, with the reason.
     Refused(String),
-    /// Turns a connection away whose first message was changed on its way.
+    /// Refuses a connection whose first message was changed on its way.
     Tampered,
 
     Heartbeat,

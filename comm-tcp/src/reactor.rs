@@ -57,13 +57,18 @@ pub(crate) struct Readiness {
 /// Adds sockets to a reactor, also while that sleeps.
 pub(crate) struct Registrar {
     registry: Registry,
-    /// The last token, and the sockets.
-    sockets: Mutex<(usize, HashMap<Token, Weak<Readiness>>)>,
+    sockets: Mutex<Sockets>,
+}
+
+#[derive(Default)]
+struct Sockets {
+    last_token: usize,
+    by_token: HashMap<Token, Weak<Readiness>>,
 }
 
 impl Registrar {
     pub(crate) fn watch(&self, socket: &mut impl Source) -> io::Result<Arc<Readiness>> {
-        let (last, sockets) = &mut *lock(&self.sockets);
+        let Sockets { last_token: last, by_token: sockets } = &mut *lock(&self.sockets);
         if sockets.len() == sockets.capacity() {
             sockets.retain(|_, readiness| readiness.strong_count() > 0);
         }
@@ -102,7 +107,7 @@ impl Alarm for Reactor {
                 return thread::sleep(longest);
             }
         }
-        let (_, sockets) = &*lock(&self.registrar.sockets);
+        let sockets = &lock(&self.registrar.sockets).by_token;
         for event in &*events {
             if let Some(readiness) = sockets.get(&event.token()).and_then(Weak::upgrade) {
                 let broken = event.is_error() || event.is_read_closed() || event.is_write_closed();
@@ -113,7 +118,7 @@ impl Alarm for Reactor {
     }
 
     fn ring(&self) {
-        // Without the wake-up, the next tick finds the work.
+        // If the wake-up fails, the thread finds the work when its sleep times out.
         self.waker.wake().ok();
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     address::{self, cannot_listen},
     key_file::KeyFile,
     random,
-    secure::{Key, Origin, Terms},
+    secure::{Key, Origin, Security},
 };
 
 /// What decides who can join a job.
@@ -83,20 +83,21 @@ impl Settings {
         })
     }
 
-    /// A job `within_process` shares its key with nobody, so it draws one and needs no file.
-    pub(crate) fn terms(&self, within_process: bool) -> CommResult<Terms> {
+    /// A job `within_process` shares its key with no other process, so it takes a random one and
+    /// needs no file.
+    pub(crate) fn security(&self, within_process: bool) -> CommResult<Security> {
         let key = match self.secret()? {
             Some(secret) => Key::derive(secret, Origin::Secret),
             None if within_process => {
-                let drawn = random::bytes::<32>().map_err(|error| {
+                let secret = random::bytes::<32>().map_err(|error| {
                     CommError::InvalidConfig(format!("cannot draw a secret: {error}"))
                 })?;
-                Key::derive(&drawn, Origin::Secret)
+                Key::derive(&secret, Origin::Secret)
             }
             None if self.insecure => Key::derive(&[], Origin::Insecure),
             None => Key::derive(&self.key_file.secret()?, Origin::KeyFile),
         };
-        Ok(Terms { key, encrypted: self.encrypted })
+        Ok(Security { key, encrypted: self.encrypted })
     }
 
     /// The address of the chosen interface, if one is chosen.

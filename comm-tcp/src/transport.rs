@@ -26,13 +26,14 @@ pub(crate) struct Tcp {
 }
 
 impl Tcp {
-    /// Starts the engine, and returns once this rank's death would be noticed.
+    /// Starts the engine, and returns once this rank's liveness links are open. From then on, other
+    /// ranks would notice its death.
     pub(crate) fn start(formed: Formed, limits: Limits) -> CommResult<Self> {
-        let Formed { seat, roster, reactor, door } = formed;
-        let (rank, job, hosts) = (seat.rank, roster.job, roster.hosts.clone());
+        let Formed { config, roster, reactor, acceptor } = formed;
+        let (rank, job, hosts) = (config.rank, roster.job, roster.hosts.clone());
         let (address, failure) = (roster.addresses[rank], Arc::<OnceLock<_>>::default());
         let (linked, until_linked) = mpsc::channel();
-        let links = Links::new(&seat, roster, door, limits, failure.clone(), linked);
+        let links = Links::new(&config, roster, acceptor, limits, failure.clone(), linked);
         let progress = links.progress.clone();
         let pump =
             Pump::start("tcp", rank, links, reactor).map_err(|e| cannot_listen(address, e))?;

@@ -33,10 +33,10 @@ fn listener() -> (TcpListener, String) {
 fn form(
     (listener, root): (TcpListener, String),
     (world_size, timeout): (usize, Duration),
-    guests: &[(usize, usize, Duration)],
+    clients: &[(usize, usize, Duration)],
 ) -> Vec<CommResult<()>> {
-    let guests = guests.iter().map(|&(rank, size, timeout)| (None, rank, size, timeout));
-    let all = [(Some(listener), 0, world_size, timeout)].into_iter().chain(guests).collect();
+    let clients = clients.iter().map(|&(rank, size, timeout)| (None, rank, size, timeout));
+    let all = [(Some(listener), 0, world_size, timeout)].into_iter().chain(clients).collect();
     on_each_rank(all, move |(listener, rank, size, timeout)| {
         let builder = builder().timeout(timeout);
         match listener {
@@ -123,10 +123,10 @@ fn bad_settings_are_refused_before_anything_is_opened() {
 #[test]
 fn strangers_delay_nobody_and_another_version_is_told_why() {
     let (listener, root) = listener();
-    let stranger = |words: &[u8]| {
+    let stranger = |bytes: &[u8]| {
         let mut stream = TcpStream::connect(&root).unwrap();
         stream.set_read_timeout(Some(LONG)).unwrap();
-        stream.write_all(words).unwrap();
+        stream.write_all(bytes).unwrap();
         stream
     };
     let _others = [stranger(b""), stranger(b"CO"), stranger(b"GET /health HTTP/1.1\r\n\r\n")];
@@ -220,12 +220,12 @@ fn a_rank_advertises_the_interface_that_it_is_given() {
         .to_string();
     assert!(error.contains("\"no-such-card\"") && error.contains("\"lo\""), "{error}");
 
-    let guests = on_each_rank(vec![(1, "lo"), (2, "127.0.0.79")], move |(rank, interface)| {
+    let clients = on_each_rank(vec![(1, "lo"), (2, "127.0.0.79")], move |(rank, interface)| {
         builder().interface(interface).join(&Launch::new(rank, 3, &root)).unwrap()
     });
     // 127.0.0.79, as the kernel lists it, with the state of a listener.
     let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
     assert!(sockets.lines().any(|line| line.contains(": 4F00007F:") && line.contains(" 0A ")));
-    let ranks = guests.into_iter().chain(host.join().unwrap()).collect();
+    let ranks = clients.into_iter().chain(host.join().unwrap()).collect();
     on_each_rank(ranks, |comm| comm.barrier().unwrap());
 }

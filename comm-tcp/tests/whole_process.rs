@@ -114,8 +114,10 @@ fn limit_open_files(limit: u64) {
 #[test]
 #[ignore = "the other tests run it, as a process of its own"]
 fn rank() {
-    let Ok(words) = env::var("RANK_SCRIPT") else { return };
-    let [script, rank, root] = words.split(' ').collect::<Vec<_>>()[..] else { panic!("{words}") };
+    let Ok(arguments) = env::var("RANK_SCRIPT") else { return };
+    let [script, rank, root] = arguments.split(' ').collect::<Vec<_>>()[..] else {
+        panic!("{arguments}")
+    };
     let rank: usize = rank.parse().unwrap();
     let join = |ranks, timeout| builder(timeout).join(&Launch::new(rank, ranks, root));
     match script {

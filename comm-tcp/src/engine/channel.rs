@@ -7,12 +7,12 @@ use crate::{link::Link, protocol::Control};
 /// What a link is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Role {
-    /// Liveness, dialled by this rank.
+    /// It carries heartbeats and news of other ranks, and this rank dialled it.
     Watching,
-    /// Liveness, dialled by the peer.
+    /// It carries the same, and the peer dialled it.
     Watched,
-    /// Messages in both directions, so that acknowledgements ride along with them. Whoever sends
-    /// first dials; if both do, the lower rank's link stays.
+    /// It carries messages in both directions, so that TCP's acknowledgements share packets with
+    /// them. Whoever sends first dials; if both do, the lower rank's link stays.
     Data,
 }
 
@@ -22,32 +22,53 @@ impl Role {
     }
 }
 
+/// A rank has at most one channel for each peer and role.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ChannelKey {
+    pub(super) peer: usize,
+    pub(super) role: Role,
+}
+
+impl ChannelKey {
+    pub(super) fn data(peer: usize) -> Self {
+        Self { peer, role: Role::Data }
+    }
+}
+
 pub(super) struct Channel {
-    /// Absent if the dial failed at once, or gave way to the peer's.
+    /// This is `None` if the dial failed at once, or if the link that the peer dialled is to be
+    /// used instead.
     pub(super) link: Option<Link>,
     /// Whether both ends have accepted it.
     pub(super) open: bool,
     /// When the peer last showed a sign of life, by the engine's clock.
-    pub(super) last_heard: Duration,
+    pub(super) last_received: Duration,
     /// When and how it broke. It keeps its transfers until the engine has decided what that means.
-    pub(super) broken: Option<(Duration, io::Error)>,
+    pub(super) broken: Option<Breakage>,
+}
+
+pub(super) struct Breakage {
+    /// When the link broke, by the engine's clock.
+    pub(super) since: Duration,
+    pub(super) error: io::Error,
 }
 
 impl Channel {
     pub(super) fn new(link: io::Result<Link>, now: Duration) -> Self {
         let (link, broken) = match link {
             Ok(link) => (Some(link), None),
-            Err(error) => (None, Some((now, error))),
+            Err(error) => (None, Some(Breakage { since: now, error })),
         };
-        Self { link, open: false, last_heard: now, broken }
+        Self { link, open: false, last_received: now, broken }
     }
 
-    /// For how long nothing has come on a link that should bring something.
+    /// The time since the last byte came. Every link carries heartbeats, so a long silence is a
+    /// fault.
     pub(super) fn silence(&mut self, now: Duration) -> Duration {
-        if self.live().is_none_or(Link::has_heard) {
-            self.last_heard = now;
+        if self.live().is_none_or(Link::has_received) {
+            self.last_received = now;
         }
-        now - self.last_heard
+        now - self.last_received
     }
 
     /// The link, unless it is broken.
@@ -59,9 +80,9 @@ impl Channel {
         self.live().into_iter().for_each(|link| link.say(control));
     }
 
-    /// Queues a heartbeat after a silence of `pace`.
-    pub(super) fn beat(&mut self, pace: Duration) {
-        let quiet = |link: &Link| link.session.is_flushed() && link.last_spoke().elapsed() >= pace;
+    /// Queues a heartbeat if this rank has sent nothing on the link for the time `pace`.
+    pub(super) fn queue_heartbeat(&mut self, pace: Duration) {
+        let quiet = |link: &Link| link.session.is_flushed() && link.last_sent().elapsed() >= pace;
         if self.open && self.link.as_ref().is_some_and(quiet) {
             self.say(&Control::Heartbeat);
         }

@@ -6,8 +6,8 @@ use comm_core::{
 };
 
 use super::{
-    Key, Links,
-    channel::{Channel, Role},
+    Links,
+    channel::{Channel, ChannelKey},
     liveness::Phase,
 };
 use crate::protocol::Control;
@@ -15,7 +15,7 @@ use crate::protocol::Control;
 impl Links {
     /// Hands a transfer to the session with its peer, or keeps it until there is one.
     pub(super) fn start(&mut self, transfer: Transfer) -> CommResult<()> {
-        let (peer, key) = (transfer.peer(), (transfer.peer(), Role::Data));
+        let (peer, key) = (transfer.peer(), ChannelKey::data(transfer.peer()));
         if !matches!(self.phase, Phase::Running) {
             return Ok(());
         }
@@ -28,7 +28,7 @@ impl Links {
             self.busy.insert(peer);
         } else if peer == self.rank {
             self.inbox.post(peer, transfer)?;
-        } else if let Some(session) = self.parted.get_mut(&peer) {
+        } else if let Some(session) = self.closed_sessions.get_mut(&peer) {
             session.post(transfer)?;
         } else if self.departed.contains(&peer) {
             self.fail(transfer.stranded(self.rank));
@@ -42,7 +42,7 @@ impl Links {
     }
 
     /// Starts to use a link that both ends have accepted.
-    pub(super) fn open(&mut self, key @ (peer, role): Key) {
+    pub(super) fn open(&mut self, key @ ChannelKey { peer, role }: ChannelKey) {
         let Some(Channel { link: Some(link), open, .. }) = self.channels.get_mut(&key) else {
             return;
         };
@@ -60,22 +60,22 @@ impl Links {
     }
 
     /// Closes the link to a peer that will send no more, and keeps what it has sent.
-    pub(super) fn part(&mut self, peer: usize) -> CommResult<()> {
-        let channel = self.channels.remove(&(peer, Role::Data)).filter(|channel| channel.open);
+    pub(super) fn close_data_link(&mut self, peer: usize) -> CommResult<()> {
+        let channel = self.channels.remove(&ChannelKey::data(peer)).filter(|channel| channel.open);
         if !matches!(self.phase, Phase::Running) {
             return Ok(());
         }
         if let Some(link) = channel.and_then(|channel| channel.link) {
-            self.parted.entry(peer).or_insert(link.session).close()?;
+            self.closed_sessions.entry(peer).or_insert(link.session).close()?;
         }
         let stranded = self.pending.get(&peer).and_then(|transfers| transfers.first());
         stranded.map_or(Ok(()), |transfer| Err(transfer.stranded(self.rank)))
     }
 
-    /// Forgets the links whose transfers have finished.
-    pub(super) fn sweep(&mut self) {
+    /// Takes the peers whose transfers have all finished out of the `busy` set.
+    pub(super) fn prune_busy(&mut self) {
         self.busy.retain(|&peer| {
-            let link = self.channels.get_mut(&(peer, Role::Data)).and_then(|c| c.live());
+            let link = self.channels.get_mut(&ChannelKey::data(peer)).and_then(|c| c.live());
             link.is_some_and(|link| link.session.is_waiting())
         });
     }

@@ -1,29 +1,31 @@
 //! Who is still in the job: heartbeats, departures and aborts.
 //!
-//! A rank watches the first rank still present at or after 1, 2, 4, ... places on. News floods these
-//! links, so it reaches everyone in a logarithmic number of hops whichever ranks have left.
+//! Each rank keeps a liveness link to the ranks 1, 2, 4, ... places after it, or, where such a rank
+//! has left, to the next that is still present. A rank passes any news on over all its liveness
+//! links, so news reaches everyone in a logarithmic number of hops, whichever ranks have left.
 
 use std::{io::ErrorKind, time::Duration};
 
 use comm_core::{Cause, CommError, CommResult};
 
 use super::{
-    Key, Links,
-    channel::{Channel, Role},
+    Links,
+    channel::{Breakage, Channel, ChannelKey, Role},
 };
 use crate::{address::cannot_reach, protocol::Control};
 
-/// A rank that fails or leaves closes its links. So a broken link waits this long for the flood to
-/// explain it, before its peer is blamed.
+/// A rank that fails or leaves closes its links, which its peers may see before the news of why. So
+/// a broken link waits this long for that news before its peer is blamed.
 const GRACE: Duration = Duration::from_millis(250);
 /// How long a failed rank stays to pass the error on.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub(super) enum Phase {
     Running,
-    /// Leaving: waits for the receivers to confirm that they have its data.
+    /// The rank is leaving, and waits for the receivers to confirm that they have its data.
     Flushing,
-    /// Has said `Left` or `Abort` on every link, and waits for the peers to close them.
+    /// The rank has sent this `Left` or `Abort` on every link, and waits for the peers to close
+    /// them.
     Ended(Control),
 }
 
@@ -43,25 +45,29 @@ impl Links {
         for distance in std::iter::successors(Some(1), |d| Some(d * 2)).take_while(|&d| d < ranks) {
             let mut onwards = (distance..ranks).map(|places| (rank + places) % ranks);
             let Some(peer) = onwards.find(|peer| !self.departed.contains(peer)) else { return };
-            if !self.channels.contains_key(&(peer, Role::Watching)) {
+            let key = ChannelKey { peer, role: Role::Watching };
+            if !self.channels.contains_key(&key) {
                 let news = Control::Left(self.departed.iter().copied().collect());
-                self.channel((peer, Role::Watching)).say(&news);
+                self.channel(key).say(&news);
             }
         }
     }
 
     /// Tells a peer that has just dialled what it has missed.
-    pub(super) fn brief(&self, role: Role, channel: &mut Channel) {
+    pub(super) fn catch_up(&self, role: Role, channel: &mut Channel) {
         if role.is_liveness() {
             channel.say(&Control::Left(self.departed.iter().copied().collect()));
         }
-        if let Phase::Ended(farewell) = &self.phase {
-            channel.say(farewell);
+        if let Phase::Ended(last_message) = &self.phase {
+            channel.say(last_message);
         }
     }
 
-    /// Judges a link that is broken or silent.
-    pub(super) fn examine(&mut self, key @ (peer, role): Key) -> CommResult<()> {
+    /// Returns the job's error if this link has been broken or silent for too long.
+    pub(super) fn check_health(
+        &mut self,
+        key @ ChannelKey { peer, role }: ChannelKey,
+    ) -> CommResult<()> {
         let (now, allowed) = (self.clock.now(), self.timeout.saturating_sub(self.tick()));
         let Some(channel) = self.channels.get_mut(&key) else { return Ok(()) };
         let silence = channel.silence(now);
@@ -78,14 +84,16 @@ impl Links {
             let seconds = silence.as_secs_f64();
             let detail =
                 format!("rank {peer} ({address}) stopped answering rank {rank} {seconds:.1} s ago");
-            // It would not confirm the abort either.
-            channel.broken = Some((now, ErrorKind::TimedOut.into()));
+            // The link is marked as broken so that this rank does not wait for a silent peer to
+            // confirm the abort.
+            channel.broken = Some(Breakage { since: now, error: ErrorKind::TimedOut.into() });
             return Err(CommError::Timeout { peer, detail });
         }
-        // An open liveness link would have carried the explanation itself.
+        // A peer that fails or leaves says so on its liveness links before it closes them. So if
+        // one of those breaks, there is no news to wait for.
         let certain = open && role.is_liveness();
-        let due = |(since, _): &mut (Duration, _)| certain || now - *since >= GRACE;
-        let Some((_, error)) = channel.broken.take_if(due) else { return Ok(()) };
+        let due = |broken: &mut Breakage| certain || now - broken.since >= GRACE;
+        let Some(Breakage { error, .. }) = channel.broken.take_if(due) else { return Ok(()) };
 
         let was_sending = channel.link.as_ref().is_some_and(|link| !link.session.is_flushed());
         use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
@@ -94,7 +102,8 @@ impl Links {
             BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof
         );
         Err(match role {
-            // Every rank listens from before the job forms until it is gone.
+            // Every rank listens from before the job forms until it is gone, so a peer that cannot
+            // be dialled has left.
             Role::Watching if !open && hung_up => return self.depart(peer),
             _ if !open => cannot_reach(peer, address, error),
             _ if hung_up => {
@@ -112,15 +121,15 @@ impl Links {
         if peer >= self.roster.addresses.len() || peer == self.rank || !self.departed.insert(peer) {
             return Ok(());
         }
-        let parted = self.part(peer);
-        self.channels.retain(|key, _| key.0 != peer);
-        for (_, channel) in self.channels.iter_mut().filter(|(key, _)| key.1.is_liveness()) {
+        let closed = self.close_data_link(peer);
+        self.channels.retain(|key, _| key.peer != peer);
+        for (_, channel) in self.channels.iter_mut().filter(|(key, _)| key.role.is_liveness()) {
             channel.say(&Control::Left(vec![peer]));
         }
         if matches!(self.phase, Phase::Running) {
             self.watch_neighbours();
         }
-        parted
+        closed
     }
 
     pub(crate) fn leave(&mut self) {
@@ -128,25 +137,25 @@ impl Links {
         if matches!(self.phase, Phase::Running) {
             self.phase = Phase::Flushing;
             self.pending.clear();
-            let data = self.channels.iter_mut().filter(|(key, c)| key.1 == Role::Data && c.open);
+            let data = self.channels.iter_mut().filter(|(key, c)| key.role == Role::Data && c.open);
             data.for_each(|(_, channel)| channel.say(&Control::End));
         }
     }
 
-    pub(super) fn end(&mut self, farewell: Control) {
-        let data = self.channels.extract_if(.., |key, _| key.1 == Role::Data);
+    pub(super) fn end(&mut self, last_message: Control) {
+        let data = self.channels.extract_if(.., |key, _| key.role == Role::Data);
         self.idle.extend(data.filter_map(|(_, channel)| Some(channel.link?.into_stream())));
-        self.channels.values_mut().for_each(|channel| channel.say(&farewell));
+        self.channels.values_mut().for_each(|channel| channel.say(&last_message));
         self.pending.clear();
         self.busy.clear();
-        self.parted.clear();
+        self.closed_sessions.clear();
         self.inbox.clear();
         self.linked = None;
-        self.phase = Phase::Ended(farewell);
+        self.phase = Phase::Ended(last_message);
     }
 
     pub(super) fn advance_phase(&mut self) {
-        let of = |role| self.channels.iter().filter(move |(key, _)| key.1 == role);
+        let of = |role| self.channels.iter().filter(move |(key, _)| key.role == role);
         if self.linked.is_some() && of(Role::Watching).all(|(_, channel)| channel.open) {
             self.linked.take().map(|linked| linked.send(()));
         }
@@ -159,12 +168,12 @@ impl Links {
 
     /// Whether the thread may end: the peers have hung up, or have had long enough to.
     pub(super) fn has_left(&self) -> bool {
-        let (ended, patience) = match self.phase {
+        let (ended, longest) = match self.phase {
             Phase::Ended(Control::Abort(_)) => (true, LINGER.min(self.timeout)),
             Phase::Ended(_) => (true, self.timeout),
             Phase::Running | Phase::Flushing => (false, self.timeout),
         };
         let hung_up = ended && self.channels.is_empty();
-        self.leaving_since.is_some_and(|since| hung_up || self.clock.now() - since >= patience)
+        self.leaving_since.is_some_and(|since| hung_up || self.clock.now() - since >= longest)
     }
 }

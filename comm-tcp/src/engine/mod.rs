@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use channel::{Channel, Role};
+use channel::{Breakage, Channel, ChannelKey, Role};
 use comm_core::{
     CommError, Limits,
     transport::{Engine, Inbox, Transfer},
@@ -23,31 +23,31 @@ use mio::net::TcpStream;
 pub(crate) use progress::Announcements;
 
 use crate::{
+    acceptor::Acceptor,
     clock::Clock,
-    door::Door,
     link::{Link, tampered},
     protocol::{Control, Roster},
-    rendezvous::Seat,
+    rendezvous::RankConfig,
     secure::is_tampering,
 };
 
-type Key = (usize, Role);
-type Hear = fn(&mut Link) -> Result<Option<Control>, Fault>;
+type ReadControl = fn(&mut Link) -> Result<Option<Control>, Fault>;
 
 pub(crate) struct Links {
     rank: usize,
     timeout: Duration,
     roster: Roster,
     limits: Limits,
-    door: Door,
-    channels: BTreeMap<Key, Channel>,
+    acceptor: Acceptor,
+    channels: BTreeMap<ChannelKey, Channel>,
 
     /// Transfers with peers to which no link is open yet.
     pending: BTreeMap<usize, Vec<Transfer>>,
     /// The peers whose open links have unfinished transfers.
     busy: BTreeSet<usize>,
-    /// What peers that are leaving or have left had sent.
-    parted: BTreeMap<usize, Session>,
+    /// The sessions with peers that are leaving or have left. What those had sent can still be
+    /// received.
+    closed_sessions: BTreeMap<usize, Session>,
     /// For messages to this rank itself.
     inbox: Inbox,
 
@@ -60,7 +60,8 @@ pub(crate) struct Links {
     /// After a failure, links for data stay open and idle, so that no peer blames this rank.
     idle: Vec<TcpStream>,
     failure: Arc<OnceLock<CommError>>,
-    /// Told when the first liveness links are open, and dropped on a failure before that.
+    /// This is signalled when the first liveness links are open, or dropped if the job fails before
+    /// that.
     linked: Option<Sender<()>>,
 }
 
@@ -69,7 +70,7 @@ impl Engine for Links {
         for transfer in batch {
             self.start(transfer).unwrap_or_else(|error| self.fail(error));
         }
-        self.sweep();
+        self.prune_busy();
     }
 
     fn is_waiting(&self) -> bool {
@@ -79,32 +80,32 @@ impl Engine for Links {
     fn advance(&mut self) -> bool {
         let (mut moved, mut from) = (false, 0);
         while let Some(&peer) = self.busy.range(from..).next() {
-            let key = (peer, Role::Data);
+            let key = ChannelKey::data(peer);
             self.live(key).into_iter().for_each(|link| link.presume_ready());
-            self.read(key, Link::hear_needed);
+            self.read(key, Link::read_control_needed);
             self.write(key);
             moved |= self.live(key).is_some_and(Link::has_moved);
             from = peer + 1;
         }
-        self.sweep();
+        self.prune_busy();
         moved
     }
 
     fn turn(&mut self) -> Option<Duration> {
-        match self.door.arrivals() {
-            Ok(arrivals) => arrivals.into_iter().for_each(|(link, first)| self.greet(link, first)),
+        match self.acceptor.arrivals() {
+            Ok(arrivals) => arrivals.into_iter().for_each(|(link, first)| self.admit(link, first)),
             Err(error) => self.fail(error),
         }
-        let keys: Vec<Key> = self.channels.keys().copied().collect();
-        keys.iter().for_each(|&key| self.read(key, Link::hear));
+        let keys: Vec<ChannelKey> = self.channels.keys().copied().collect();
+        keys.iter().for_each(|&key| self.read(key, Link::read_control));
         let pace = self.heartbeat();
         for &key in &keys {
-            self.channels.entry(key).and_modify(|channel| channel.beat(pace));
+            self.channels.entry(key).and_modify(|channel| channel.queue_heartbeat(pace));
             self.write(key);
-            self.examine(key).unwrap_or_else(|error| self.fail(error));
+            self.check_health(key).unwrap_or_else(|error| self.fail(error));
         }
         self.advance_phase();
-        self.sweep();
+        self.prune_busy();
         let busy = self.channels.values_mut().filter_map(Channel::live).any(|link| link.is_busy());
         (!self.has_left()).then(|| if busy { Duration::ZERO } else { self.tick() })
     }
@@ -120,28 +121,28 @@ impl Engine for Links {
 
 impl Links {
     pub(crate) fn new(
-        seat: &Seat,
+        config: &RankConfig,
         roster: Roster,
-        door: Door,
+        acceptor: Acceptor,
         limits: Limits,
         failure: Arc<OnceLock<CommError>>,
         linked: Sender<()>,
     ) -> Self {
         let mut links = Self {
-            rank: seat.rank,
-            timeout: seat.settings.timeout,
+            rank: config.rank,
+            timeout: config.settings.timeout,
             roster,
             limits,
-            door,
+            acceptor,
             channels: BTreeMap::new(),
             pending: BTreeMap::new(),
             busy: BTreeSet::new(),
-            parted: BTreeMap::new(),
-            inbox: Inbox::new(seat.rank, &limits),
+            closed_sessions: BTreeMap::new(),
+            inbox: Inbox::new(config.rank, &limits),
             departed: BTreeSet::new(),
             progress: Announcements::default(),
             phase: Phase::Running,
-            clock: Clock::start(seat.settings.timeout),
+            clock: Clock::start(config.settings.timeout),
             leaving_since: None,
             idle: Vec::new(),
             failure,
@@ -151,14 +152,14 @@ impl Links {
         links
     }
 
-    fn live(&mut self, key: Key) -> Option<&mut Link> {
+    fn live(&mut self, key: ChannelKey) -> Option<&mut Link> {
         self.channels.get_mut(&key)?.live()
     }
 
-    /// The channel of a role that this rank may dial, which it does on first use.
-    fn channel(&mut self, (peer, role): Key) -> &mut Channel {
-        self.channels.entry((peer, role)).or_insert_with(|| {
-            let link = self.door.dial(self.roster.addresses[peer]);
+    /// The channel for this key, which is dialled on first use. The role must not be `Watched`.
+    fn channel(&mut self, key @ ChannelKey { peer, role }: ChannelKey) -> &mut Channel {
+        self.channels.entry(key).or_insert_with(|| {
+            let link = self.acceptor.dial(self.roster.addresses[peer]);
             let mut channel = Channel::new(link, self.clock.now());
             let (job, rank, data) = (self.roster.job, self.rank, role == Role::Data);
             channel.say(&Control::Hello { job, rank, data });
@@ -166,45 +167,49 @@ impl Links {
         })
     }
 
-    fn greet(&mut self, mut link: Link, control: Control) {
-        let key @ (peer, role) = match control {
+    fn admit(&mut self, mut link: Link, control: Control) {
+        let key @ ChannelKey { peer, role } = match control {
             Control::Hello { job, rank, data } if job == self.roster.job => {
-                (rank, if data { Role::Data } else { Role::Watched })
+                ChannelKey { peer: rank, role: if data { Role::Data } else { Role::Watched } }
             }
             Control::Join { rank, .. } => {
                 let reason = format!("the job has formed, and has no place for rank {rank}");
-                return self.door.refuse(link, reason);
+                return self.acceptor.refuse(link, reason);
             }
-            _ => return self.door.refuse(link, "this port belongs to another job".into()),
+            _ => return self.acceptor.refuse(link, "this port belongs to another job".into()),
         };
         if self.departed.contains(&peer) {
-            // It dialled just before it left, and the news has overtaken its greeting.
+            // The peer dialled just before it left, and the news of that has overtaken its `Hello`.
             return;
         }
         let is_open = self.channels.get(&key).map(|own| own.open);
         let outranks = is_open.is_some_and(|open| open || self.rank < peer);
-        if role == Role::Data && (outranks || self.parted.contains_key(&peer)) {
+        if role == Role::Data && (outranks || self.closed_sessions.contains_key(&peer)) {
             return link.close_with(&Control::Crossed);
         }
         if peer >= self.roster.addresses.len() || peer == self.rank || is_open == Some(true) {
-            return self.door.refuse(link, format!("no link from rank {peer} is expected"));
+            return self.acceptor.refuse(link, format!("no link from rank {peer} is expected"));
         }
         link.say(&Control::Welcome);
         let mut channel = Channel::new(Ok(link), self.clock.now());
-        self.brief(role, &mut channel);
+        self.catch_up(role, &mut channel);
         self.channels.insert(key, channel);
         self.open(key);
     }
 
-    fn read(&mut self, key: Key, hear: Hear) {
+    fn read(&mut self, key: ChannelKey, read_control: ReadControl) {
         while let Some(link) = self.live(key) {
-            let Some(heard) = hear(link).transpose() else { return };
-            let outcome = heard.and_then(|control| self.obey(key, control));
-            outcome.unwrap_or_else(|fault| self.suffer(key, fault));
+            let Some(heard) = read_control(link).transpose() else { return };
+            let outcome = heard.and_then(|control| self.handle_control(key, control));
+            outcome.unwrap_or_else(|fault| self.handle_fault(key, fault));
         }
     }
 
-    fn obey(&mut self, key @ (peer, role): Key, control: Control) -> Result<(), Fault> {
+    fn handle_control(
+        &mut self,
+        key @ ChannelKey { peer, role }: ChannelKey,
+        control: Control,
+    ) -> Result<(), Fault> {
         let open = self.channels.get(&key).is_some_and(|channel| channel.open);
         match (control, role, open) {
             (Control::Heartbeat, ..) => {}
@@ -230,31 +235,32 @@ impl Links {
                 self.fail(error);
                 self.channels.remove(&key);
             }
-            (Control::End, Role::Data, true) => self.part(peer).map_err(Fault::Job)?,
+            (Control::End, Role::Data, true) => self.close_data_link(peer).map_err(Fault::Job)?,
             _ => return Err(Fault::unexpected("a control message")),
         }
         Ok(())
     }
 
-    fn write(&mut self, key: Key) {
-        // A connection that refuses a write also ends the reading, which first gets the peer's last
-        // words. So it is read before it is judged.
+    fn write(&mut self, key: ChannelKey) {
+        // A write fails once the peer has closed the connection, but the peer may have said why
+        // before it did. So what is left is read before the fault is handled.
         if let Some(Err(fault)) = self.live(key).map(Link::flush) {
             if self.channels.get(&key).is_some_and(|channel| channel.open) {
                 self.live(key).into_iter().for_each(|link| link.presume_ready());
-                self.read(key, Link::hear);
+                self.read(key, Link::read_control);
             }
-            self.suffer(key, fault);
+            self.handle_fault(key, fault);
         }
     }
 
     /// Ends the job or marks the link as broken, as the fault demands.
-    fn suffer(&mut self, key @ (peer, _): Key, fault: Fault) {
+    fn handle_fault(&mut self, key @ ChannelKey { peer, .. }: ChannelKey, fault: Fault) {
         let error = match fault {
             Fault::Job(error) => return self.fail(error),
             Fault::Io(error) if is_tampering(&error) => {
                 self.fail(tampered(peer, self.roster.addresses[peer], self.rank));
-                // The other direction is sound, and the peer must not take its end for a death.
+                // The other direction still works, so the abort is sent. Otherwise the peer would
+                // take the closed link for a death.
                 self.live(key).map(Link::flush);
                 error
             }
@@ -262,7 +268,7 @@ impl Links {
             Fault::Protocol(text) => io::Error::new(io::ErrorKind::InvalidData, text),
         };
         if let Some(channel) = self.channels.get_mut(&key) {
-            channel.broken.get_or_insert_with(|| (self.clock.now(), error));
+            channel.broken.get_or_insert_with(|| Breakage { since: self.clock.now(), error });
         }
     }
 }

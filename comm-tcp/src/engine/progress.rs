@@ -1,4 +1,5 @@
-//! News of the ranks' progress, which floods the liveness links as departures do.
+//! The ranks' announcements of progress, which are passed on over all liveness links as departures
+//! are.
 
 use std::{
     collections::BTreeMap,
@@ -43,7 +44,7 @@ impl Links {
             return;
         };
         self.progress.record(rank, Announcement { number, when });
-        for (_, channel) in self.channels.iter_mut().filter(|(key, _)| key.1.is_liveness()) {
+        for (_, channel) in self.channels.iter_mut().filter(|(key, _)| key.role.is_liveness()) {
             channel.say(&Control::Progress { rank, number, age });
         }
     }

@@ -1,16 +1,16 @@
 //! Launchers: what each says about the job, and how its ranks find rank 0.
 
-mod board;
 #[cfg(unix)]
 mod pmi;
 mod slurm;
 mod store;
+mod tcp_store;
 mod variables;
 
 use std::{fmt, io, time::Duration};
 
-use board::Board;
 use comm_core::{CommError, CommResult};
+use store::Store;
 
 use crate::{address::cannot_reach, open_files};
 
@@ -24,7 +24,7 @@ pub struct Launch {
     pub world_size: usize,
     /// What started it: `torchrun`, `Open MPI`, `MPICH`, `Slurm`, `Kubernetes` or `plain variables`.
     pub launcher: &'static str,
-    pub(crate) meeting: Meeting,
+    pub(crate) rendezvous: Rendezvous,
     /// Whether the launcher says that all ranks are on one host.
     pub(crate) one_host: bool,
     /// The variables by which the launcher tells this job from others, with their values.
@@ -38,7 +38,7 @@ impl Launch {
             rank,
             world_size,
             launcher: variables::PLAIN,
-            meeting: Meeting::At(root.into()),
+            rendezvous: Rendezvous::At(root.into()),
             one_host: false,
             job: None,
         }
@@ -57,60 +57,64 @@ impl Launch {
         variables::read(&variable).map_err(CommError::InvalidConfig)
     }
 
-    /// Whether the job meets at this process.
-    pub(crate) fn convenes(&self) -> bool {
-        match self.meeting {
-            Meeting::FirstTask { is_here, .. } => is_here,
-            Meeting::At(_) | Meeting::Posted { .. } => self.rank == 0,
+    /// Whether this process is the rendezvous server, which the others dial.
+    pub(crate) fn is_server(&self) -> bool {
+        match self.rendezvous {
+            Rendezvous::FirstTask { is_here, .. } => is_here,
+            Rendezvous::At(_) | Rendezvous::Published { .. } => self.rank == 0,
         }
     }
 }
 
 impl fmt::Display for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { rank, world_size, launcher, meeting, .. } = self;
-        write!(f, "{launcher}: rank {rank} of {world_size}, with rank 0 at {meeting}")
+        let Self { rank, world_size, launcher, rendezvous, .. } = self;
+        write!(f, "{launcher}: rank {rank} of {world_size}, with rank 0 at {rendezvous}")
     }
 }
 
 /// Where the job meets.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Meeting {
+pub(crate) enum Rendezvous {
     /// At rank 0, which has this address.
     At(String),
     /// At the first task on the host of this address, whatever its rank.
     FirstTask { address: String, is_here: bool },
-    /// At rank 0, which takes any free port on this host, and posts `number@host:port` on the board.
-    Posted { board: Board, host: String },
+    /// At rank 0, which takes any free port on this host, and publishes `launch_id@host:port` in
+    /// the store.
+    Published { store: Store, host: String },
 }
 
-/// The latest word of where the job meets.
-pub(crate) struct Notice {
+/// The address of the rendezvous server, as last looked up.
+pub(crate) struct ServerAddress {
     pub(crate) address: String,
-    /// A random number that tells this launch from an earlier one on the same board, or 0.
-    pub(crate) drawn: u64,
+    /// A random number that tells this launch from an earlier one that used the same store. It is 0
+    /// if the address does not come from a store.
+    pub(crate) launch_id: u64,
 }
 
-type Notices<'a> = Box<dyn FnMut() -> io::Result<Option<Notice>> + 'a>;
+type AddressLookup<'a> = Box<dyn FnMut() -> io::Result<Option<ServerAddress>> + 'a>;
 
-impl Meeting {
-    pub(crate) fn notices(&self, timeout: Duration) -> io::Result<Notices<'_>> {
-        let mut board = match self {
+impl Rendezvous {
+    pub(crate) fn address_lookup(&self, timeout: Duration) -> io::Result<AddressLookup<'_>> {
+        let mut store = match self {
             Self::At(address) | Self::FirstTask { address, .. } => {
-                return Ok(Box::new(|| Ok(Some(Notice { address: address.clone(), drawn: 0 }))));
+                return Ok(Box::new(|| {
+                    Ok(Some(ServerAddress { address: address.clone(), launch_id: 0 }))
+                }));
             }
-            Self::Posted { board, .. } => board.open(timeout)?,
+            Self::Published { store, .. } => store.open(timeout)?,
         };
-        let parse = |notice: String| {
-            let (drawn, address) = notice.split_once('@')?;
-            Some(Notice { address: address.to_owned(), drawn: drawn.parse().ok()? })
+        let parse = |entry: String| {
+            let (launch_id, address) = entry.split_once('@')?;
+            Some(ServerAddress { address: address.to_owned(), launch_id: launch_id.parse().ok()? })
         };
-        Ok(Box::new(move || Ok(board.read()?.and_then(parse))))
+        Ok(Box::new(move || Ok(store.get()?.and_then(parse))))
     }
 
-    /// The error for notices that cannot be read.
-    pub(crate) fn lost(&self, mut error: io::Error) -> CommError {
-        if matches!(self, Self::Posted { board: Board::Store { .. }, .. })
+    /// The error for a server address that cannot be looked up.
+    pub(crate) fn lookup_failed(&self, mut error: io::Error) -> CommError {
+        if matches!(self, Self::Published { store: Store::Torchrun { .. }, .. })
             && !open_files::are_used_up(&error)
         {
             let text = "torchrun's store ends when a rank on its host fails, whose error says why";
@@ -120,14 +124,14 @@ impl Meeting {
     }
 }
 
-impl fmt::Display for Meeting {
+impl fmt::Display for Rendezvous {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::At(address) => f.write_str(address),
             Self::FirstTask { address, .. } => {
                 write!(f, "{address} (or in its stead the first task on that host)")
             }
-            Self::Posted { board, .. } => board.fmt(f),
+            Self::Published { store, .. } => store.fmt(f),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A client of the PMI-1 protocol of MPICH's mpiexec, for one key.
 //!
-//! Queries and answers are lines of `name=value` words. What a rank puts, the others can get after a
-//! barrier. The process manager hangs up after `finalize`, so a process can do this only once.
+//! Queries and answers are lines of `name=value` pairs. What a rank puts, the others can get after
+//! a barrier. The process manager hangs up after `finalize`, so a process can do this only once.
 
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
@@ -10,14 +10,14 @@ use std::{
     time::Duration,
 };
 
-use super::board::{LIMIT, Open};
+use super::store::{LIMIT, OpenStore};
 
 const KEY: &str = "comm-tcp";
 
 pub(super) struct Pmi {
     stream: BufReader<UnixStream>,
-    space: String,
-    notice: Option<String>,
+    kvs_name: String,
+    entry: Option<String>,
 }
 
 impl Pmi {
@@ -36,9 +36,9 @@ impl Pmi {
         // These fail on anything but a socket, before a byte is written to it.
         stream.set_read_timeout(Some(timeout))?;
         stream.set_write_timeout(Some(timeout))?;
-        let mut pmi = Self { stream: BufReader::new(stream), space: String::new(), notice: None };
+        let mut pmi = Self { stream: BufReader::new(stream), kvs_name: String::new(), entry: None };
         pmi.ask("init pmi_version=1 pmi_subversion=1", "cmd")?;
-        pmi.space = pmi.ask("get_my_kvsname", "kvsname")?;
+        pmi.kvs_name = pmi.ask("get_my_kvsname", "kvsname")?;
         Ok(pmi)
     }
 
@@ -58,19 +58,19 @@ impl Pmi {
     }
 }
 
-impl Open for Pmi {
-    fn post(&mut self, notice: &str) -> io::Result<()> {
-        self.ask(&format!("put kvsname={} key={KEY} value={notice}", self.space), "cmd")?;
-        self.read().map(drop)
+impl OpenStore for Pmi {
+    fn set(&mut self, entry: &str) -> io::Result<()> {
+        self.ask(&format!("put kvsname={} key={KEY} value={entry}", self.kvs_name), "cmd")?;
+        self.get().map(drop)
     }
 
-    fn read(&mut self) -> io::Result<Option<String>> {
-        if self.notice.is_none() {
+    fn get(&mut self) -> io::Result<Option<String>> {
+        if self.entry.is_none() {
             self.ask("barrier_in", "cmd")?;
-            self.notice =
-                Some(self.ask(&format!("get kvsname={} key={KEY}", self.space), "value")?);
+            self.entry =
+                Some(self.ask(&format!("get kvsname={} key={KEY}", self.kvs_name), "value")?);
             self.ask("finalize", "cmd")?;
         }
-        Ok(self.notice.clone())
+        Ok(self.entry.clone())
     }
 }

@@ -3,7 +3,7 @@
 use std::{fs, process};
 
 use super::{
-    Meeting,
+    Rendezvous,
     variables::{LOOPBACK, Outcome, Place, Variables},
 };
 use crate::address;
@@ -20,7 +20,8 @@ pub(super) fn place(variables: &Variables, _: usize) -> Outcome<Place> {
         .map(|name| u64::from(variables.number::<u32>(name).unwrap_or(0)));
     let port = match variables.get("MASTER_PORT") {
         Some(_) => variables.number("MASTER_PORT")?,
-        // Below the ports that Linux hands out by itself, and apart for steps that share a node.
+        // These ports are below those that Linux hands out by itself, and differ between steps that
+        // share a node.
         None => 20_000 + ((job * 31 + step) % 9973) as u16,
     };
     let address = address::join(&host, port);
@@ -28,11 +29,13 @@ pub(super) fn place(variables: &Variables, _: usize) -> Outcome<Place> {
     // No variable says where rank 0 is, and it need not be on the first host. But every host of the
     // list has a task 0 of its own, so the job can meet at that of the first.
     let own = variables.get("SLURMD_NODENAME").zip(variables.equals("SLURM_LOCALID", 0));
-    let meeting = match own.filter(|_| !one_host && first.as_ref() == Some(&host)) {
-        Some((node, leads_it)) => Meeting::FirstTask { address, is_here: leads_it && node == host },
-        None => Meeting::At(address),
+    let rendezvous = match own.filter(|_| !one_host && first.as_ref() == Some(&host)) {
+        Some((node, leads_it)) => {
+            Rendezvous::FirstTask { address, is_here: leads_it && node == host }
+        }
+        None => Rendezvous::At(address),
     };
-    Ok(Place { meeting, one_host })
+    Ok(Place { rendezvous, one_host })
 }
 
 /// Whether this is a command in the shell of `srun --pty`, whose other tasks have no input, and so
@@ -43,8 +46,9 @@ pub(super) fn is_in_a_shell(variables: &Variables) -> bool {
     {
         return false;
     }
-    // If srun has started this very process, it has started the others too. And the steps that such
-    // a shell starts inherit its variable, but their tasks have no terminal.
+    // If this process is the task itself and not a command in its shell, srun has started the other
+    // ranks too. A step that is started from such a shell inherits `SLURM_PTY_PORT`, and is told
+    // apart by its task having no terminal.
     let Ok(task) = variables.number::<u32>("SLURM_TASK_PID") else { return true };
     let input = fs::read_link(format!("/proc/{task}/fd/0")).ok();
     task != process::id() && input.is_none_or(|input| input.starts_with("/dev/pts"))

@@ -1,73 +1,89 @@
-//! A client of PyTorch's `TCPStore`, for one key.
-//!
-//! A query is a byte for its kind and then its arguments. A text is its length, as a `u64` in the
-//! host's byte order, and its bytes.
+//! The stores that launchers provide, in which rank 0 can publish its address for the other ranks.
 
 use std::{
+    fmt,
+    fs::{self, File},
     io::{self, Read, Write},
-    net::{TcpStream, ToSocketAddrs},
+    path::PathBuf,
     time::Duration,
 };
 
-use super::board::{LIMIT, Open};
+use super::tcp_store::TcpStore;
 
-const VALIDATE: u8 = 0;
-const SET: u8 = 1;
-const GET: u8 = 3;
-const CHECK: u8 = 5;
-/// The argument of `VALIDATE`, without which the store hangs up.
-const MAGIC: u32 = 0x3C85_F7CE;
-/// The answer to `CHECK` when the keys exist.
-const READY: u8 = 0;
+/// Bytes in the longest entry of a store, or other answer of a launcher.
+pub(super) const LIMIT: usize = 4096;
 
-pub(super) struct Store {
-    stream: TcpStream,
-    key: Vec<u8>,
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Store {
+    /// The `TCPStore` of torchrun's agent.
+    Torchrun { address: String, key: String },
+    /// A file in a folder of the job's own.
+    File(PathBuf),
+    /// The key-value store behind the descriptor of a PMI-1 process manager.
+    #[cfg(unix)]
+    Pmi(i32),
 }
 
-fn text(text: &str) -> Vec<u8> {
-    [&(text.len() as u64).to_ne_bytes(), text.as_bytes()].concat()
+/// A connection to a store, for the one entry that holds the address of rank 0.
+pub(crate) trait OpenStore {
+    fn set(&mut self, entry: &str) -> io::Result<()>;
+
+    /// The entry, if there is one yet. It may be left from an earlier launch, and be replaced
+    /// later.
+    fn get(&mut self) -> io::Result<Option<String>>;
 }
 
 impl Store {
-    /// The agent listens before it starts its workers, so one try at each address is enough.
-    pub(super) fn connect(address: &str, key: &str, timeout: Duration) -> io::Result<Self> {
-        let mut stream = Err(io::Error::other("the name has no address"));
-        for resolved in address.to_socket_addrs()? {
-            stream = stream.or_else(|_| TcpStream::connect_timeout(&resolved, timeout / 2));
-        }
-        let mut stream = stream?;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(timeout))?;
-        stream.set_write_timeout(Some(timeout))?;
-        stream.write_all(&[&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat())?;
-        Ok(Self { stream, key: text(key) })
-    }
-
-    fn ask<const N: usize>(&mut self, query: &[&[u8]]) -> io::Result<[u8; N]> {
-        let mut answer = [0; N];
-        self.stream.write_all(&query.concat())?;
-        self.stream.read_exact(&mut answer)?;
-        Ok(answer)
+    /// No call on the open store waits for longer than `timeout`.
+    pub(crate) fn open(&self, timeout: Duration) -> io::Result<Box<dyn OpenStore>> {
+        Ok(match self {
+            Self::Torchrun { address, key } => Box::new(TcpStore::connect(address, key, timeout)?),
+            Self::File(path) => Box::new(FileStore { path: path.clone(), published: false }),
+            #[cfg(unix)]
+            Self::Pmi(descriptor) => Box::new(super::pmi::Pmi::connect(*descriptor, timeout)?),
+        })
     }
 }
 
-impl Open for Store {
-    fn post(&mut self, notice: &str) -> io::Result<()> {
-        self.stream.write_all(&[&[SET][..], &self.key, &text(notice)].concat())
+impl fmt::Display for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Torchrun { address, .. } => write!(f, "an address kept by torchrun on {address}"),
+            Self::File(path) => write!(f, "an address kept in {}", path.display()),
+            #[cfg(unix)]
+            Self::Pmi(_) => f.write_str("an address kept by mpiexec"),
+        }
+    }
+}
+
+struct FileStore {
+    path: PathBuf,
+    published: bool,
+}
+
+impl OpenStore for FileStore {
+    fn set(&mut self, entry: &str) -> io::Result<()> {
+        // Renaming makes the file appear whole, and does not follow a link that someone has put in
+        // its place.
+        let temporary = self.path.with_added_extension(std::process::id().to_string());
+        File::create_new(&temporary)?.write_all(entry.as_bytes())?;
+        self.published = true;
+        fs::rename(temporary, &self.path)
     }
 
-    fn read(&mut self) -> io::Result<Option<String>> {
-        let key = self.key.clone();
-        if self.ask(&[&[CHECK], &1u64.to_ne_bytes(), &key])? != [READY] {
-            return Ok(None);
+    fn get(&mut self) -> io::Result<Option<String>> {
+        match File::open(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            file => io::read_to_string(file?.take(LIMIT as u64)).map(Some),
         }
-        let length = u64::from_ne_bytes(self.ask(&[&[GET], &key])?);
-        if length > LIMIT as u64 {
-            return Err(io::Error::other(format!(
-                "it claims {length} bytes; the limit is {LIMIT}"
-            )));
+    }
+}
+
+impl Drop for FileStore {
+    fn drop(&mut self) {
+        if self.published {
+            // The launcher removes its folder anyway.
+            fs::remove_file(&self.path).ok();
         }
-        io::read_to_string((&self.stream).take(length)).map(Some)
     }
 }

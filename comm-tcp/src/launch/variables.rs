@@ -1,11 +1,11 @@
-//! Telling the launcher from the variables that it sets.
+//! Recognising the launcher by the environment variables that it sets.
 
 #[cfg(test)]
 mod tests;
 
 use std::{path::Path, str::FromStr};
 
-use super::{Launch, Meeting, board::Board, slurm};
+use super::{Launch, Rendezvous, slurm, store::Store};
 use crate::address;
 
 pub(super) const PLAIN: &str = "plain variables";
@@ -15,58 +15,82 @@ const SLURM: &str = "Slurm";
 pub(super) type Outcome<T> = Result<T, String>;
 
 pub(super) struct Place {
-    pub(super) meeting: Meeting,
+    pub(super) rendezvous: Rendezvous,
     /// Whether all ranks are known to be on one host.
     pub(super) one_host: bool,
 }
 
 struct Launcher {
     name: &'static str,
-    /// It is at work if the first variable is set, with those for the rank and the size.
-    variables: [&'static str; 3],
+    /// The variable that shows that this launcher has started the process, if the next two are set too.
+    marker: &'static str,
+    /// The variable with the process's rank.
+    rank: &'static str,
+    /// The variable with the world size.
+    size: &'static str,
     /// The variables that tell its jobs apart.
     job: &'static [&'static str],
     place: fn(&Variables, usize) -> Outcome<Place>,
 }
 
-/// Innermost first: torchrun and wrapper scripts run under the MPI launchers, and those under srun.
-/// A batch script outside srun has `SLURM_PROCID`, but no step.
+/// The innermost come first: torchrun and wrapper scripts run under the MPI launchers, and those
+/// under srun. Slurm is recognised by the size of its step, because a batch script outside srun has
+/// `SLURM_PROCID` too.
 const LAUNCHERS: [Launcher; 7] = [
     Launcher {
         name: "torchrun",
-        variables: ["TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"],
+        marker: "TORCHELASTIC_RUN_ID",
+        rank: "RANK",
+        size: "WORLD_SIZE",
         job: &["TORCHELASTIC_RUN_ID"],
         place: torchrun,
     },
-    Launcher { name: PLAIN, variables: ["RANK", "RANK", "WORLD_SIZE"], job: &[], place: plain },
+    Launcher {
+        name: PLAIN,
+        marker: "RANK",
+        rank: "RANK",
+        size: "WORLD_SIZE",
+        job: &[],
+        place: plain,
+    },
     Launcher {
         name: "Open MPI",
-        variables: ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        marker: "OMPI_COMM_WORLD_RANK",
+        rank: "OMPI_COMM_WORLD_RANK",
+        size: "OMPI_COMM_WORLD_SIZE",
         job: &["PMIX_NAMESPACE"],
         place: open_mpi,
     },
     Launcher {
         name: "MPICH",
-        variables: ["MPI_LOCALRANKID", "PMI_RANK", "PMI_SIZE"],
+        marker: "MPI_LOCALRANKID",
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
         job: &[],
         place: mpich,
     },
     Launcher {
         name: SLURM,
-        variables: ["SLURM_PROCID", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+        marker: "SLURM_PROCID",
+        rank: "SLURM_PROCID",
+        size: "SLURM_STEP_NUM_TASKS",
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
         place: slurm::place,
     },
     // srun sets these too, with some of its MPI plugins.
     Launcher {
         name: "MPICH",
-        variables: ["PMI_RANK", "PMI_RANK", "PMI_SIZE"],
+        marker: "PMI_RANK",
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
         job: &[],
         place: mpich,
     },
     Launcher {
         name: "Kubernetes",
-        variables: ["JOB_COMPLETION_INDEX", "JOB_COMPLETION_INDEX", "WORLD_SIZE"],
+        marker: "JOB_COMPLETION_INDEX",
+        rank: "JOB_COMPLETION_INDEX",
+        size: "WORLD_SIZE",
         job: &[],
         place: plain,
     },
@@ -103,19 +127,22 @@ impl Variables<'_> {
         Ok(address::join(&self.need("MASTER_ADDR")?, self.number("MASTER_PORT")?))
     }
 
-    /// The meeting that the user has named, which overrides a launcher's own.
+    /// The rendezvous address that the user has set, which overrides a launcher's own.
     fn chosen(&self) -> Option<Outcome<Place>> {
         self.get("MASTER_ADDR").and(self.get("MASTER_PORT")).map(|_| plain(self, 0))
     }
 
     fn launchers(&self) -> impl Iterator<Item = &'static Launcher> {
-        LAUNCHERS.iter().filter(|launcher| launcher.variables.iter().all(|v| self.get(v).is_some()))
+        LAUNCHERS.iter().filter(|Launcher { marker, rank, size, .. }| {
+            [marker, rank, size].iter().all(|name| self.get(name).is_some())
+        })
     }
 
-    /// What tells the job from others, by the innermost launcher that has started all its ranks. So
-    /// it holds too where a wrapper script has set `RANK` from that launcher's variables.
+    /// The variables that tell this job from others, taken from the innermost launcher that has
+    /// started all its ranks. So they are found even where a wrapper script has set `RANK` from
+    /// that launcher's variables.
     fn job(&self, size: usize) -> Option<String> {
-        let has_all = |launcher: &&Launcher| self.equals(launcher.variables[2], size) == Some(true);
+        let has_all = |launcher: &&Launcher| self.equals(launcher.size, size) == Some(true);
         self.launchers().filter(has_all).find_map(|launcher| {
             let setting = |name: &&str| Some(format!("{name}={}", self.get(name)?));
             let settings: Vec<_> = launcher.job.iter().filter_map(setting).collect();
@@ -123,7 +150,8 @@ impl Variables<'_> {
         })
     }
 
-    /// With this flag, mpiexec gives each process its number, but none the size of the job.
+    /// With the flag `-pmi-port`, mpiexec gives each process its number, but none the size of the
+    /// job.
     fn refuse_pmi_port(&self) -> Outcome<()> {
         match self.get("PMI_PORT").and(self.get("PMI_ID")) {
             Some(_) => {
@@ -139,14 +167,15 @@ impl Variables<'_> {
 
 pub(super) fn read(lookup: &dyn Fn(&str) -> Option<String>) -> Outcome<Option<Launch>> {
     let variables = Variables(lookup);
-    for &Launcher { name, variables: [_, rank, size], place, .. } in variables.launchers() {
+    for &Launcher { name, rank, size, place, .. } in variables.launchers() {
         let (rank, world_size) = (variables.number(rank)?, variables.number(size)?);
         if name == SLURM {
             // In an allocation, mpiexec starts its helpers through srun.
             variables.refuse_pmi_port()?;
         }
         match world_size {
-            // Containers often come with these two set, and an MPI launcher then runs in them.
+            // Containers often set `RANK=0` and `WORLD_SIZE=1`, even if an MPI launcher then runs
+            // in them.
             1 if name == PLAIN => continue,
             1 => return Ok(None),
             _ if name == SLURM && slurm::is_in_a_shell(&variables) => {
@@ -158,11 +187,12 @@ pub(super) fn read(lookup: &dyn Fn(&str) -> Option<String>) -> Outcome<Option<La
             }
             _ => {}
         }
-        let Place { meeting, one_host } = place(&variables, world_size)?;
+        let Place { rendezvous, one_host } = place(&variables, world_size)?;
         let job = variables.job(world_size);
-        return Ok(Some(Launch { rank, world_size, launcher: name, meeting, one_host, job }));
+        return Ok(Some(Launch { rank, world_size, launcher: name, rendezvous, one_host, job }));
     }
-    // Otherwise each process would do the whole job, as rank 0.
+    // No launcher was recognised. If there are signs of one all the same, that is an error, since
+    // each process would otherwise do the whole job as rank 0.
     variables.refuse_pmi_port()?;
     if variables.get("WORLD_SIZE").is_some_and(|size| size != "1") {
         return Err("WORLD_SIZE is set, but RANK is not: give each process its own, from 0".into());
@@ -174,21 +204,22 @@ pub(super) fn read(lookup: &dyn Fn(&str) -> Option<String>) -> Outcome<Option<La
 }
 
 fn plain(variables: &Variables, _: usize) -> Outcome<Place> {
-    Ok(Place { meeting: Meeting::At(variables.master()?), one_host: false })
+    Ok(Place { rendezvous: Rendezvous::At(variables.master()?), one_host: false })
 }
 
 fn torchrun(variables: &Variables, size: usize) -> Outcome<Place> {
     let one_host = variables.equals("LOCAL_WORLD_SIZE", size) == Some(true);
     let host = if one_host { LOOPBACK.into() } else { variables.need("MASTER_ADDR")? };
     if variables.get("TORCHELASTIC_USE_AGENT_STORE").is_none_or(|value| value != "True") {
-        let meeting = Meeting::At(address::join(&host, variables.number("MASTER_PORT")?));
-        return Ok(Place { meeting, one_host });
+        let rendezvous = Rendezvous::At(address::join(&host, variables.number("MASTER_PORT")?));
+        return Ok(Place { rendezvous, one_host });
     }
-    // The key has no restart count, because agents on different hosts may count differently. An old
-    // notice leads nowhere, and is read again until rank 0 has replaced it.
+    // The key has no restart count, because agents on different hosts may count differently. A rank
+    // that reads an old address fails to join there, and reads the key again until rank 0 has
+    // replaced it.
     let key = format!("/comm-tcp/{}", variables.need("TORCHELASTIC_RUN_ID")?);
-    let board = Board::Store { address: variables.master()?, key };
-    Ok(Place { meeting: Meeting::Posted { board, host }, one_host })
+    let store = Store::Torchrun { address: variables.master()?, key };
+    Ok(Place { rendezvous: Rendezvous::Published { store, host }, one_host })
 }
 
 fn open_mpi(variables: &Variables, size: usize) -> Outcome<Place> {
@@ -198,8 +229,8 @@ fn open_mpi(variables: &Variables, size: usize) -> Outcome<Place> {
             return plain(variables, size);
         };
         let job = variables.need("PMIX_NAMESPACE")?.replace(|c: char| !c.is_alphanumeric(), "-");
-        let board = Board::File(Path::new(&folder).join(format!("comm-tcp-{job}")));
-        Ok(Place { meeting: Meeting::Posted { board, host: LOOPBACK.into() }, one_host })
+        let store = Store::File(Path::new(&folder).join(format!("comm-tcp-{job}")));
+        Ok(Place { rendezvous: Rendezvous::Published { store, host: LOOPBACK.into() }, one_host })
     })
 }
 
@@ -209,8 +240,8 @@ fn mpich(variables: &Variables, size: usize) -> Outcome<Place> {
         let one_host = variables.equals("MPI_LOCALNRANKS", size) == Some(true);
         let own = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let host = if one_host { LOOPBACK.into() } else { own() };
-        let meeting = Meeting::Posted { board: Board::Pmi(descriptor), host };
-        return Ok(Place { meeting, one_host });
+        let rendezvous = Rendezvous::Published { store: Store::Pmi(descriptor), host };
+        return Ok(Place { rendezvous, one_host });
     }
     plain(variables, size)
 }

@@ -6,13 +6,13 @@
 //! listener -> dialler   verdict: an empty transport message, or zeros for a refusal
 //! ```
 //!
-//! So the dialler proves itself first, against a fresh key. A stranger who dials learns nothing that
-//! depends on the secret, and one who only watches cannot test guesses at it.
+//! So the dialler proves itself first, against a fresh key. An outsider who dials learns nothing
+//! that depends on the secret, and one who only watches cannot test guesses at it.
 //!
-//! A greeting is the preamble, that end's settings, and the Noise message, whose payload repeats the
-//! settings. The first copy can explain a refusal, and the second keeps anyone from changing them.
-//! Every message has a fixed size and is read exactly, so a stranger can make us allocate nothing,
-//! and no byte that came before the verdict is taken for data.
+//! A greeting is the preamble, that end's settings, and the Noise message, whose payload repeats
+//! the settings. The first copy can explain a refusal, and the second keeps anyone from changing
+//! them. Every message has a fixed size and is read exactly, so an outsider cannot make a rank
+//! allocate memory, and no byte that came before the verdict is taken for data.
 
 use std::io::{self, Read};
 
@@ -20,7 +20,7 @@ use comm_core::wire::{Fault, Header, VERSION};
 use snow::{Builder, HandshakeState, TransportState};
 
 use super::{
-    Stage, Terms,
+    Security, Stage,
     buffer::Buffer,
     records::Records,
     suite::{self, PUBLIC_KEY, TAG},
@@ -32,17 +32,17 @@ const PREAMBLE: [u8; 6] = {
     let [low, high] = VERSION.to_le_bytes();
     [MAGIC[0], MAGIC[1], MAGIC[2], MAGIC[3], low, high]
 };
-const NOISE_MESSAGE: usize = PUBLIC_KEY + size_of::<Settings>() + TAG;
-const GREETING: usize = PREAMBLE.len() + size_of::<Settings>() + NOISE_MESSAGE;
+const NOISE_MESSAGE: usize = PUBLIC_KEY + size_of::<WireSettings>() + TAG;
+const GREETING: usize = PREAMBLE.len() + size_of::<WireSettings>() + NOISE_MESSAGE;
 
-/// The origin of the key, and whether to encrypt.
-type Settings = [u8; 2];
+/// The settings as they travel: a byte for the origin of the key, and one for whether to encrypt.
+type WireSettings = [u8; 2];
 
 pub(super) struct Handshake {
-    terms: Terms,
+    security: Security,
     state: State,
     /// All that the peer has sent: its greeting and, to a dialler, the verdict.
-    heard: Buffer,
+    received: Buffer,
 }
 
 enum State {
@@ -53,25 +53,30 @@ enum State {
 }
 
 impl Handshake {
-    pub(super) fn dialler(terms: Terms, unsent: &mut Buffer) -> Result<Self, snow::Error> {
-        // Sent ahead, so that a listener of another version can say what it has refused.
+    pub(super) fn dialler(security: Security, unsent: &mut Buffer) -> Result<Self, snow::Error> {
+        // The preamble is sent at once, so that a listener of another version can say what it has
+        // refused.
         unsent.extend(&PREAMBLE);
-        Ok(Self::new(terms, builder(&terms)?.build_responder()?))
+        Ok(Self::new(security, builder(&security)?.build_responder()?))
     }
 
-    pub(super) fn listener(terms: Terms, unsent: &mut Buffer) -> Result<Self, snow::Error> {
-        let mut noise = builder(&terms)?.build_initiator()?;
+    pub(super) fn listener(security: Security, unsent: &mut Buffer) -> Result<Self, snow::Error> {
+        let mut noise = builder(&security)?.build_initiator()?;
         unsent.extend(&PREAMBLE);
-        greet(&mut noise, &terms, unsent)?;
-        Ok(Self::new(terms, noise))
+        greet(&mut noise, &security, unsent)?;
+        Ok(Self::new(security, noise))
     }
 
-    fn new(terms: Terms, noise: HandshakeState) -> Self {
-        Self { terms, state: State::AwaitsGreeting(Box::new(noise)), heard: Buffer::default() }
+    fn new(security: Security, noise: HandshakeState) -> Self {
+        Self {
+            security,
+            state: State::AwaitsGreeting(Box::new(noise)),
+            received: Buffer::default(),
+        }
     }
 
     pub(super) fn has_seen_the_magic_number(&self) -> bool {
-        self.heard.starts_with(MAGIC)
+        self.received.starts_with(MAGIC)
     }
 
     /// Takes one step, which may leave something in `unsent`. The last gives the stream's next stage.
@@ -87,11 +92,11 @@ impl Handshake {
             State::Refused(reason) => return Err(Fault::Protocol(reason.clone())),
         }
         let [their_origin, they_encrypt] = self.their_settings();
-        // A refusal, until this step has put something else in its place.
-        let mismatch = State::Refused(self.terms.key.explain_mismatch(their_origin));
+        // The state becomes a refusal, and stays so unless this step succeeds and replaces it.
+        let mismatch = State::Refused(self.security.key.explain_mismatch(their_origin));
         match std::mem::replace(&mut self.state, mismatch) {
             State::AwaitsGreeting(noise) if noise.is_initiator() => {
-                match self.judge(*noise, unsent) {
+                match self.verify_dialler(*noise, unsent) {
                     Ok(noise) => self.state = State::Proven(Box::new(noise)),
                     Err(_) => unsent.extend(&[0; TAG]),
                 }
@@ -103,17 +108,17 @@ impl Handshake {
                 };
             }
             State::AwaitsVerdict(mut noise) => {
-                if noise.read_message(&self.heard[GREETING..], &mut [0; TAG]).is_ok() {
+                if noise.read_message(&self.received[GREETING..], &mut [0; TAG]).is_ok() {
                     self.state = State::Proven(noise);
                 }
             }
             // Neither end gives way, so nobody can talk a rank out of encrypting.
-            State::Proven(_) if they_encrypt != u8::from(self.terms.encrypted) => {
+            State::Proven(_) if they_encrypt != u8::from(self.security.encrypted) => {
                 let reason = "only one of the two ends has turned encryption off: set \
                               COMM_PLAINTEXT=1 on every rank, or on none";
                 self.state = State::Refused(reason.into());
             }
-            State::Proven(noise) if self.terms.encrypted => {
+            State::Proven(noise) if self.security.encrypted => {
                 return Ok(Some(Stage::Encrypted(Box::new(Records::new(*noise)))));
             }
             State::Proven(_) => return Ok(Some(Stage::Plaintext)),
@@ -124,41 +129,43 @@ impl Handshake {
 
     fn read_up_to(&mut self, total: usize, socket: &mut impl Read) -> Result<(), Fault> {
         loop {
-            // Checked as soon as it is there, since a peer of another version may send no more.
-            let preamble = &self.heard[..self.heard.len().min(PREAMBLE.len())];
+            // The preamble is checked as soon as it is there, since a peer of another version may
+            // send no more.
+            let preamble = &self.received[..self.received.len().min(PREAMBLE.len())];
             Header::decode(preamble, 0).map_err(|error| Fault::Protocol(error.to_string()))?;
-            if self.heard.len() == total {
+            if self.received.len() == total {
                 return Ok(());
             }
-            if self.heard.append(total - self.heard.len(), |room| socket.read(room))? == 0 {
+            if self.received.append(total - self.received.len(), |room| socket.read(room))? == 0 {
                 return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "it closed").into());
             }
         }
     }
 
-    fn their_settings(&self) -> Settings {
-        [0, 1].map(|offset| self.heard[PREAMBLE.len() + offset])
+    fn their_settings(&self) -> WireSettings {
+        [0, 1].map(|offset| self.received[PREAMBLE.len() + offset])
     }
 
     fn verify_greeting(&self, noise: &mut HandshakeState) -> Result<(), snow::Error> {
         let mut payload = [0; NOISE_MESSAGE];
-        let length = noise.read_message(&self.heard[GREETING - NOISE_MESSAGE..], &mut payload)?;
+        let length =
+            noise.read_message(&self.received[GREETING - NOISE_MESSAGE..], &mut payload)?;
         if payload[..length] == self.their_settings() { Ok(()) } else { Err(snow::Error::Decrypt) }
     }
 
-    /// The dialler's turn.
+    /// The dialler checks the listener's greeting, and queues its own.
     fn answer(
         &self,
         mut noise: HandshakeState,
         unsent: &mut Buffer,
     ) -> Result<TransportState, snow::Error> {
         self.verify_greeting(&mut noise)?;
-        greet(&mut noise, &self.terms, unsent)?;
+        greet(&mut noise, &self.security, unsent)?;
         noise.into_transport_mode()
     }
 
-    /// The listener's turn.
-    fn judge(
+    /// The listener checks the dialler's greeting, and queues the verdict.
+    fn verify_dialler(
         &self,
         mut noise: HandshakeState,
         unsent: &mut Buffer,
@@ -170,17 +177,17 @@ impl Handshake {
     }
 }
 
-fn builder(terms: &Terms) -> Result<Builder<'_>, snow::Error> {
-    suite::builder("NNpsk2")?.prologue(&PREAMBLE)?.psk(2, &terms.key.bytes)
+fn builder(security: &Security) -> Result<Builder<'_>, snow::Error> {
+    suite::builder("NNpsk2")?.prologue(&PREAMBLE)?.psk(2, &security.key.bytes)
 }
 
-/// Says all of a greeting that follows the preamble.
+/// Queues all of a greeting that follows the preamble.
 fn greet(
     noise: &mut HandshakeState,
-    terms: &Terms,
+    security: &Security,
     unsent: &mut Buffer,
 ) -> Result<(), snow::Error> {
-    let settings: Settings = [terms.key.origin as u8, terms.encrypted.into()];
+    let settings: WireSettings = [security.key.origin as u8, security.encrypted.into()];
     unsent.extend(&settings);
     unsent.append(NOISE_MESSAGE, |room| noise.write_message(&settings, room)).map(drop)
 }

@@ -22,7 +22,7 @@ pub(crate) use records::is_tampering;
 
 /// What the two ends of a connection must have in common.
 #[derive(Clone, Copy)]
-pub(crate) struct Terms {
+pub(crate) struct Security {
     pub(crate) key: Key,
     pub(crate) encrypted: bool,
 }
@@ -46,12 +46,12 @@ enum Stage {
 }
 
 impl<S: Read + Write> Secure<S> {
-    pub(crate) fn dialler(socket: S, terms: Terms) -> io::Result<Self> {
-        Self::new(socket, |unsent| Handshake::dialler(terms, unsent))
+    pub(crate) fn dialler(socket: S, security: Security) -> io::Result<Self> {
+        Self::new(socket, |unsent| Handshake::dialler(security, unsent))
     }
 
-    pub(crate) fn listener(socket: S, terms: Terms) -> io::Result<Self> {
-        Self::new(socket, |unsent| Handshake::listener(terms, unsent))
+    pub(crate) fn listener(socket: S, security: Security) -> io::Result<Self> {
+        Self::new(socket, |unsent| Handshake::listener(security, unsent))
     }
 
     fn new(

@@ -21,8 +21,8 @@ const RECORD: usize = (u16::MAX as usize - TAG) / 64 * 64;
 const BATCH: usize = 4 * RECORD;
 /// A shorter slice is gathered with its neighbours, which costs less than a record of its own.
 const LONG_SLICE: usize = 8 << 10;
-/// How much is read ahead at a short message and at a long one. A link that has only short ones, as
-/// those for liveness do, so keeps a small buffer.
+/// How much is read ahead for a short message, and for a long one. This way a link that carries
+/// only short ones, as liveness links do, keeps a small buffer.
 const SHORT_READ: usize = 4 << 10;
 const LONG_READ: usize = 256 << 10;
 

@@ -3,7 +3,7 @@ use std::{
     io::{self, IoSlice, Read, Write},
 };
 
-use super::{Key, Origin, Secure, Terms, is_tampering};
+use super::{Key, Origin, Secure, Security, is_tampering};
 
 /// One end's view of a cable, whose bytes the test carries to the other end.
 struct Port {
@@ -35,19 +35,19 @@ impl Write for Port {
 
 type End = Secure<Port>;
 
-fn terms(secret: &str, origin: Origin, encrypted: bool) -> Terms {
-    Terms { key: Key::derive(secret.as_bytes(), origin), encrypted }
+fn security(secret: &str, origin: Origin, encrypted: bool) -> Security {
+    Security { key: Key::derive(secret.as_bytes(), origin), encrypted }
 }
 
-fn usual() -> Terms {
-    terms("a", Origin::Secret, true)
+fn usual() -> Security {
+    security("a", Origin::Secret, true)
 }
 
 fn port() -> Port {
     Port { incoming: VecDeque::new(), outgoing: Vec::new(), capacity: usize::MAX }
 }
 
-fn ends(dialler: Terms, listener: Terms) -> [End; 2] {
+fn ends(dialler: Security, listener: Security) -> [End; 2] {
     [Secure::dialler(port(), dialler).unwrap(), Secure::listener(port(), listener).unwrap()]
 }
 
@@ -66,8 +66,8 @@ fn shake(ends: &mut [End; 2], mut meddle: impl FnMut(usize, &mut u8)) -> [Result
     outcomes
 }
 
-fn established(terms: Terms) -> [End; 2] {
-    let mut ends = ends(terms, terms);
+fn established(security: Security) -> [End; 2] {
+    let mut ends = ends(security, security);
     assert_eq!(shake(&mut ends, |_, _| ()), [Ok(true), Ok(true)]);
     ends
 }
@@ -90,13 +90,13 @@ fn opened(end: &mut End, cable: &[u8]) -> (Vec<u8>, io::Error) {
 fn ends_that_differ_in_their_key_or_in_encrypting_are_both_told_how() {
     use Origin::{Insecure, KeyFile, Secret};
     for (one, other, reason) in [
-        (usual(), terms("b", Secret, true), "differ in COMM_SECRET"),
-        (usual(), terms("b", KeyFile, true), "only one of the two ends has a COMM_SECRET"),
-        (usual(), terms("", Insecure, true), "only one of the two ends has a COMM_SECRET"),
-        (terms("a", KeyFile, true), terms("b", KeyFile, true), "different key files"),
-        (terms("a", KeyFile, true), terms("", Insecure, true), "has COMM_INSECURE=1"),
-        (usual(), terms("a", Secret, false), "COMM_PLAINTEXT=1 on every rank"),
-        (terms("a", Secret, false), terms("b", Secret, false), "differ in COMM_SECRET"),
+        (usual(), security("b", Secret, true), "differ in COMM_SECRET"),
+        (usual(), security("b", KeyFile, true), "only one of the two ends has a COMM_SECRET"),
+        (usual(), security("", Insecure, true), "only one of the two ends has a COMM_SECRET"),
+        (security("a", KeyFile, true), security("b", KeyFile, true), "different key files"),
+        (security("a", KeyFile, true), security("", Insecure, true), "has COMM_INSECURE=1"),
+        (usual(), security("a", Secret, false), "COMM_PLAINTEXT=1 on every rank"),
+        (security("a", Secret, false), security("b", Secret, false), "differ in COMM_SECRET"),
     ] {
         for mut ends in [ends(one, other), ends(other, one)] {
             for outcome in shake(&mut ends, |_, _| ()) {
@@ -104,7 +104,7 @@ fn ends_that_differ_in_their_key_or_in_encrypting_are_both_told_how() {
             }
         }
     }
-    let mut copied = ends(usual(), terms("a", KeyFile, true));
+    let mut copied = ends(usual(), security("a", KeyFile, true));
     assert_eq!(shake(&mut copied, |_, _| ()), [Ok(true), Ok(true)]);
 }
 
@@ -133,7 +133,7 @@ fn a_recorded_handshake_convinces_neither_end() {
 #[test]
 fn bytes_show_on_the_cable_only_with_encryption_off() {
     for encrypted in [true, false] {
-        let [mut one, mut other] = established(terms("a", Origin::Secret, encrypted));
+        let [mut one, mut other] = established(security("a", Origin::Secret, encrypted));
         let cable = sealed(&mut one, b"a marker in v");
         assert_eq!(cable.windows(6).any(|bytes| bytes == b"marker"), !encrypted);
         assert_eq!(opened(&mut other, &cable).0, b"a marker in v");

@@ -94,14 +94,14 @@ fn a_job_that_cannot_be_joined_is_an_error_that_names_the_variable() {
 fn a_slurm_step_meets_at_one_task_which_is_on_its_first_host() {
     for chosen in ["", "MASTER_ADDR=n01"] {
         let tasks = [("n02", 0), ("n01", 0), ("n01", 1), ("n03", 0)].into_iter().enumerate();
-        let convenes = tasks.map(|(rank, (node, local))| {
+        let is_server = tasks.map(|(rank, (node, local))| {
             let own = format!("SLURM_PROCID={rank} SLURMD_NODENAME={node} SLURM_LOCALID={local}");
-            launch(&format!("{own} {chosen} {SRUN}")).unwrap().unwrap().convenes()
+            launch(&format!("{own} {chosen} {SRUN}")).unwrap().unwrap().is_server()
         });
-        assert!(convenes.eq([false, true, false, false]));
+        assert!(is_server.eq([false, true, false, false]));
     }
     let elsewhere = format!("SLURM_PROCID=0 SLURMD_NODENAME=n02 SLURM_LOCALID=0 {MASTER} {SRUN}");
-    assert!(launch(&elsewhere).unwrap().unwrap().convenes());
+    assert!(launch(&elsewhere).unwrap().unwrap().is_server());
 }
 
 #[test]

@@ -51,7 +51,7 @@ impl Dh for Ephemeral {
         &self.public
     }
 
-    /// Nor can one be exported.
+    /// `ring` does not export a private key either.
     fn privkey(&self) -> &[u8] {
         &[]
     }

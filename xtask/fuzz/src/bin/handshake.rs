@@ -11,7 +11,7 @@ use std::{
     io::{self, Read, Write},
 };
 
-use secure::{Key, Origin, Secure, Terms};
+use secure::{Key, Origin, Secure, Security};
 
 #[derive(Default)]
 struct Port {
@@ -38,8 +38,8 @@ impl Write for Port {
 
 /// A dialler and a listener.
 fn ends(encrypted: bool) -> [Secure<Port>; 2] {
-    let terms = Terms { key: Key::derive(b"not in the input", Origin::Secret), encrypted };
-    [Secure::dialler, Secure::listener].map(|end| end(Port::default(), terms).expect("an end"))
+    let security = Security { key: Key::derive(b"not in the input", Origin::Secret), encrypted };
+    [Secure::dialler, Secure::listener].map(|end| end(Port::default(), security).expect("an end"))
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
