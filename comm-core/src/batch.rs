@@ -26,7 +26,7 @@ impl Entry {
         spans.last().map_or(0, |span| span.end)
     }
 
-    /// What it moves, unless that is up to the sender.
+    /// Its descriptor and memory, or `None` for a receive that takes whatever the sender sends.
     pub(crate) fn contents(&self) -> Option<(&Descriptor, &dyn Memory)> {
         match self {
             Self::Send { message, .. } => Some((message.descriptor(), message.memory())),
@@ -41,7 +41,8 @@ impl Batch {
         Self::default()
     }
 
-    /// Says what the batch is for, as in "its keys", should the deadline pass while it is waited for.
+    /// Says what the batch is for, as in "its keys", should the deadline pass while it is waited
+    /// for.
     pub fn about(mut self, subject: impl Into<Cow<'static, str>>) -> Self {
         self.subject = Some(subject.into());
         self

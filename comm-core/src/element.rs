@@ -62,9 +62,10 @@ pub trait Element: sealed::Arithmetic + bytemuck::Pod + PartialOrd + Send + Sync
 mod sealed {
     /// What reductions need. Integers wrap.
     pub trait Arithmetic: Sized {
-        /// A mean is summed as `WORDS` of these, which hold the sum without wrapping.
+        /// For a mean, each value is split into `LIMBS` numbers of this type, which can be summed
+        /// without wrapping.
         type Wide: super::Element;
-        const WORDS: usize;
+        const LIMBS: usize;
 
         fn plus(self, other: Self) -> Self;
         fn times(self, other: Self) -> Self;
@@ -81,7 +82,7 @@ macro_rules! integers {
 
         impl sealed::Arithmetic for $rust {
             type Wide = i64;
-            const WORDS: usize = size_of::<Self>().div_ceil(4);
+            const LIMBS: usize = size_of::<Self>().div_ceil(4);
 
             #[inline]
             fn plus(self, other: Self) -> Self {
@@ -95,12 +96,12 @@ macro_rules! integers {
 
             fn widen(self) -> [i64; 2] {
                 let value = i128::from(self);
-                let high = if Self::WORDS == 1 { 0 } else { value >> 32 };
+                let high = if Self::LIMBS == 1 { 0 } else { value >> 32 };
                 [(value - (high << 32)) as i64, high as i64]
             }
 
             fn mean(sums: &[i64], count: usize) -> Self {
-                let sum = sums.iter().rev().fold(0, |sum, &word| (sum << 32) + i128::from(word));
+                let sum = sums.iter().rev().fold(0, |sum, &limb| (sum << 32) + i128::from(limb));
                 (sum / count as i128) as Self
             }
         }
@@ -115,7 +116,7 @@ macro_rules! floats {
 
         impl sealed::Arithmetic for $rust {
             type Wide = $wide;
-            const WORDS: usize = 1;
+            const LIMBS: usize = 1;
 
             #[inline]
             fn plus(self, other: Self) -> Self {

@@ -1,7 +1,7 @@
 //! Message passing between ranks: the traits, wire format and errors that every backend shares.
 //!
-//! Programs use a [`Communicator`], with the extension traits [`Slices`] and `Collectives`. Backends
-//! implement the much smaller [`Transport`](transport::Transport).
+//! Programs use a [`Communicator`], with the extension traits [`Slices`] and `Collectives`.
+//! Backends implement the much smaller [`Transport`](transport::Transport).
 //!
 //! # The contract
 //!
@@ -27,14 +27,11 @@
 //! # Ok::<(), comm_core::CommError>(())
 //! ```
 
-mod agreement;
 mod batch;
 #[cfg(feature = "collectives")]
 mod collectives;
-mod communicator;
 #[cfg(feature = "conformance")]
 pub mod conformance;
-mod deadline;
 mod descriptor;
 mod element;
 mod error;
@@ -43,14 +40,13 @@ mod limits;
 mod loan;
 mod memory;
 mod message;
-mod progress;
-mod request;
 mod slices;
 mod statistics;
 #[cfg(feature = "burn")]
 mod tensor;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod transfer;
 pub mod transport;
 pub mod wire;
 
@@ -59,14 +55,12 @@ pub use batch::Batch;
 pub use burn_std::TensorData;
 #[cfg(feature = "collectives")]
 pub use collectives::{Collectives, Reduction};
-pub use communicator::Communicator;
 pub use descriptor::Descriptor;
 pub use element::{Element, ElementType};
 pub use error::{Cause, CommError, CommResult};
-pub use group::Group;
+pub use group::{Communicator, Group, Request};
 pub use limits::Limits;
 pub use memory::{Memory, Segment, segments};
 pub use message::{Landing, Message};
-pub use request::Request;
 pub use slices::Slices;
 pub use statistics::{Call, Statistics, Traffic};

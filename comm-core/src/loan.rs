@@ -12,15 +12,16 @@ use crate::Memory;
 
 /// Makes loans of slices that live for `'a`.
 pub(crate) struct Lender<'a> {
-    out: AtomicUsize,
-    /// Invariant, so that `'a` cannot shrink to let a shorter borrow in.
+    outstanding: AtomicUsize,
+    /// This makes the type invariant in `'a`, so that `'a` cannot shrink to let a shorter borrow
+    /// in.
     borrows: PhantomData<&'a mut &'a ()>,
 }
 
 /// Runs `work`, and then blocks until all its loans are dropped, also if it panics.
 pub(crate) fn lend<'a, T>(work: impl FnOnce(&Lender<'a>) -> T) -> T {
-    struct Collect<'l>(&'l AtomicUsize);
-    impl Drop for Collect<'_> {
+    struct WaitForLoans<'l>(&'l AtomicUsize);
+    impl Drop for WaitForLoans<'_> {
         fn drop(&mut self) {
             // Pairs with the release in `Loan::drop`. After a failure, another thread may still be
             // finishing one copy.
@@ -29,18 +30,18 @@ pub(crate) fn lend<'a, T>(work: impl FnOnce(&Lender<'a>) -> T) -> T {
             }
         }
     }
-    let lender = Lender { out: AtomicUsize::new(0), borrows: PhantomData };
-    let _collect = Collect(&lender.out);
+    let lender = Lender { outstanding: AtomicUsize::new(0), borrows: PhantomData };
+    let _wait = WaitForLoans(&lender.outstanding);
     work(&lender)
 }
 
 impl<'a> Lender<'a> {
     pub(crate) fn readable(&self, bytes: &'a [u8]) -> Loan {
-        Loan::new(bytes.into(), false, &self.out)
+        Loan::new(bytes.into(), false, &self.outstanding)
     }
 
     pub(crate) fn writable(&self, bytes: &'a mut [u8]) -> Loan {
-        Loan::new(bytes.into(), true, &self.out)
+        Loan::new(bytes.into(), true, &self.outstanding)
     }
 }
 
@@ -48,26 +49,26 @@ impl<'a> Lender<'a> {
 pub(crate) struct Loan {
     bytes: NonNull<[u8]>,
     writable: bool,
-    out: NonNull<AtomicUsize>,
+    outstanding: NonNull<AtomicUsize>,
 }
 
-// SAFETY: it stands for a `&[u8]` or a `&mut [u8]`, with a `&AtomicUsize`, which are all `Send`.
+// SAFETY: a loan stands for a `&[u8]` or a `&mut [u8]`, and a `&AtomicUsize`, which are all `Send`.
 unsafe impl Send for Loan {}
-// SAFETY: those are all `Sync` too.
+// SAFETY: the references that a loan stands for are all `Sync` too.
 unsafe impl Sync for Loan {}
 
 impl Loan {
-    fn new(bytes: NonNull<[u8]>, writable: bool, out: &AtomicUsize) -> Self {
-        out.fetch_add(1, Ordering::Relaxed);
-        Self { bytes, writable, out: out.into() }
+    fn new(bytes: NonNull<[u8]>, writable: bool, outstanding: &AtomicUsize) -> Self {
+        outstanding.fetch_add(1, Ordering::Relaxed);
+        Self { bytes, writable, outstanding: outstanding.into() }
     }
 
-    fn out(&self) -> &AtomicUsize {
+    fn outstanding(&self) -> &AtomicUsize {
         // SAFETY: the count includes this loan, so `lend`, which owns it, has not returned.
-        unsafe { self.out.as_ref() }
+        unsafe { self.outstanding.as_ref() }
     }
 
-    /// Ends the writing.
+    /// Makes the loan read-only, so that it can be shared.
     pub(crate) fn frozen(mut self) -> Self {
         self.writable = false;
         self
@@ -76,13 +77,13 @@ impl Loan {
     /// Another loan of the same bytes, which must be [frozen](Self::frozen) or only readable.
     pub(crate) fn share(&self) -> Self {
         assert!(!self.writable, "a writable loan has one holder");
-        Self::new(self.bytes, false, self.out())
+        Self::new(self.bytes, false, self.outstanding())
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.out().fetch_sub(1, Ordering::Release);
+        self.outstanding().fetch_sub(1, Ordering::Release);
     }
 }
 

@@ -48,8 +48,8 @@ pub struct Segment {
     pub len: usize,
 }
 
-/// Pairs the bytes of the spans `from`, in order, with those of the spans `to`. The two lists may be
-/// cut in different places, and the pairing stops when either runs out.
+/// Pairs the bytes of the spans `from`, in order, with those of the spans `to`. The two lists may
+/// be cut in different places, and the pairing stops when either runs out.
 ///
 /// ```
 /// use comm_core::{Segment, segments};

@@ -230,6 +230,11 @@ impl fmt::Debug for Landing {
     }
 }
 
+/// The message of a batch with one receive.
+pub(crate) fn only(mut received: Vec<Message>) -> CommResult<Message> {
+    received.pop().ok_or_else(|| CommError::Serialization("no message was delivered".into()))
+}
+
 fn zeroed<T: Element>(descriptor: &Descriptor) -> CommResult<Vec<T>> {
     bytemuck::try_zeroed_vec(descriptor.bytes() / size_of::<T>())
         .map_err(|()| CommError::Serialization(format!("there is no memory for {descriptor}")))

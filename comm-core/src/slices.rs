@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use crate::{Batch, CommError, CommResult, Communicator, Element, Landing, Message, Request};
+use crate::{Batch, CommResult, Communicator, Element, Landing, Message, Request, message::only};
 
 /// Sends and receives of plain numbers, with any peer, in the caller's own buffers.
 ///
@@ -23,12 +23,12 @@ use crate::{Batch, CommError, CommResult, Communicator, Element, Landing, Messag
 pub trait Slices: Communicator {
     /// Sends `values` to `peer`.
     fn send_slice<T: Element>(&self, peer: usize, values: &[T]) -> CommResult<()> {
-        self.group().pass(Batch::send, Some((peer, values)), None)
+        self.group().transfer_slices(Batch::send, Some((peer, values)), None)
     }
 
     /// Fills `buffer` from `peer`.
     fn recv_slice<T: Element>(&self, peer: usize, buffer: &mut [T]) -> CommResult<()> {
-        self.group().pass(Batch::send, None, Some((peer, buffer)))
+        self.group().transfer_slices(Batch::send, None, Some((peer, buffer)))
     }
 
     /// Sends `values` to `to` while it fills `buffer` from `from`. The send may wait for its
@@ -40,7 +40,11 @@ pub trait Slices: Communicator {
         from: usize,
         buffer: &mut [T],
     ) -> CommResult<()> {
-        self.group().pass(Batch::send_unbuffered, Some((to, values)), Some((from, buffer)))
+        self.group().transfer_slices(
+            Batch::send_unbuffered,
+            Some((to, values)),
+            Some((from, buffer)),
+        )
     }
 
     /// Starts to send `values` to `peer`: a `Vec`, or an `Arc` of one that the caller keeps.
@@ -57,8 +61,3 @@ pub trait Slices: Communicator {
 }
 
 impl<C: Communicator + ?Sized> Slices for C {}
-
-/// The message of a batch with one receive.
-pub(crate) fn only(mut received: Vec<Message>) -> CommResult<Message> {
-    received.pop().ok_or_else(|| CommError::Serialization("no message was delivered".into()))
-}

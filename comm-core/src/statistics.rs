@@ -43,21 +43,28 @@ pub struct Statistics {
 
 /// Counts the traffic of one stream.
 #[derive(Default)]
-pub(crate) struct Meter([AtomicU64; 3]);
+pub(crate) struct Counters {
+    steps: AtomicU64,
+    bytes_sent: AtomicU64,
+    bytes_received: AtomicU64,
+}
 
-impl Meter {
+impl Counters {
     pub(crate) fn sent(&self, steps: u64, bytes: usize) {
-        self.0[0].fetch_add(steps, Relaxed);
-        self.0[1].fetch_add(bytes as u64, Relaxed);
+        self.steps.fetch_add(steps, Relaxed);
+        self.bytes_sent.fetch_add(bytes as u64, Relaxed);
     }
 
     pub(crate) fn received(&self, bytes: usize) {
-        self.0[2].fetch_add(bytes as u64, Relaxed);
+        self.bytes_received.fetch_add(bytes as u64, Relaxed);
     }
 
     pub(crate) fn read(&self) -> Traffic {
-        let [steps, bytes_sent, bytes_received] = self.0.each_ref().map(|n| n.load(Relaxed));
-        Traffic { steps, bytes_sent, bytes_received }
+        Traffic {
+            steps: self.steps.load(Relaxed),
+            bytes_sent: self.bytes_sent.load(Relaxed),
+            bytes_received: self.bytes_received.load(Relaxed),
+        }
     }
 }
 
@@ -71,18 +78,19 @@ impl Traffic {
     }
 }
 
-/// The calls of one group.
+/// The calls of one group. The total of its traffic is kept apart, in [`Counters`], which need no
+/// lock.
 #[derive(Default)]
-pub(crate) struct Log(Mutex<(u64, Option<Call>)>);
+pub(crate) struct Log(Mutex<Statistics>);
 
 impl Log {
     pub(crate) fn record(&self, call: Call) {
         let mut log = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        *log = (log.0 + 1, Some(call));
+        log.calls += 1;
+        log.last = Some(call);
     }
 
     pub(crate) fn with_total(&self, total: Traffic) -> Statistics {
-        let (calls, last) = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        Statistics { calls, last, total }
+        Statistics { total, ..*self.0.lock().unwrap_or_else(PoisonError::into_inner) }
     }
 }

@@ -84,7 +84,7 @@ impl TryFrom<Message> for TensorData {
 
 /// The tensor of a batch with one receive.
 pub(crate) fn only(received: Vec<Message>) -> CommResult<TensorData> {
-    crate::slices::only(received)?.try_into()
+    crate::message::only(received)?.try_into()
 }
 
 #[cfg(test)]

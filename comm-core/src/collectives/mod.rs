@@ -16,13 +16,13 @@ use steps::{
     is_small, share, total, transfer,
 };
 
-use crate::{CommResult, Communicator, Element, Group, agreement::DISSEMINATION};
+use crate::{CommResult, Communicator, Element, Group, group::agreement::DISSEMINATION};
 
 /// Calls that every rank of a group makes together, in the same order.
 ///
-/// Ranks whose calls differ all get a [`Mismatch`](crate::CommError::Mismatch). A root or counts that cannot work are
-/// refused on every rank, and end nothing. None relies on buffering. [`Group::statistics`] says how
-/// each call ran.
+/// Ranks whose calls differ all get a [`Mismatch`](crate::CommError::Mismatch). A root or counts
+/// that cannot work are refused on every rank, and end nothing. None relies on buffering.
+/// [`Group::statistics`] says how each call ran.
 ///
 /// ```
 /// use comm_core::{Collectives, Group, Reduction};
@@ -48,7 +48,11 @@ pub trait Collectives: Communicator {
             if ranks <= 2 || is_small::<T>(length) {
                 let tree = Tree::new(rank, root, ranks);
                 transfer(group, [], tree.parent.map(|parent| (parent, &mut values[..])))?;
-                transfer(group, tree.children.iter().rev().map(|&(to, _)| (to, &values[..])), [])?;
+                transfer(
+                    group,
+                    tree.children.iter().rev().map(|child| (child.rank, &values[..])),
+                    [],
+                )?;
                 return Ok((values, TREE));
             }
             let blocks = Blocks::even::<T>(group, length);
@@ -77,8 +81,8 @@ pub trait Collectives: Communicator {
         })
     }
 
-    /// Gives each rank its own of the `parts` that `root` passes, one per rank, of any lengths. What
-    /// the others pass is ignored.
+    /// Gives each rank its own of the `parts` that `root` passes, one per rank, of any lengths.
+    /// What the others pass is ignored.
     fn scatter<T: Element>(&self, parts: Vec<Vec<T>>, root: usize) -> CommResult<Vec<T>> {
         self.group().call("scatter", |group| {
             let intent = format!("a scatter of {} from rank {root}", T::TYPE);
@@ -147,27 +151,25 @@ pub trait Collectives: Communicator {
         reduction: Reduction,
         root: usize,
     ) -> CommResult<Option<Vec<T>>> {
-        let (name, detail) = (["reduce", "a reduce"], format!(" to rank {root}"));
-        reduce(self.group(), name, &detail, Target::Root(root), &mut values, reduction)?;
+        reduce(self.group(), Target::Root(root), &mut values, reduction)?;
         Ok((self.rank() == root).then_some(values))
     }
 
     /// Replaces `values` by their reduction over all ranks, with the same bits on every rank.
     fn all_reduce<T: Element>(&self, values: &mut [T], reduction: Reduction) -> CommResult<()> {
-        reduce(self.group(), ["all-reduce", "an all-reduce"], "", Target::All, values, reduction)
+        reduce(self.group(), Target::All, values, reduction)
     }
 
-    /// Reduces `values`, which is a block for each rank in turn, of the lengths in `counts`. Returns
-    /// this rank's block, reduced over all ranks. The other blocks are used as scratch space.
+    /// Reduces `values`, which is a block for each rank in turn, of the lengths in `counts`.
+    /// Returns this rank's block, reduced over all ranks. The other blocks are used as scratch
+    /// space.
     fn reduce_scatter<'a, T: Element>(
         &self,
         values: &'a mut [T],
         counts: &[usize],
         reduction: Reduction,
     ) -> CommResult<&'a mut [T]> {
-        let (name, detail) =
-            (["reduce-scatter", "a reduce-scatter"], format!(" {}", describe(counts)));
-        reduce(self.group(), name, &detail, Target::Scattered(counts), values, reduction)?;
+        reduce(self.group(), Target::Scattered(counts), values, reduction)?;
         Ok(&mut values[total(&counts[..self.rank()])..][..counts[self.rank()]])
     }
 
@@ -189,14 +191,22 @@ impl<C: Communicator + ?Sized> Collectives for C {}
 
 fn reduce<T: Element>(
     group: &Group,
-    [operation, noun]: [&'static str; 2],
-    detail: &str,
+
     target: Target,
     values: &mut [T],
     reduction: Reduction,
 ) -> CommResult<()> {
+    let (operation, article, detail) = match target {
+        Target::All => ("all-reduce", "an", String::new()),
+        Target::Root(root) => ("reduce", "a", format!(" to rank {root}")),
+        Target::Scattered(counts) => ("reduce-scatter", "a", format!(" {}", describe(counts))),
+    };
     group.call(operation, |group| {
-        let intent = format!("{noun} ({reduction:?}) of {} {}{detail}", values.len(), T::TYPE);
+        let intent = format!(
+            "{article} {operation} ({reduction:?}) of {} {}{detail}",
+            values.len(),
+            T::TYPE
+        );
         let mut reducer = Reduce { group, intent, target, algorithm: "" };
         reduction.apply(values, group.world_size(), &mut reducer)?;
         Ok(((), reducer.algorithm))

@@ -1,11 +1,12 @@
 //! Algorithms for a vector per rank, of any lengths.
 //!
-//! Small parts travel in bundles, through a logarithmic number of steps. Large ones go once, as they
-//! are, with no copy.
+//! Small parts travel in bundles, through a logarithmic number of steps. Large ones go once, as
+//! they are, with no copy.
 
 use super::schedule::Tree;
 use crate::{
-    Batch, CommError, CommResult, Communicator, Element, Group, Message, agreement::distances,
+    Batch, CommError, CommResult, Communicator, Element, Group, Message,
+    group::{Neighbours, agreement::distances},
 };
 
 pub(super) type Parts<T> = Vec<Vec<T>>;
@@ -17,13 +18,13 @@ pub(super) fn gather_by_tree<T: Element>(
 ) -> CommResult<Option<Parts<T>>> {
     let tree = Tree::new(group.rank(), root, group.world_size());
     let mut parts = vec![own];
-    for &(child, _) in &tree.children {
-        parts.extend(trade::<T>(group, None, Some(child))?);
+    for child in &tree.children {
+        parts.extend(exchange_bundle::<T>(group, None, Some(child.rank))?);
     }
     if let Some(parent) = tree.parent {
-        return trade(group, Some((parent, &parts)), None).map(|_| None);
+        return exchange_bundle(group, Some((parent, &parts)), None).map(|_| None);
     }
-    counted(group, &parts, group.world_size())?;
+    check_bundle(group, &parts, group.world_size())?;
     parts.rotate_right(root);
     Ok(Some(parts))
 }
@@ -49,14 +50,14 @@ pub(super) fn scatter_by_tree<T: Element>(
 ) -> CommResult<Vec<T>> {
     let tree = Tree::new(group.rank(), root, group.world_size());
     match tree.parent {
-        Some(parent) => parts = trade(group, None, Some(parent))?,
+        Some(parent) => parts = exchange_bundle(group, None, Some(parent))?,
         None => parts.rotate_left(root),
     }
-    for &(child, distance) in tree.children.iter().rev() {
-        let theirs = parts.split_off(distance.min(parts.len()));
-        trade(group, Some((child, &theirs)), None)?;
+    for child in tree.children.iter().rev() {
+        let theirs = parts.split_off(child.distance.min(parts.len()));
+        exchange_bundle(group, Some((child.rank, &theirs)), None)?;
     }
-    counted(group, &parts, 1)?;
+    check_bundle(group, &parts, 1)?;
     Ok(parts.remove(0))
 }
 
@@ -75,7 +76,7 @@ pub(super) fn scatter_directly<T: Element>(
 
 /// Passes each rank's part round the ring.
 pub(super) fn all_gather_by_ring<T: Element>(group: &Group, own: Vec<T>) -> CommResult<Parts<T>> {
-    let (next, previous) = group.ring(1);
+    let Neighbours { next, previous } = group.neighbours(1);
     let mut messages = vec![Message::from_vec(own)];
     for passed in 0..group.world_size() - 1 {
         let batch = Batch::new().send_unbuffered(next, messages[passed].clone()).recv(previous, 0);
@@ -86,7 +87,8 @@ pub(super) fn all_gather_by_ring<T: Element>(group: &Group, own: Vec<T>) -> Comm
     messages.into_iter().map(Message::into_vec).collect()
 }
 
-/// A part that has d places to go takes the steps whose distances add up to d.
+/// Bruck's algorithm: a part whose destination is d ranks ahead moves in the steps whose distances
+/// add up to d.
 pub(super) fn all_to_all_by_doubling<T: Element>(
     group: &Group,
     mut parts: Parts<T>,
@@ -94,15 +96,15 @@ pub(super) fn all_to_all_by_doubling<T: Element>(
     let ranks = group.world_size();
     parts.rotate_left(group.rank());
     for distance in distances(ranks) {
-        let (to, from) = group.ring(distance);
+        let Neighbours { next: to, previous: from } = group.neighbours(distance);
         let moving = || (0..ranks).filter(|places| places & distance != 0);
         let sent: Parts<T> = moving().map(|places| std::mem::take(&mut parts[places])).collect();
-        let received = trade(group, Some((to, &sent)), Some(from))?;
-        counted(group, &received, sent.len())?;
+        let received = exchange_bundle(group, Some((to, &sent)), Some(from))?;
+        check_bundle(group, &received, sent.len())?;
         moving().zip(received).for_each(|(places, part)| parts[places] = part);
     }
     parts.reverse();
-    parts.rotate_right(group.ring(1).0);
+    parts.rotate_right(group.neighbours(1).next);
     Ok(parts)
 }
 
@@ -114,7 +116,7 @@ pub(super) fn all_to_all_directly<T: Element>(
     let mut received = vec![Vec::new(); parts.len()];
     received[group.rank()] = std::mem::take(&mut parts[group.rank()]);
     for distance in 1..group.world_size() {
-        let (to, from) = group.ring(distance);
+        let Neighbours { next: to, previous: from } = group.neighbours(distance);
         let batch = send(Batch::new(), to, std::mem::take(&mut parts[to])).recv(from, 0);
         received[from] = run(group, batch)?.remove(0);
     }
@@ -136,7 +138,7 @@ fn run<T: Element>(group: &Group, batch: Batch) -> CommResult<Parts<T>> {
 }
 
 /// Sends a bundle of parts and receives one, each as the lengths and then the values.
-fn trade<T: Element>(
+fn exchange_bundle<T: Element>(
     group: &Group,
     to: Option<(usize, &Parts<T>)>,
     from: Option<usize>,
@@ -159,7 +161,7 @@ fn trade<T: Element>(
     group.run(batch).and_then(unbundle).map_err(|error| group.fail(error))
 }
 
-fn counted<T>(group: &Group, parts: &Parts<T>, expected: usize) -> CommResult<()> {
+fn check_bundle<T>(group: &Group, parts: &Parts<T>, expected: usize) -> CommResult<()> {
     if parts.len() == expected { Ok(()) } else { Err(group.fail(bad_bundle())) }
 }
 

@@ -8,10 +8,10 @@ use super::{
     schedule::Tree,
     steps::{DIRECT, TREE, check_counts, check_root, is_small, transfer},
 };
-use crate::{CommResult, Communicator, Element, Group, Reduction, agreement::DISSEMINATION};
+use crate::{CommResult, Communicator, Element, Group, Reduction, group::agreement::DISSEMINATION};
 
-/// An all-reduce whose values, from all ranks together, have this many bytes at most sends them
-/// along with the ranks' agreement, and takes no step of its own.
+/// If the values of an all-reduce, from all ranks together, have at most this many bytes, they
+/// travel in the barrier that starts the call. It then needs no further step.
 const TINY: usize = 8 << 10;
 
 pub(super) enum Target<'a> {
@@ -25,7 +25,7 @@ pub(super) struct Reduce<'a> {
     pub(super) group: &'a Group,
     pub(super) intent: String,
     pub(super) target: Target<'a>,
-    /// What ran.
+    /// The name of the algorithm that was chosen, for the statistics.
     pub(super) algorithm: &'static str,
 }
 
@@ -33,10 +33,10 @@ impl Reducer for Reduce<'_> {
     fn run<T: Element>(
         &mut self,
         values: &mut [T],
-        words: usize,
+        limbs: usize,
         reduction: Reduction,
     ) -> CommResult<Range<usize>> {
-        let (group, all) = (self.group, 0..values.len() / words);
+        let (group, all) = (self.group, 0..values.len() / limbs);
         if matches!(self.target, Target::All) && size_of_val(values) <= TINY / group.world_size() {
             self.algorithm = DISSEMINATION;
             let notes = group.disseminate(&self.intent, bytemuck::cast_slice(values))?;
@@ -55,10 +55,10 @@ impl Reducer for Reduce<'_> {
             }
             Target::Scattered(counts) => {
                 check_counts(group, counts, all.end)?;
-                let blocks = Blocks::new::<T>(group, counts.iter().map(|count| count * words));
+                let blocks = Blocks::new::<T>(group, counts.iter().map(|count| count * limbs));
                 self.algorithm = blocks.algorithm();
                 let own = blocks.of(group.rank());
-                blocks.reduce(values, reduction, false).map(|()| own.start / words..own.end / words)
+                blocks.reduce(values, reduction, false).map(|()| own.start / limbs..own.end / limbs)
             }
             Target::Root(root) => {
                 check_root(group, root)?;
@@ -79,8 +79,8 @@ fn by_tree<T: Element>(
 ) -> CommResult<()> {
     let tree = Tree::new(group.rank(), root, group.world_size());
     let mut others = values.to_vec();
-    for (child, _) in tree.children {
-        transfer(group, [], [(child, &mut others[..])])?;
+    for child in tree.children {
+        transfer(group, [], [(child.rank, &mut others[..])])?;
         reduction.combine(values, &others);
     }
     transfer(group, tree.parent.map(|parent| (parent, &*values)), [])

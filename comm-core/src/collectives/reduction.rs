@@ -8,7 +8,7 @@ use crate::{CommResult, Element};
 pub enum Reduction {
     /// Integers wrap. Floats are rounded to their own type after each addition.
     Sum,
-    /// Likewise.
+    /// Integers wrap. Floats are rounded to their own type after each multiplication.
     Product,
     /// The least.
     Min,
@@ -20,12 +20,13 @@ pub enum Reduction {
 
 /// A way to reduce a buffer over the ranks, for any type of element.
 pub(super) trait Reducer {
-    /// Reduces `values`, in which `words` numbers stand for each of the caller's. Returns the range
-    /// of the caller's values that holds a result on this rank.
+    /// Reduces `values`, in which each of the caller's values takes `limbs` numbers. That is more
+    /// than 1 only for the mean of 64-bit integers. Returns the range of the caller's values that
+    /// holds a result on this rank.
     fn run<T: Element>(
         &mut self,
         values: &mut [T],
-        words: usize,
+        limbs: usize,
         reduction: Reduction,
     ) -> CommResult<Range<usize>>;
 }
@@ -55,15 +56,15 @@ impl Reduction {
         if self != Self::Mean {
             return reducer.run(values, 1, self).map(drop);
         }
-        if T::TYPE == T::Wide::TYPE && T::WORDS == 1 {
+        if T::TYPE == T::Wide::TYPE && T::LIMBS == 1 {
             let result = reducer.run(values, 1, self)?;
             values[result].iter_mut().for_each(|sum| *sum = T::mean(&sum.widen(), ranks));
             return Ok(());
         }
-        let words = |value: &T| value.widen().into_iter().take(T::WORDS);
-        let mut sums: Vec<_> = values.iter().flat_map(words).collect();
-        for index in reducer.run(&mut sums, T::WORDS, self)? {
-            values[index] = T::mean(&sums[index * T::WORDS..][..T::WORDS], ranks);
+        let limbs = |value: &T| value.widen().into_iter().take(T::LIMBS);
+        let mut sums: Vec<_> = values.iter().flat_map(limbs).collect();
+        for index in reducer.run(&mut sums, T::LIMBS, self)? {
+            values[index] = T::mean(&sums[index * T::LIMBS..][..T::LIMBS], ranks);
         }
         Ok(())
     }

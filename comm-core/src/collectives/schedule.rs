@@ -1,10 +1,11 @@
 //! Who sends what to whom, as pure functions of a rank's place.
 //!
-//! All peers are a power of two apart round the ring, so a rank needs a logarithmic number of links.
+//! All peers are a power of two apart round the ring, so a rank needs a logarithmic number of
+//! links.
 
 use std::ops::Range;
 
-use crate::agreement::distances;
+use crate::group::agreement::distances;
 
 /// One step of an all-gather of one block per rank. Run backwards, with the data flowing the other
 /// way and being combined, the steps are a reduce-scatter.
@@ -12,7 +13,7 @@ use crate::agreement::distances;
 pub(super) struct Step {
     /// It sends to the rank this far ahead, and receives from the one this far behind.
     pub(super) distance: usize,
-    /// How far behind the sender the owner of the first block is.
+    /// The first block that is sent belongs to the rank this far behind the sender.
     first: usize,
     count: usize,
 }
@@ -41,8 +42,15 @@ pub(super) fn doubling(ranks: usize) -> Vec<Step> {
 /// this rank, and holds d ranks at most.
 pub(super) struct Tree {
     pub(super) parent: Option<usize>,
-    /// Each child's rank and distance, nearest first.
-    pub(super) children: Vec<(usize, usize)>,
+    /// The nearest comes first.
+    pub(super) children: Vec<Child>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Child {
+    pub(super) rank: usize,
+    /// How many places after its parent it is.
+    pub(super) distance: usize,
 }
 
 impl Tree {
@@ -52,7 +60,9 @@ impl Tree {
         let down = distances(up.unwrap_or(ranks).min(ranks - place));
         Self {
             parent: up.map(|distance| (rank + ranks - distance) % ranks),
-            children: down.map(|distance| ((rank + distance) % ranks, distance)).collect(),
+            children: down
+                .map(|distance| Child { rank: (rank + distance) % ranks, distance })
+                .collect(),
         }
     }
 }
@@ -86,10 +96,12 @@ mod tests {
     #[test]
     fn a_tree_lists_the_ranks_in_order_from_its_root() {
         fn walk(rank: usize, root: usize, ranks: usize) -> Vec<usize> {
-            let below = Tree::new(rank, root, ranks).children.into_iter().flat_map(|(child, _)| {
-                assert_eq!(Tree::new(child, root, ranks).parent, Some(rank));
-                walk(child, root, ranks)
-            });
+            let below = Tree::new(rank, root, ranks).children.into_iter().flat_map(
+                |Child { rank: child, .. }| {
+                    assert_eq!(Tree::new(child, root, ranks).parent, Some(rank));
+                    walk(child, root, ranks)
+                },
+            );
             [rank].into_iter().chain(below).collect()
         }
         for (ranks, root) in (1..=20).flat_map(|ranks| (0..ranks).map(move |root| (ranks, root))) {

@@ -2,11 +2,11 @@
 
 use crate::{
     Batch, CommError, CommResult, Communicator, Descriptor, Element, Group, Landing,
-    transport::Stream,
+    transfer::Stream,
 };
 
-/// Up to this many bytes a step, the time goes on steps rather than on bytes, and a collective takes
-/// a logarithmic number of them. Past it, a collective moves as few bytes as can be.
+/// Up to this many bytes a step, latency matters more than bandwidth, so a collective takes a
+/// logarithmic number of steps. Past it, a collective moves as few bytes as it can.
 const SMALL: usize = 64 << 10;
 
 pub(super) const DIRECT: &str = "direct";
@@ -26,7 +26,8 @@ pub(super) fn share<const N: usize>(
     Ok(notes.as_chunks().0.as_chunks().0.iter().map(|words| words.map(size)).collect())
 }
 
-/// Moves those of the slices that are not empty, which both sides of each know.
+/// Sends and receives the slices, each of which comes with its peer. Empty ones are skipped, which
+/// is safe because both ends know every length.
 pub(super) fn transfer<'a, T: Element>(
     group: &Group,
     sends: impl IntoIterator<Item = (usize, &'a [T])>,
@@ -39,7 +40,8 @@ pub(super) fn transfer<'a, T: Element>(
     group.exchange(batch, Batch::send_unbuffered, sends, receives).map_err(|e| group.fail(e))
 }
 
-/// A vector of a length that another rank has named.
+/// Allocates a vector whose length another rank has given, so that is checked against the limit
+/// first.
 pub(super) fn allocate<T: Element>(group: &Group, length: usize) -> CommResult<Vec<T>> {
     let limit = group.limits().message;
     let allocated = Descriptor::new(T::TYPE, [length]).and_then(|descriptor| {

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Batch, CommResult, Communicator, Descriptor, ElementType, Group, Landing, Limits, Memory,
-    Message,
+    Message, group::Neighbours,
 };
 
 /// A backend for device memory, and the way in and out of that memory.
@@ -44,7 +44,8 @@ fn bytes(count: usize) -> Descriptor {
 pub fn device_messages_of_every_type_go_round_the_ring<D: Devices>() {
     for ranks in [1, 2, 3] {
         succeed(D::groups(ranks, Limits::default()), |comm| {
-            let (rank, (next, previous)) = (comm.rank(), comm.ring(1));
+            let rank = comm.rank();
+            let Neighbours { next, previous } = comm.neighbours(1);
             for (element, rows) in ElementType::ALL.into_iter().zip([0, 1, 50_000].repeat(6)) {
                 let descriptor = Descriptor::new(element, [rows, 3])?.tagged(4);
                 let batch = Batch::new().send(next, message::<D>(rank, descriptor.clone(), rank)?);

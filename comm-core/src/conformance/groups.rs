@@ -4,7 +4,9 @@
 use std::collections::BTreeSet;
 
 use super::{Factory, on_each_rank, succeed};
-use crate::{Collectives, CommResult, Communicator, Group, Limits, Reduction, Slices};
+use crate::{
+    Collectives, CommResult, Communicator, Group, Limits, Reduction, Slices, group::Neighbours,
+};
 
 pub fn subgroups_are_chosen_by_colour_and_ordered_by_key(factory: Factory) {
     succeed(factory(7, Limits::default()), |job| {
@@ -97,7 +99,7 @@ pub fn small_calls_take_few_steps_and_large_ones_send_few_bytes(factory: Factory
         comm.broadcast(vec![1u8; 1 << 20], 3)?;
         assert!(last().traffic.bytes_sent < 2 << 20);
 
-        let (next, previous) = comm.ring(1);
+        let Neighbours { next, previous } = comm.neighbours(1);
         comm.send_recv_slices(next, &[0u8; 100], previous, &mut [0; 100])?;
         assert_eq!((comm.statistics().calls, comm.statistics().total.bytes_sent), (11, sum + 100));
         Ok(())

@@ -12,7 +12,7 @@ use std::{
 use super::{Factory, succeed};
 use crate::{
     Batch, Communicator, Descriptor, ElementType, Group, Landing, Limits, Message, Slices,
-    TensorData, tensor::burn_dtype,
+    TensorData, group::Neighbours, tensor::burn_dtype,
 };
 
 const MIB: usize = 1 << 20;
@@ -177,7 +177,7 @@ pub fn transfers_progress_while_nobody_waits(factory: Factory) {
 
 pub fn slices_land_in_the_callers_buffer(factory: Factory) {
     succeed(factory(3, Limits::default()), |comm| {
-        let (next, previous) = comm.ring(1);
+        let Neighbours { next, previous } = comm.neighbours(1);
         for bytes in [0, 8, 1025, 70_000, 3 * MIB + 1] {
             let (own, theirs) = (Arc::new(pattern(comm.rank(), bytes)), pattern(previous, bytes));
             let mut buffer = vec![0; bytes];

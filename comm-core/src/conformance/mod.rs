@@ -24,10 +24,10 @@ fn succeed(ranks: Vec<Group>, body: impl Fn(Group) -> CommResult<()> + Clone + S
 
 /// Defines a `#[test]` for every case of the suite, over a [`Factory`].
 ///
-/// With `collectives:` before the factory, only for the cases that need no buffering. With `device:` and
-/// a [`Devices`](crate::conformance::device::Devices) type in its place, for device memory. With
-/// `progress:`, the further cases for a backend that
-/// [announces progress](crate::transport::Transport::announce_progress).
+/// With `collectives:` before the factory, only for the cases that need no buffering. With
+/// `device:` and a [`Devices`](crate::conformance::device::Devices) type in its place, for device
+/// memory. With `progress:`, the further cases for a backend that [announces
+/// progress](crate::transport::Transport::announce_progress).
 #[macro_export]
 macro_rules! conformance_suite {
     (device: $devices:ty) => {

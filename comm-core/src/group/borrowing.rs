@@ -4,19 +4,19 @@ use std::{hint, task::Poll};
 
 use crate::{
     Batch, CommResult, Communicator, Descriptor, Element, Group, Landing, Message,
+    group::Transport,
     loan::lend,
-    transport::Transport,
     wire::{Header, Kind},
 };
 
-/// Transports are offered shortcuts for messages up to this size.
+/// Messages up to this size may take the transport's shortcuts, `send_now` and `recv_now`.
 const SMALL: usize = 1 << 10;
 /// How often a receive tries its shortcut before it is posted.
 const TRIES: u32 = 100;
 
 impl Group {
     /// A send, a receive or both, by the transport's shortcuts if it takes them.
-    pub(crate) fn pass<T: Element>(
+    pub(crate) fn transfer_slices<T: Element>(
         &self,
         send: impl Fn(Batch, usize, Message) -> Batch,
         mut to: Option<(usize, &[T])>,
@@ -32,12 +32,13 @@ impl Group {
             let _guard = self.transport().enter();
             self.check()?;
             let sent = to.take_if(|(peer, values)| self.send_now(*peer, values));
-            // The peer may be waiting for a send that was declined.
+            // If the send was declined, the receive must not spin here, since the peer may be
+            // waiting for that send before it sends anything itself.
             let received =
                 from.take_if(|(peer, buffer)| to.is_none() && self.recv_now(*peer, buffer));
             let done = to.is_none() && from.is_none();
-            self.meter().sent(done.into(), sent.map_or(0, |(_, values)| size_of_val(values)));
-            self.meter().received(received.map_or(0, |(_, buffer)| size_of_val(buffer)));
+            self.counters().sent(done.into(), sent.map_or(0, |(_, values)| size_of_val(values)));
+            self.counters().received(received.map_or(0, |(_, buffer)| size_of_val(buffer)));
             if done {
                 return Ok(());
             }
@@ -46,7 +47,11 @@ impl Group {
     }
 
     fn header<T: Element>(&self, values: &[T]) -> Header {
-        Header { kind: Kind::Eager, stream: self.lane().0, descriptor: Descriptor::of(values) }
+        Header {
+            kind: Kind::Eager,
+            stream: self.counted_stream().stream,
+            descriptor: Descriptor::of(values),
+        }
     }
 
     fn send_now<T: Element>(&self, peer: usize, values: &[T]) -> bool {

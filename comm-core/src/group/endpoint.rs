@@ -13,22 +13,24 @@ use std::{
 use super::registry::{self, Key};
 use crate::{
     CommError, CommResult, Group, Limits, Memory,
-    deadline::Announced,
-    transport::{Transfer, Transport},
+    group::{Transport, deadline::Announced},
+    transfer::Transfer,
     wire::Header,
 };
 
 /// How long closing waits for other threads to return from the transport's methods.
-const RETURNING: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Passes every call on to a transport until it is closed, and then acts as one that has failed.
 pub(crate) struct Endpoint {
-    /// Its lock is never waited for to write, so a thread that reads may read again from a waker.
+    /// Nobody blocks on this lock for writing. So a thread that holds it for reading can take it
+    /// again, as a waker does, without a deadlock.
     transport: RwLock<Option<Box<dyn Transport>>>,
     closed: OnceLock<Closed>,
     /// How many [calls](Self::enter) are under way.
     calls: AtomicUsize,
-    /// Shared with the endpoints of the same rank above and below this one.
+    /// A rank has one endpoint for each layer of backends, such as shared memory over TCP. They all
+    /// share this.
     announced: Arc<Announced>,
     key: Key,
     name: &'static str,
@@ -37,7 +39,7 @@ pub(crate) struct Endpoint {
     pub(super) limits: Limits,
 }
 
-/// What is still asked of a transport that is gone.
+/// The answers that are still needed after the transport has been dropped.
 struct Closed {
     failure: Option<CommError>,
     hosts: Vec<usize>,
@@ -75,7 +77,8 @@ impl Endpoint {
 
     /// Marks a call as under way until the guard is dropped.
     pub(crate) fn enter(&self) -> CallGuard<'_> {
-        // Pairs with the update in `close`: either that sees this call, or this call sees it closed.
+        // Pairs with the update in `close`: either that sees this call, or this call sees it
+        // closed.
         self.calls.fetch_add(1, Ordering::AcqRel);
         CallGuard { endpoint: self, was_panicking: thread::panicking() }
     }
@@ -102,7 +105,8 @@ impl Endpoint {
         }
         let mut outcome = self.outcome();
         if self.calls.fetch_add(0, Ordering::AcqRel) > 0 {
-            // The call may have lent its slices to a peer, and only a failure calls those back.
+            // The call may have lent its slices to a peer, and only a failure of the job makes the
+            // transport drop them.
             let reason = "it closed while one of its calls was under way".into();
             let error = CommError::Aborted { peer: self.rank, reason };
             self.with_even_if_closed(|transport| transport.abort(error.clone()));
@@ -116,11 +120,11 @@ impl Endpoint {
         self.closed.get().and_then(|closed| closed.failure.clone()).map_or(Ok(()), Err)
     }
 
-    /// Gives `None` if this very thread is in the transport, as a waker may be. The transport then
-    /// goes with the endpoint.
+    /// Gives `None` if the lock stays taken, as it does when a waker closes the rank from within
+    /// the transport. The transport is then dropped later, with the endpoint.
     fn take_transport(&self) -> Option<Box<dyn Transport>> {
         let start = Instant::now();
-        while start.elapsed() < RETURNING {
+        while start.elapsed() < CLOSE_TIMEOUT {
             match self.transport.try_write() {
                 Ok(mut transport) => return transport.take(),
                 Err(TryLockError::Poisoned(poisoned)) => return poisoned.into_inner().take(),

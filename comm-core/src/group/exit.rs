@@ -19,7 +19,8 @@ pub(super) fn call_on_success() {
             close_all();
         }
     }
-    // SAFETY: that is its type in glibc, and the handler never uses the argument.
+    // SAFETY: the declaration matches `on_exit` in glibc, and the handler never uses the null
+    // argument.
     unsafe { on_exit(handler, ptr::null_mut()) };
 }
 
@@ -34,7 +35,7 @@ pub(super) fn call_on_success() {
     }
     // Windows may end a process's other threads before its handlers run, and leaving needs them.
     if cfg!(unix) {
-        // SAFETY: that is its type in the C standard.
+        // SAFETY: the declaration matches `atexit` in the C standard.
         unsafe { atexit(handler) };
     }
 }

@@ -1,10 +1,18 @@
-//! Who is in a group, and how one group gives rise to another.
+//! Groups of ranks: who is in one, how one gives rise to another, and how it posts and waits for
+//! transfers.
 
+pub(crate) mod agreement;
 mod borrowing;
+mod communicator;
+mod deadline;
 mod endpoint;
 mod exit;
 mod posting;
 mod registry;
+mod request;
+mod router;
+mod solo;
+mod transport;
 
 use std::{
     collections::HashMap,
@@ -15,12 +23,18 @@ use std::{
     },
 };
 
-pub(crate) use endpoint::Endpoint;
+pub use communicator::Communicator;
+pub use deadline::Deadline;
+use endpoint::Endpoint;
+pub use request::Request;
+use router::Router;
+use solo::Solo;
+pub use transport::Transport;
 
 use crate::{
-    CommError, CommResult, Communicator, Limits, Statistics,
-    statistics::{Log, Meter},
-    transport::{Router, Solo, Stream, Transport},
+    CommError, CommResult, Limits, Statistics,
+    statistics::{Counters, Log},
+    transfer::Stream,
 };
 
 /// A set of ranks with a stream of messages of its own, over some transport.
@@ -41,10 +55,29 @@ struct Shared {
     members: Arc<[usize]>,
     rank: usize,
     backend: &'static str,
-    /// For plain messages, and for collectives.
-    lanes: [(Stream, Meter); 2],
+    point_to_point: CountedStream,
+    collectives: CountedStream,
     log: Log,
     duplicates: AtomicU64,
+}
+
+/// One of a group's two streams, and the traffic on it.
+struct CountedStream {
+    stream: Stream,
+    counters: Counters,
+}
+
+impl CountedStream {
+    fn new(stream: Stream) -> Self {
+        Self { stream, counters: Counters::default() }
+    }
+}
+
+/// The ranks at the same distance after and before this one, round the ring.
+#[derive(Clone, Copy)]
+pub(crate) struct Neighbours {
+    pub(crate) next: usize,
+    pub(crate) previous: usize,
 }
 
 impl Group {
@@ -68,7 +101,8 @@ impl Group {
             }),
             endpoint,
             members,
-            lanes: [stream, stream.child(0)].map(|stream| (stream, Meter::default())),
+            point_to_point: CountedStream::new(stream),
+            collectives: CountedStream::new(stream.child(0)),
             log: Log::default(),
             duplicates: AtomicU64::new(0),
         };
@@ -95,30 +129,31 @@ impl Group {
     #[must_use]
     pub fn reroute(&self, near: impl Transport, mixed: &'static str) -> Self {
         let router = Router { near: Box::new(near), far: self.shared.endpoint.clone(), mixed };
-        self.covered_by(router)
+        self.layered(router)
     }
 
-    pub(crate) fn covered_by(&self, transport: impl Transport) -> Self {
+    pub(crate) fn layered(&self, transport: impl Transport) -> Self {
         let endpoint = Endpoint::new(transport, *self.limits(), Some(self.transport()));
         Self::of(endpoint, self.shared.members.clone(), self.next_stream())
     }
 
     fn next_stream(&self) -> Stream {
-        self.shared.lanes[0].0.child(self.shared.duplicates.fetch_add(1, Relaxed) + 1)
+        self.shared.point_to_point.stream.child(self.shared.duplicates.fetch_add(1, Relaxed) + 1)
     }
 
-    /// The group of these `ranks`, which all name it by the same `call` and `colour`.
+    /// The subgroup of these `ranks`. Its stream is derived from the number of the `call` and the
+    /// `colour`, which all its ranks have alike.
     #[cfg(feature = "collectives")]
     pub(crate) fn subgroup(&self, ranks: &[usize], call: u64, colour: u64) -> Self {
         let members = ranks.iter().map(|&rank| self.shared.members[rank]).collect();
-        let stream = self.shared.lanes[1].0.child(call).child(colour);
+        let stream = self.shared.collectives.stream.child(call).child(colour);
         Self::of(self.shared.endpoint.clone(), members, stream)
     }
 
     /// A number that is the same on all the group's ranks, and tells it from other groups. Every
     /// message carries it, so none can cross between groups.
     pub fn id(&self) -> u64 {
-        self.shared.lanes[0].0.0
+        self.shared.point_to_point.stream.0
     }
 
     /// Each rank's number in the whole job.
@@ -131,7 +166,8 @@ impl Group {
         self.shared.backend
     }
 
-    /// For each rank, the lowest rank that is known to run on its host. All ranks get the same list.
+    /// For each rank, the lowest rank that is known to run on its host. All ranks get the same
+    /// list.
     pub fn hosts(&self) -> Vec<usize> {
         let mut lowest = HashMap::new();
         let hosts = self.members().iter().map(|&member| self.transport().host(member));
@@ -164,7 +200,8 @@ impl Group {
 
     /// What this rank has done in this group. Duplicates and subgroups count for themselves.
     pub fn statistics(&self) -> Statistics {
-        let [plain, collective] = self.shared.lanes.each_ref().map(|(_, meter)| meter.read());
+        let plain = self.shared.point_to_point.counters.read();
+        let collective = self.shared.collectives.counters.read();
         self.shared.log.with_total(plain.zip(collective, u64::wrapping_add))
     }
 
@@ -187,12 +224,12 @@ impl Group {
         Self { shared: self.shared.clone(), collective: true }
     }
 
-    fn lane(&self) -> &(Stream, Meter) {
-        &self.shared.lanes[usize::from(self.collective)]
+    fn counted_stream(&self) -> &CountedStream {
+        if self.collective { &self.shared.collectives } else { &self.shared.point_to_point }
     }
 
-    pub(crate) fn meter(&self) -> &Meter {
-        &self.lane().1
+    pub(crate) fn counters(&self) -> &Counters {
+        &self.counted_stream().counters
     }
 
     pub(crate) fn log(&self) -> &Log {
@@ -200,9 +237,12 @@ impl Group {
     }
 
     /// The ranks `distance` places after and before this one.
-    pub(crate) fn ring(&self, distance: usize) -> (usize, usize) {
+    pub(crate) fn neighbours(&self, distance: usize) -> Neighbours {
         let (rank, ranks) = (self.rank(), self.world_size().max(1));
-        ((rank + distance) % ranks, (rank + ranks - distance % ranks) % ranks)
+        Neighbours {
+            next: (rank + distance) % ranks,
+            previous: (rank + ranks - distance % ranks) % ranks,
+        }
     }
 }
 

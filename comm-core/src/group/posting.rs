@@ -1,18 +1,17 @@
-//! From a batch to the transport.
+//! Checking a batch, and handing its transfers to the transport.
 
 use std::sync::Arc;
 
 use crate::{
     Batch, CommError, CommResult, Communicator, Group, Message, Request,
     batch::Entry,
-    progress::{Completion, Progress, Slot},
-    request::Posted,
-    transport::{Incoming, Outgoing, Stream, Transfer, Transport},
+    group::{Transport, request::Posted},
+    transfer::{BatchStatus, Completion, Incoming, Outgoing, Slot, Stream, Transfer},
 };
 
-/// A message of this many bytes is worth waking the transport's thread
-/// for at once. Anything smaller is probably waited for next, which is quicker without it.
-const WORTH_A_THREAD: usize = 256 << 10;
+/// For a message of this many bytes, the transport's thread is woken at once. The caller probably
+/// waits for a smaller one right away, and then moves it sooner than that thread would wake.
+const WAKE_THREAD_BYTES: usize = 256 << 10;
 
 impl Group {
     /// Like [`post`](Communicator::post), with a request that yields what `finish` makes of the
@@ -21,7 +20,8 @@ impl Group {
         self.start_on(None, batch, finish)
     }
 
-    /// On another `stream` than the group's, the batch numbers ranks as the job does.
+    /// If a `stream` is given, the peers in `batch` are numbers in the whole job, not in this
+    /// group.
     pub(crate) fn start_on<T>(
         &self,
         stream: Option<Stream>,
@@ -30,7 +30,7 @@ impl Group {
     ) -> Request<T> {
         let _guard = self.transport().enter();
         let large = batch.entries.iter().any(|(_, entry)| {
-            entry.contents().is_some_and(|(descriptor, _)| descriptor.bytes() >= WORTH_A_THREAD)
+            entry.contents().is_some_and(|(descriptor, _)| descriptor.bytes() >= WAKE_THREAD_BYTES)
         });
         let request =
             Request::new(self.submit(stream, batch).map(|posted| (self.clone(), posted)), finish);
@@ -49,11 +49,12 @@ impl Group {
 
     /// Posts `batch`, waits for it, and passes on the received messages.
     pub(crate) fn complete(&self, batch: Batch, receive: impl FnMut(Message)) -> CommResult<()> {
-        // After a panic it is this guard that ends the job, and so gets the caller's loans back.
+        // After a panic, this guard ends the job. That makes the transport drop the slices that the
+        // caller has lent it.
         let _guard = self.transport().enter();
         let posted = self.submit(None, batch)?;
         posted.wait(self);
-        posted.conclude(self, receive)
+        posted.finalize(self, receive)
     }
 
     fn submit(&self, stream: Option<Stream>, batch: Batch) -> CommResult<Posted> {
@@ -67,12 +68,13 @@ impl Group {
                 bytes_sent += message.descriptor().bytes();
             }
         }
-        let (rank, stream) = (self.members()[self.rank()], stream.unwrap_or(self.lane().0));
+        let (rank, stream) =
+            (self.members()[self.rank()], stream.unwrap_or(self.counted_stream().stream));
         let slots = batch.entries.iter().map(|(peer, entry)| Slot::pending(in_job(*peer), entry));
-        let progress = Arc::new(Progress::new(slots));
+        let status = Arc::new(BatchStatus::new(slots));
         let transfer = |(index, (peer, entry)): (usize, (usize, Entry))| {
             let peer = in_job(peer);
-            let done = Completion::new(progress.clone(), index, peer);
+            let done = Completion::new(status.clone(), index, peer);
             match entry {
                 Entry::Send { message, buffered } => {
                     let collective = self.collective;
@@ -90,10 +92,10 @@ impl Group {
             }
         };
         if !batch.entries.is_empty() {
-            self.meter().sent(1, bytes_sent);
+            self.counters().sent(1, bytes_sent);
             self.transport().post(batch.entries.into_iter().enumerate().map(transfer).collect());
         }
-        Ok(Posted { progress, subject: batch.subject })
+        Ok(Posted { status, subject: batch.subject })
     }
 
     fn validate(&self, peer: usize, ranks: usize, entry: &Entry) -> CommResult<()> {

@@ -1,8 +1,8 @@
 //! Sharing the work on a rank's links between its callers and a thread of their own.
 //!
 //! A caller that waits does the work itself, because waking another thread costs more than a small
-//! message does. Meanwhile the thread only looks in now and then. When no caller helps, the thread
-//! is on duty, and sleeps until a peer wakes it.
+//! message does. Meanwhile the thread only takes a turn every few milliseconds. When no caller
+//! helps, the thread does all the work, and sleeps between turns until a peer wakes it.
 
 use std::{
     io,
@@ -16,10 +16,10 @@ use std::{
 };
 
 use super::Transfer;
-use crate::{CommError, progress::defer_wakes};
+use crate::{CommError, transfer::defer_wakes};
 
-/// How often the thread looks in while a caller does the work.
-const NAP: Duration = Duration::from_millis(2);
+/// How often the thread takes a turn while a caller does the work.
+const CHECK_INTERVAL: Duration = Duration::from_millis(2);
 
 /// The state of a rank's links. No method blocks.
 pub trait Engine: Send + 'static {
@@ -82,7 +82,7 @@ impl<E: Engine> Pump<E> {
         let serve = move || {
             if panic::catch_unwind(AssertUnwindSafe(|| own.serve())).is_err() {
                 let reason = "the thread that moves its data panicked".into();
-                own.hold(own.lock(), |engine| {
+                own.run_locked(own.lock(), |engine| {
                     engine.fail(CommError::Aborted { peer: rank, reason })
                 });
             }
@@ -93,17 +93,17 @@ impl<E: Engine> Pump<E> {
 
     /// Changes the engine, and has the thread take a turn at once.
     pub fn with<T>(&self, change: impl FnOnce(&mut E) -> T) -> T {
-        let outcome = self.shared.hold(self.shared.lock(), change);
-        self.shared.rouse();
+        let outcome = self.shared.run_locked(self.shared.lock(), change);
+        self.shared.wake_thread();
         self.rest();
         outcome
     }
 
     /// For [`Transport::post`](super::Transport::post).
     pub fn post(&self, batch: Vec<Transfer>) {
-        self.shared.hold(self.shared.lock(), |engine| engine.post(batch));
+        self.shared.run_locked(self.shared.lock(), |engine| engine.post(batch));
         if self.shared.waiting.load(Relaxed) {
-            self.shared.rouse();
+            self.shared.wake_thread();
         }
     }
 
@@ -124,9 +124,10 @@ impl<E: Engine> Pump<E> {
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(TryLockError::WouldBlock) => return None,
         };
-        let outcome = shared.hold(engine, work);
-        // It may have read ahead, and left something that no peer will ring for again.
-        shared.rouse();
+        let outcome = shared.run_locked(engine, work);
+        // The work may have read bytes ahead that it has not handled. No peer will ring the alarm
+        // for those, so the thread is woken.
+        shared.wake_thread();
         Some(outcome)
     }
 
@@ -143,7 +144,7 @@ impl<E: Engine> Shared<E> {
     }
 
     /// A waker may post at once, so none is called until the lock is free.
-    fn hold<T>(&self, mut engine: MutexGuard<'_, E>, work: impl FnOnce(&mut E) -> T) -> T {
+    fn run_locked<T>(&self, mut engine: MutexGuard<'_, E>, work: impl FnOnce(&mut E) -> T) -> T {
         defer_wakes(move || {
             let outcome = work(&mut engine);
             self.waiting.store(engine.is_waiting(), Relaxed);
@@ -152,7 +153,7 @@ impl<E: Engine> Shared<E> {
         })
     }
 
-    fn rouse(&self) {
+    fn wake_thread(&self) {
         if self.asleep.load(Relaxed) && self.asleep.swap(false, Relaxed) {
             self.alarm.ring();
         }
@@ -162,7 +163,8 @@ impl<E: Engine> Shared<E> {
         let mut idle = false;
         loop {
             let helped = self.helped.swap(false, Relaxed);
-            // A set alarm costs the peers a system call, so it is set only after an idle turn.
+            // While the alarm is set, a peer needs a system call to ring it. So it is set only
+            // after a turn with nothing to do.
             let may_sleep = idle && !helped;
             if may_sleep {
                 self.alarm.set();
@@ -174,10 +176,10 @@ impl<E: Engine> Shared<E> {
                 self.asleep.store(may_sleep, Relaxed);
                 engine.turn()
             };
-            let Some(longest) = self.hold(engine, turn) else { return };
+            let Some(longest) = self.run_locked(engine, turn) else { return };
             idle = !longest.is_zero();
             if helped {
-                thread::park_timeout(NAP);
+                thread::park_timeout(CHECK_INTERVAL);
             }
             self.alarm.sleep(if may_sleep { longest } else { Duration::ZERO });
             self.asleep.store(false, Relaxed);

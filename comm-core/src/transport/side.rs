@@ -1,8 +1,8 @@
 use super::{Stream, Transport};
 use crate::{Batch, Group, Message, Request};
 
-/// For a transport that is built over a group of another, its side channel, and passes some of its
-/// transfers down to that. Both number ranks as the job does.
+/// The side channel of a layered transport: the group, over another transport, that it was started
+/// from and passes some of its transfers down to. Both transports number ranks as the job does.
 #[derive(Clone, Debug)]
 pub struct Side(Group);
 
@@ -29,6 +29,6 @@ impl Side {
 
     /// A [duplicate](Group::duplicate) of the group, over the upper `transport`.
     pub fn cover(&self, transport: impl Transport) -> Group {
-        self.0.covered_by(transport)
+        self.0.layered(transport)
     }
 }

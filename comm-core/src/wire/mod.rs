@@ -21,7 +21,7 @@ mod session;
 
 pub use session::{Fault, Session};
 
-use crate::{CommError, CommResult, Descriptor, ElementType, descriptor::Shape, transport::Stream};
+use crate::{CommError, CommResult, Descriptor, ElementType, descriptor::Shape, transfer::Stream};
 
 #[cfg(target_endian = "big")]
 compile_error!("payloads travel as they lie in memory, which must be little-endian");

@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-/// How far the transfer of a payload's spans has come.
+/// A position in a payload's spans, from which a partial read or write goes on.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Cursor {
     span: usize,

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Cause, CommError, CommResult, Descriptor, Landing, Limits, Message,
-    transport::{Incoming, Mailbox, Stream},
+    transfer::{Incoming, Mailbox, Stream},
     wire::{Header, Kind},
 };
 
@@ -25,19 +25,19 @@ pub(super) struct Inbound {
     limit: u64,
     /// Knows each unreceived message by its number.
     mailbox: Mailbox<u64>,
-    parcels: BTreeMap<u64, Parcel>,
+    unreceived: BTreeMap<u64, Unreceived>,
     next_number: u64,
     /// The eager payload that is being read.
-    eager: Option<Coming>,
+    eager: Option<InFlight>,
     /// Payloads that were asked for, in the order in which they come.
-    fetched: VecDeque<Coming>,
+    fetched: VecDeque<InFlight>,
     window_used: usize,
     /// The part of the used window that can be given back.
     credit: usize,
 }
 
 /// A message that came before its receive.
-struct Parcel {
+struct Unreceived {
     descriptor: Descriptor,
     payload: Payload,
     window_cost: usize,
@@ -45,20 +45,21 @@ struct Parcel {
 
 enum Payload {
     Offered,
-    /// With its receive, if that has been posted meanwhile.
-    Coming(Option<Incoming>),
-    Here(Message),
+    /// The payload is being read into a buffer. This holds its receive, if that has been posted
+    /// meanwhile.
+    InFlight(Option<Incoming>),
+    Buffered(Message),
 }
 
 /// A payload on its way.
-struct Coming {
+struct InFlight {
     filling: Filling,
     destination: Destination,
 }
 
 enum Destination {
     Receive(Incoming),
-    /// The parcel of this number.
+    /// The buffer of the unreceived message with this number.
     Buffer(u64),
 }
 
@@ -69,7 +70,7 @@ impl Inbound {
             peer,
             limit: limits.message,
             mailbox: Mailbox::new(limits),
-            parcels: BTreeMap::new(),
+            unreceived: BTreeMap::new(),
             next_number: 0,
             eager: None,
             fetched: VecDeque::new(),
@@ -99,7 +100,7 @@ impl Inbound {
     pub(super) fn count_taken(&mut self, bytes: usize, writer: &mut Writer) {
         self.next_number += 1;
         self.window_used += window_cost(bytes);
-        self.give_back(window_cost(bytes), writer);
+        self.return_credit(window_cost(bytes), writer);
     }
 
     /// Takes one of the caller's receives.
@@ -107,16 +108,16 @@ impl Inbound {
         let Some((number, receive)) = self.mailbox.receive(receive) else {
             return self.mailbox.check();
         };
-        let Some(mut parcel) = self.parcels.remove(&number) else { return Ok(()) };
-        let receive = receive.checked(&parcel.descriptor)?;
-        self.give_back(std::mem::take(&mut parcel.window_cost), writer);
-        match parcel.payload {
-            Payload::Here(message) => receive.deliver(message)?,
+        let Some(mut early) = self.unreceived.remove(&number) else { return Ok(()) };
+        let receive = receive.checked(&early.descriptor)?;
+        self.return_credit(std::mem::take(&mut early.window_cost), writer);
+        match early.payload {
+            Payload::Buffered(message) => receive.deliver(message)?,
             _ if self.is_closed() => return Err(receive.fail(self.cut_short())),
-            Payload::Offered => self.fetch(number, parcel.descriptor, Receive(receive), writer)?,
-            Payload::Coming(_) => {
-                parcel.payload = Payload::Coming(Some(receive));
-                self.parcels.insert(number, parcel);
+            Payload::Offered => self.fetch(number, early.descriptor, Receive(receive), writer)?,
+            Payload::InFlight(_) => {
+                early.payload = Payload::InFlight(Some(receive));
+                self.unreceived.insert(number, early);
             }
         }
         self.admit(writer)
@@ -142,18 +143,18 @@ impl Inbound {
             if kind != Kind::Eager {
                 return self.fetch(number, descriptor, Receive(receive), writer);
             }
-            self.give_back(window_cost, writer);
+            self.return_credit(window_cost, writer);
             self.eager = Some(self.expect(descriptor, Receive(receive))?);
             return Ok(());
         }
         let mut payload = Payload::Offered;
         if kind == Kind::Eager {
             self.eager = Some(self.expect(descriptor.clone(), Buffer(number))?);
-            payload = Payload::Coming(None);
+            payload = Payload::InFlight(None);
         }
         let to_buffer = (kind != Kind::UnbufferedOffer).then(|| descriptor.bytes());
         self.mailbox.keep(stream, to_buffer, number);
-        self.parcels.insert(number, Parcel { descriptor, payload, window_cost });
+        self.unreceived.insert(number, Unreceived { descriptor, payload, window_cost });
         self.admit(writer)
     }
 
@@ -161,15 +162,15 @@ impl Inbound {
     fn admit(&mut self, writer: &mut Writer) -> CommResult<()> {
         while !self.is_closed()
             && let Some(&mut number) = self.mailbox.admit()
-            && let Some(parcel) = self.parcels.get_mut(&number)
+            && let Some(early) = self.unreceived.get_mut(&number)
         {
-            let window_cost = std::mem::take(&mut parcel.window_cost);
-            if matches!(parcel.payload, Payload::Offered) {
-                parcel.payload = Payload::Coming(None);
-                let descriptor = parcel.descriptor.clone();
+            let window_cost = std::mem::take(&mut early.window_cost);
+            if matches!(early.payload, Payload::Offered) {
+                early.payload = Payload::InFlight(None);
+                let descriptor = early.descriptor.clone();
                 self.fetch(number, descriptor, Buffer(number), writer)?;
             }
-            self.give_back(window_cost, writer);
+            self.return_credit(window_cost, writer);
         }
         Ok(())
     }
@@ -186,13 +187,13 @@ impl Inbound {
         Ok(())
     }
 
-    fn expect(&self, descriptor: Descriptor, mut destination: Destination) -> CommResult<Coming> {
+    fn expect(&self, descriptor: Descriptor, mut destination: Destination) -> CommResult<InFlight> {
         let given = match &mut destination {
             Receive(receive) => receive.take_landing(),
             Buffer(_) => None,
         };
         match given.map_or_else(|| Landing::allocate(descriptor), Ok) {
-            Ok(landing) => Ok(Coming { filling: Filling::new(landing), destination }),
+            Ok(landing) => Ok(InFlight { filling: Filling::new(landing), destination }),
             Err(error) => {
                 let error = CommError::RecvFailed { peer: self.peer, source: Cause::new(error) };
                 Err(if let Receive(receive) = destination { receive.fail(error) } else { error })
@@ -200,7 +201,7 @@ impl Inbound {
         }
     }
 
-    fn give_back(&mut self, window_cost: usize, writer: &mut Writer) {
+    fn return_credit(&mut self, window_cost: usize, writer: &mut Writer) {
         self.credit += window_cost;
         if self.credit >= WINDOW / 4 && !self.is_closed() {
             self.window_used -= self.credit;
@@ -214,12 +215,12 @@ impl Inbound {
         reader: &mut Reader,
         stream: &mut impl Read,
     ) -> Result<bool, Fault> {
-        if let Some(coming) = &mut self.eager
-            && !reader.fill_all(stream, &mut coming.filling)?
+        if let Some(in_flight) = &mut self.eager
+            && !reader.fill_all(stream, &mut in_flight.filling)?
         {
             return Ok(false);
         }
-        self.eager.take().map_or(Ok(true), |coming| self.finish(coming))
+        self.eager.take().map_or(Ok(true), |in_flight| self.finish(in_flight))
     }
 
     /// Reads the `left` bytes of a chunk. Returns false if the stream would block first.
@@ -229,25 +230,26 @@ impl Inbound {
         stream: &mut impl Read,
         left: &mut usize,
     ) -> Result<bool, Fault> {
-        let coming = self.fetched.front_mut().filter(|coming| coming.filling.left >= *left);
-        let coming = coming.ok_or_else(|| Fault::unexpected("a payload"))?;
-        if !reader.fill(stream, left, &mut coming.filling)? {
+        let in_flight =
+            self.fetched.front_mut().filter(|in_flight| in_flight.filling.left >= *left);
+        let in_flight = in_flight.ok_or_else(|| Fault::unexpected("a payload"))?;
+        if !reader.fill(stream, left, &mut in_flight.filling)? {
             return Ok(false);
         }
-        let whole = self.fetched.pop_front_if(|coming| coming.filling.left == 0);
-        whole.map_or(Ok(true), |coming| self.finish(coming))
+        let whole = self.fetched.pop_front_if(|in_flight| in_flight.filling.left == 0);
+        whole.map_or(Ok(true), |in_flight| self.finish(in_flight))
     }
 
-    fn finish(&mut self, Coming { filling, destination }: Coming) -> Result<bool, Fault> {
+    fn finish(&mut self, InFlight { filling, destination }: InFlight) -> Result<bool, Fault> {
         match destination {
             Receive(receive) => receive.landed(filling.landing),
-            Buffer(number) => match self.parcels.remove(&number) {
-                Some(Parcel { payload: Payload::Coming(Some(receive)), .. }) => {
+            Buffer(number) => match self.unreceived.remove(&number) {
+                Some(Unreceived { payload: Payload::InFlight(Some(receive)), .. }) => {
                     receive.deliver(filling.landing.filled()).map_err(Fault::Job)?;
                 }
-                Some(parcel) => {
-                    let payload = Payload::Here(filling.landing.filled());
-                    self.parcels.insert(number, Parcel { payload, ..parcel });
+                Some(early) => {
+                    let payload = Payload::Buffered(filling.landing.filled());
+                    self.unreceived.insert(number, Unreceived { payload, ..early });
                 }
                 None => {}
             },
@@ -258,10 +260,10 @@ impl Inbound {
     /// Notes that nothing more will come.
     pub(super) fn close(&mut self) -> CommResult<()> {
         self.mailbox.close();
-        let awaited = |parcel: &Parcel| matches!(parcel.payload, Payload::Coming(Some(_)));
-        let mut coming = self.eager.iter().chain(&self.fetched);
-        if coming.any(|coming| matches!(coming.destination, Receive(_)))
-            || self.parcels.values().any(awaited)
+        let awaited = |early: &Unreceived| matches!(early.payload, Payload::InFlight(Some(_)));
+        let mut in_flight = self.eager.iter().chain(&self.fetched);
+        if in_flight.any(|in_flight| matches!(in_flight.destination, Receive(_)))
+            || self.unreceived.values().any(awaited)
         {
             return Err(self.cut_short());
         }

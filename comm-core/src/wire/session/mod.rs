@@ -1,8 +1,9 @@
-//! The conversation with one peer over a stream of bytes in each direction.
+//! The protocol with one peer, over a stream of bytes in each direction.
 //!
-//! A small message goes at once, while a window lasts. Any other is offered, and its payload follows
-//! in chunks when the receiver asks. So the receiver can always read on, a message that it has no
-//! room for holds up no other, and a reply waits for one chunk at most.
+//! A small message is sent eagerly, as long as a window of credit lasts. For any other, only the
+//! header is sent, as an offer, and the payload follows in chunks when the receiver fetches it. So
+//! the receiver never has to stop reading, a message that it has no room for holds up no other, and
+//! a reply waits behind one chunk at most.
 
 mod cursor;
 mod inbound;
@@ -20,11 +21,12 @@ use serde::Serialize;
 use writer::Writer;
 
 use super::{Header, Kind, control};
-use crate::{CommError, CommResult, Landing, Limits, transport::Transfer};
+use crate::{CommError, CommResult, Landing, Limits, transfer::Transfer};
 
 /// The largest payload that is sent without being asked for.
 const EAGER: usize = 256 << 10;
-/// A payload up to this size is copied behind its header, which is quicker than keeping track of it.
+/// A payload up to this size is copied behind its header, which is quicker than keeping track of
+/// it.
 const INLINE: usize = 1 << 10;
 /// Bytes that a sender may have sent unasked, before the receiver has found room for them.
 const WINDOW: usize = 2 << 20;
@@ -80,7 +82,7 @@ pub struct Session {
 enum Body {
     Control(Filling),
     Eager,
-    /// With the bytes that are left of it.
+    /// A chunk, of which so many bytes are still to be read.
     Chunk(usize),
 }
 
@@ -115,8 +117,8 @@ impl Session {
         }
     }
 
-    /// Notes that the peer has left, once all that it sent has been read. What has arrived can still
-    /// be received. It is an error if a transfer waits for more.
+    /// Notes that the peer has left, once all that it sent has been read. What has arrived can
+    /// still be received. It is an error if a transfer waits for more.
     pub fn close(&mut self) -> CommResult<()> {
         let Some((inbound, outbound)) = &mut self.data else { return Ok(()) };
         if outbound.has_offers() || self.writer.holds_a_send() {
@@ -142,8 +144,8 @@ impl Session {
 
     /// Writes what is queued. After `WouldBlock`, the next write starts with the same bytes.
     ///
-    /// In a vectored write, all the slices but the first are spans of one payload. The session holds
-    /// their memory until the stream has counted them as written, or the session is dropped.
+    /// In a vectored write, all the slices but the first are spans of one payload. The session
+    /// holds their memory until the stream has counted them as written, or the session is dropped.
     pub fn write(&mut self, stream: &mut impl Write) -> Result<(), Fault> {
         Ok(self.writer.flush(stream)?)
     }

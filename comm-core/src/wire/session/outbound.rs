@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{EAGER, Fault, WINDOW, window_cost, writer::Writer};
-use crate::{CommError, CommResult, transport::Outgoing, wire::Kind};
+use crate::{CommError, CommResult, transfer::Outgoing, wire::Kind};
 
 pub(super) struct Outbound {
     rank: usize,
@@ -18,7 +18,8 @@ impl Outbound {
         Self { rank, peer, offered: BTreeMap::new(), next_number: 0, window_used: 0 }
     }
 
-    /// Counts a message in, if it can go without being asked for.
+    /// If a message of this size may be sent eagerly, takes its share of the window and returns
+    /// true.
     #[inline]
     pub(super) fn takes_eager(&mut self, bytes: usize) -> bool {
         let fits = bytes <= EAGER && self.window_used + window_cost(bytes) <= WINDOW;

@@ -1,5 +1,5 @@
-//! Small messages that need no bookkeeping, because nothing else is under way. The frames are the
-//! same as ever, so either end may take the long way instead.
+//! A fast path for small messages, which need no bookkeeping when nothing else is under way. The
+//! frames are the usual ones, so either end may use it whether or not the other does.
 
 use std::{
     io::{Read, Write},
@@ -13,8 +13,8 @@ impl Session {
     /// The most bytes that [`send_now`](Self::send_now) writes.
     pub const SHORTCUT: usize = INLINE + 64;
 
-    /// For [`Transport::send_now`](crate::transport::Transport::send_now). The caller makes sure that
-    /// the stream has room for [`SHORTCUT`](Self::SHORTCUT) bytes.
+    /// For [`Transport::send_now`](crate::transport::Transport::send_now). The caller makes sure
+    /// that the stream has room for [`SHORTCUT`](Self::SHORTCUT) bytes.
     pub fn send_now(
         &mut self,
         stream: &mut impl Write,

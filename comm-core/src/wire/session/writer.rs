@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::{CHUNK, INLINE, cursor::Cursor, unless_blocked};
 use crate::{
     CommError, CommResult, Descriptor, Message,
-    transport::{Completion, Outgoing, Stream},
+    transfer::{Completion, Outgoing, Stream},
     wire::{Header, Kind},
 };
 
@@ -23,12 +23,26 @@ pub(super) struct Writer {
     /// Everything but long payloads, in order.
     staged: Vec<u8>,
     written: usize,
-    /// Inline sends, each with where it ends in `staged`.
-    inline: VecDeque<(usize, Completion)>,
-    /// Long payloads, each with where it is due in `staged` and the bytes left of its frame.
-    due: VecDeque<(usize, usize, Payload)>,
+    inline: VecDeque<InlineSend>,
+    due: VecDeque<DuePayload>,
     /// Fetched payloads, which go a chunk at a time when nothing else waits.
     bulk: VecDeque<Payload>,
+}
+
+/// A send whose payload has been copied into `staged`.
+struct InlineSend {
+    /// Where its last byte ends in `staged`.
+    end: usize,
+    done: Completion,
+}
+
+/// A long payload whose header is in `staged`. It is written from the sender's own memory.
+struct DuePayload {
+    /// The position in `staged` at which it belongs in the stream.
+    at: usize,
+    /// The bytes of its current frame that are not yet written.
+    frame_left: usize,
+    payload: Payload,
 }
 
 struct Payload {
@@ -68,7 +82,11 @@ impl Writer {
         let (message, bytes) = (&send.message, send.message.descriptor().bytes());
         self.header(Kind::Eager, send.stream, message.descriptor());
         if bytes > INLINE {
-            self.due.push_back((self.staged.len(), bytes, send.into()));
+            self.due.push_back(DuePayload {
+                at: self.staged.len(),
+                frame_left: bytes,
+                payload: send.into(),
+            });
             return Ok(());
         }
         for span in message.spans() {
@@ -77,7 +95,7 @@ impl Writer {
             self.staged.extend_from_slice(bytes);
         }
         drop(send.message);
-        self.inline.push_back((self.staged.len(), send.done));
+        self.inline.push_back(InlineSend { end: self.staged.len(), done: send.done });
         Ok(())
     }
 
@@ -100,7 +118,11 @@ impl Writer {
             {
                 let bytes = payload.left.min(CHUNK);
                 self.header(Kind::Chunk, Stream(0), &Descriptor::of_bytes(bytes));
-                self.due.push_back((self.staged.len(), bytes, payload));
+                self.due.push_back(DuePayload {
+                    at: self.staged.len(),
+                    frame_left: bytes,
+                    payload,
+                });
             }
             let Some(bytes) = unless_blocked(self.write(stream))? else { break };
             self.advance(bytes);
@@ -110,11 +132,13 @@ impl Writer {
 
     /// Writes up to the end of the first long payload, from where that lies.
     fn write(&self, stream: &mut impl Write) -> io::Result<usize> {
-        let Some((at, frame, Payload { message, cursor, .. })) = self.due.front() else {
+        let Some(DuePayload { at, frame_left, payload: Payload { message, cursor, .. } }) =
+            self.due.front()
+        else {
             return stream.write(&self.staged[self.written..]);
         };
         let memory = message.memory().host();
-        let spans = cursor.rest(message.spans(), *frame).map(|span| memory?.get(span));
+        let spans = cursor.rest(message.spans(), *frame_left).map(|span| memory?.get(span));
         let slices = [self.staged.get(self.written..*at)].into_iter().chain(spans).take(SLICES);
         let slices: Option<SmallVec<[_; 4]>> = slices.map(|s| s.map(IoSlice::new)).collect();
         stream.write_vectored(&slices.ok_or_else(|| io::Error::other(CHANGED))?)
@@ -125,28 +149,29 @@ impl Writer {
             self.written = 0;
             return self.staged.clear();
         }
-        let staged = bytes.min(self.due.front().map_or(usize::MAX, |due| due.0 - self.written));
+        let staged = bytes.min(self.due.front().map_or(usize::MAX, |due| due.at - self.written));
         self.written += staged;
-        while let Some((_, done)) = self.inline.pop_front_if(|(end, _)| *end <= self.written) {
-            done.sent();
+        while let Some(send) = self.inline.pop_front_if(|send| send.end <= self.written) {
+            send.done.sent();
         }
-        if let Some((_, frame, payload)) = self.due.front_mut() {
+        if let Some(DuePayload { frame_left, payload, .. }) = self.due.front_mut() {
             payload.cursor.advance(payload.message.spans(), bytes - staged);
             payload.left -= bytes - staged;
-            *frame -= bytes - staged;
+            *frame_left -= bytes - staged;
         }
-        match self.due.pop_front_if(|(at, frame, _)| *frame == 0 && *at == self.written) {
-            Some((.., Payload { message, left: 0, done, .. })) => {
+        let written = self.due.pop_front_if(|due| due.frame_left == 0 && due.at == self.written);
+        match written.map(|due| due.payload) {
+            Some(Payload { message, left: 0, done, .. }) => {
                 drop(message);
                 done.sent();
             }
-            Some((.., unfinished)) => self.bulk.push_front(unfinished),
+            Some(unfinished) => self.bulk.push_front(unfinished),
             None => {}
         }
         if self.written == self.staged.len() || self.written >= STALE.max(self.staged.len() / 2) {
             self.staged.drain(..self.written);
-            self.inline.iter_mut().for_each(|(end, _)| *end -= self.written);
-            self.due.iter_mut().for_each(|(at, ..)| *at -= self.written);
+            self.inline.iter_mut().for_each(|send| send.end -= self.written);
+            self.due.iter_mut().for_each(|due| due.at -= self.written);
             self.written = 0;
         }
     }

@@ -1,11 +1,13 @@
 use std::{sync::Arc, task::Poll, time::Instant};
 
-use super::{Transfer, Transport};
-use crate::{CommError, Memory, group::Endpoint, wire::Header};
+use super::{Endpoint, Transport};
+use crate::{CommError, Memory, transfer::Transfer, wire::Header};
 
-/// Two transports as one. The far one reaches every rank, and keeps the job's failure.
+/// Sends each transfer through the near transport if that reaches its peer, and else through the
+/// far one. The far one reaches every rank, and keeps the job's failure.
 pub(crate) struct Router {
-    /// Declared first, so that it leaves while the far one still tells the peers that this rank lives.
+    /// This is declared first, and so dropped first, while the far transport still tells the peers
+    /// that this rank lives.
     pub(crate) near: Box<dyn Transport>,
     pub(crate) far: Arc<Endpoint>,
     pub(crate) mixed: &'static str,

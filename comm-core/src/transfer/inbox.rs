@@ -3,8 +3,13 @@ use std::collections::BTreeMap;
 use super::{Completion, Incoming, Mailbox, Outgoing, Transfer};
 use crate::{CommError, CommResult, Limits, Message};
 
-/// A message with its send, until that is complete.
-type Record = (Message, Option<Completion>);
+/// A message that waits for its receive.
+#[derive(Debug)]
+struct Record {
+    message: Message,
+    /// This is taken when the send completes, which for a buffered message is before its receive.
+    done: Option<Completion>,
+}
 
 /// The receiving side of one rank, for senders in the same address space. A message is handed over
 /// as it is, and is copied only if it is borrowed or its receive brings memory of its own.
@@ -45,7 +50,8 @@ impl Inbox {
             return Err(error);
         }
         let to_buffer = send.buffered.then(|| send.message.descriptor().bytes());
-        let (record, mailbox) = ((send.message, Some(send.done)), self.mailbox(from));
+        let (record, mailbox) =
+            (Record { message: send.message, done: Some(send.done) }, self.mailbox(from));
         match mailbox.claim(send.stream) {
             Some(receive) => deliver(record, receive)?,
             None => mailbox.keep(send.stream, to_buffer, record),
@@ -62,7 +68,7 @@ impl Inbox {
         }
         self.open = false;
         for (&from, mailbox) in self.senders.iter().filter(|(from, _)| **from != peer) {
-            if mailbox.unreceived().any(|(_, done)| done.is_some()) {
+            if mailbox.unreceived().any(|record| record.done.is_some()) {
                 return Err(CommError::left_before_receiving(peer, from));
             }
         }
@@ -80,7 +86,7 @@ impl Inbox {
     }
 }
 
-fn deliver((message, done): Record, receive: Incoming) -> CommResult<()> {
+fn deliver(Record { message, done }: Record, receive: Incoming) -> CommResult<()> {
     let delivered = receive.deliver(message);
     match (done, &delivered) {
         (Some(done), Ok(())) => done.sent(),
@@ -91,7 +97,7 @@ fn deliver((message, done): Record, receive: Incoming) -> CommResult<()> {
 }
 
 fn admit(mailbox: &mut Mailbox<Record>) -> CommResult<()> {
-    while let Some((message, done)) = mailbox.admit() {
+    while let Some(Record { message, done }) = mailbox.admit() {
         message.own()?;
         done.take().into_iter().for_each(Completion::sent);
     }

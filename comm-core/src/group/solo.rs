@@ -1,7 +1,10 @@
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use super::{Inbox, Transfer, Transport, defer_wakes};
-use crate::{CommError, Limits};
+use super::Transport;
+use crate::{
+    CommError, Limits,
+    transfer::{Inbox, Transfer, defer_wakes},
+};
 
 /// The transport of a job with one rank, which can only talk to itself.
 pub(crate) struct Solo {

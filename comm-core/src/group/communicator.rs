@@ -1,6 +1,6 @@
-use crate::{Batch, CommError, CommResult, Group, Message, Request, transport::Transport};
+use crate::{Batch, CommError, CommResult, Group, Message, Request, group::Transport};
 #[cfg(feature = "burn")]
-use crate::{TensorData, tensor};
+use crate::{TensorData, group::Neighbours, tensor};
 
 /// One rank's end of a group. The [crate's page](crate) has the contract.
 ///
@@ -45,8 +45,8 @@ pub trait Communicator: Send + Sync {
     /// Leaves the job now, with all this rank's groups, however many clones of them live on. The
     /// other ranks go on, and get what this one has sent. Every later call here is an error.
     ///
-    /// It returns the job's error, if that has failed. Closing while another thread is in a call ends
-    /// the job. Closing twice does no harm.
+    /// It returns the job's error, if that has failed. Closing while another thread is in a call
+    /// ends the job. Closing twice does no harm.
     fn close(&self) -> CommResult<()> {
         self.group().transport().close_all()
     }
@@ -54,19 +54,19 @@ pub trait Communicator: Send + Sync {
     /// Sends a clone of `data` to the next rank of the ring.
     #[cfg(feature = "burn")]
     fn send(&self, data: &TensorData) -> CommResult<()> {
-        self.send_to(self.group().ring(1).0, data)
+        self.send_to(self.group().neighbours(1).next, data)
     }
 
     /// Receives from the previous rank of the ring.
     #[cfg(feature = "burn")]
     fn recv(&self) -> CommResult<TensorData> {
-        self.recv_from(self.group().ring(1).1)
+        self.recv_from(self.group().neighbours(1).previous)
     }
 
     /// Does [`send`](Self::send) and [`recv`](Self::recv) at once, which never deadlocks.
     #[cfg(feature = "burn")]
     fn send_recv(&self, data: &TensorData) -> CommResult<TensorData> {
-        let (next, previous) = self.group().ring(1);
+        let Neighbours { next, previous } = self.group().neighbours(1);
         let batch = Batch::new().recv(previous, 0).send(next, data.clone().try_into()?);
         tensor::only(self.group().run(batch)?)
     }

@@ -1,11 +1,16 @@
 //! The barrier, which also checks that all ranks mean the same call.
 //!
-//! Every collective starts with it. Its pattern of messages is the same whatever the call, so ranks
-//! in different calls meet here, where ranks in different algorithms could wait for ever.
+//! Every collective starts with it. Each rank sends its intent, which is the signature of its call
+//! as text, and may add a note of bytes that all ranks then get. The pattern of messages is the
+//! same whatever the call. So ranks that are in different calls get an error here, whereas in two
+//! different algorithms they could wait for ever.
 
 use std::{fmt::Display, iter};
 
-use crate::{Batch, Call, CommError, CommResult, Communicator, Group, Message, slices::only};
+use crate::{
+    Batch, Call, CommError, CommResult, Communicator, Group, Message, group::Neighbours,
+    message::only,
+};
 
 const TAG: u64 = u64::MAX;
 /// Bytes in the longest intent, and in the longest note.
@@ -26,8 +31,8 @@ impl Group {
     }
 
     /// For a backend that starts over this group: waits until all ranks have tried to do `what`. If
-    /// one could not, all get an [`InvalidConfig`](CommError::InvalidConfig) with its reason, and the
-    /// job goes on.
+    /// one could not, all get an [`InvalidConfig`](CommError::InvalidConfig) with its reason, and
+    /// the job goes on.
     pub fn attempt_together<T>(
         &self,
         what: &str,
@@ -51,7 +56,8 @@ impl Group {
         )))
     }
 
-    /// Runs `work` on the stream for collectives, and records it with the algorithm that it names.
+    /// Runs `work` on the stream for collectives, and records the call in the statistics. `work`
+    /// returns its result and the name of the algorithm that it ran.
     pub(crate) fn call<T>(
         &self,
         operation: &'static str,
@@ -59,15 +65,16 @@ impl Group {
     ) -> CommResult<T> {
         let _guard = self.transport().enter();
         let group = self.for_collectives();
-        let before = group.meter().read();
+        let before = group.counters().read();
         let (outcome, algorithm) = work(&group)?;
-        let traffic = group.meter().read().zip(before, u64::wrapping_sub);
+        let traffic = group.counters().read().zip(before, u64::wrapping_sub);
         self.log().record(Call { operation, algorithm, transport: self.backend(), traffic });
         Ok(outcome)
     }
 
-    /// After the round at distance d a rank has heard, at first or second hand, from the 2d ranks
-    /// that end with itself. So nobody finishes unless all agree.
+    /// The dissemination barrier. After the round at distance d, a rank has heard, directly or
+    /// through others, from itself and the 2d - 1 ranks before it. So no rank finishes unless all
+    /// agree.
     pub(crate) fn disseminate(&self, intent: &str, note: &[u8]) -> CommResult<Vec<u8>> {
         self.check()?;
         let longest = intent.len().max(note.len());
@@ -76,31 +83,32 @@ impl Group {
             return Err(self.fail(CommError::InvalidConfig(text)));
         }
         let (rank, ranks, size) = (self.rank(), self.world_size(), note.len());
-        // The intent, a byte that no text holds, and the notes of this rank and those before it.
+        // A message is the intent, then a byte that UTF-8 never holds, and then the notes of this
+        // rank and of those before it.
         let mut known = [intent.as_bytes(), &[u8::MAX], note].concat();
         let preface = intent.len() + 1;
         for distance in distances(ranks) {
-            let (to, from) = self.ring(distance);
-            let told = &known[..preface + size * distance.min(ranks - distance)];
-            let batch = Batch::new().send(to, Message::from_vec(told.to_vec()).tagged(TAG));
-            let heard = self.run(batch.recv(from, TAG).about(format!("its part of {intent}")));
-            let heard = heard.and_then(only).and_then(Message::into_vec::<u8>);
-            let heard = heard.map_err(|error| self.fail(error))?;
-            if heard.len() != told.len() || heard[..preface] != told[..preface] {
-                return Err(self.fail(self.disagreement(told, from, &heard)));
+            let Neighbours { next: to, previous: from } = self.neighbours(distance);
+            let sent = &known[..preface + size * distance.min(ranks - distance)];
+            let batch = Batch::new().send(to, Message::from_vec(sent.to_vec()).tagged(TAG));
+            let received = self.run(batch.recv(from, TAG).about(format!("its part of {intent}")));
+            let received = received.and_then(only).and_then(Message::into_vec::<u8>);
+            let received = received.map_err(|error| self.fail(error))?;
+            if received.len() != sent.len() || received[..preface] != sent[..preface] {
+                return Err(self.fail(self.disagreement(sent, from, &received)));
             }
-            known.extend(&heard[preface..]);
+            known.extend(&received[preface..]);
         }
         let of = |peer| &known[preface + size * ((rank + ranks - peer) % ranks)..][..size];
         Ok((0..ranks).flat_map(of).copied().collect())
     }
 
-    fn disagreement(&self, told: &[u8], from: usize, heard: &[u8]) -> CommError {
+    fn disagreement(&self, sent: &[u8], from: usize, received: &[u8]) -> CommError {
         let intent = |bytes: &[u8]| {
             let text = bytes.split(|&byte| byte == u8::MAX).next().unwrap_or_default();
             String::from_utf8_lossy(&text[..text.len().min(LIMIT)]).into_owned()
         };
-        let (expected, mut found) = (intent(told), intent(heard));
+        let (expected, mut found) = (intent(sent), intent(received));
         if expected == found {
             found += " with a note of another length";
         }

@@ -1,4 +1,4 @@
-//! The record that a request shares with its transfers.
+//! How transfers report their outcomes to the request that waits for them.
 
 use std::{
     cell::{Cell, RefCell},
@@ -14,8 +14,17 @@ use smallvec::SmallVec;
 
 use crate::{CommError, Message, batch::Entry};
 
+/// What an unfinished transfer waits for, as the error at the deadline will say it.
+pub(crate) struct Pending {
+    pub(crate) peer: usize,
+    /// What the peer has yet to do: `send` or `receive`.
+    pub(crate) verb: &'static str,
+    pub(crate) tag: u64,
+}
+
+/// The state of one transfer of a batch.
 pub(crate) enum Slot {
-    Pending { peer: usize, verb: &'static str, tag: u64 },
+    Pending(Pending),
     Done(Option<Message>),
     Failed(Box<CommError>),
     Dropped { peer: usize },
@@ -25,36 +34,37 @@ impl Slot {
     pub(crate) fn pending(peer: usize, entry: &Entry) -> Self {
         match entry {
             Entry::Send { message, .. } => {
-                Self::Pending { peer, verb: "receive", tag: message.descriptor().tag() }
+                Self::Pending(Pending { peer, verb: "receive", tag: message.descriptor().tag() })
             }
-            Entry::Recv { tag, .. } => Self::Pending { peer, verb: "send", tag: *tag },
+            Entry::Recv { tag, .. } => Self::Pending(Pending { peer, verb: "send", tag: *tag }),
         }
     }
 }
 
 type Slots = SmallVec<[Slot; 2]>;
 
-pub(crate) struct Progress {
-    ledger: Mutex<Ledger>,
+/// A batch is settled once all its transfers are done, or any has failed.
+pub(crate) struct BatchStatus {
+    outcomes: Mutex<Outcomes>,
     settled: AtomicBool,
 }
 
-struct Ledger {
+struct Outcomes {
     slots: Slots,
     pending: usize,
     waker: Option<Waker>,
 }
 
-impl Progress {
+impl BatchStatus {
     pub(crate) fn new(slots: impl Iterator<Item = Slot>) -> Self {
         let slots: Slots = slots.collect();
         let pending = slots.len();
-        let ledger = Mutex::new(Ledger { slots, pending, waker: None });
-        Self { ledger, settled: AtomicBool::new(pending == 0) }
+        let outcomes = Mutex::new(Outcomes { slots, pending, waker: None });
+        Self { outcomes, settled: AtomicBool::new(pending == 0) }
     }
 
-    fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    fn outcomes(&self) -> MutexGuard<'_, Outcomes> {
+        self.outcomes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn is_settled(&self) -> bool {
@@ -63,48 +73,55 @@ impl Progress {
     }
 
     pub(crate) fn wake_later(&self, waker: &Waker) {
-        self.ledger().waker = Some(waker.clone());
+        self.outcomes().waker = Some(waker.clone());
     }
 
     /// The peers of the transfers that are not yet complete.
     pub(crate) fn awaited(&self) -> SmallVec<[usize; 2]> {
         let peer = |slot: &Slot| match slot {
-            Slot::Pending { peer, .. } => Some(*peer),
+            Slot::Pending(pending) => Some(pending.peer),
             _ => None,
         };
-        self.ledger().slots.iter().filter_map(peer).collect()
+        self.outcomes().slots.iter().filter_map(peer).collect()
     }
 
     pub(crate) fn take_slots(&self) -> Slots {
-        std::mem::take(&mut self.ledger().slots)
+        std::mem::take(&mut self.outcomes().slots)
     }
 
     fn record(&self, index: usize, outcome: Slot) {
-        let mut ledger = self.ledger();
-        ledger.pending -= 1;
-        let settled = ledger.pending == 0 || !matches!(outcome, Slot::Done(_));
-        if let Some(slot) = ledger.slots.get_mut(index) {
+        let mut outcomes = self.outcomes();
+        outcomes.pending -= 1;
+        let settled = outcomes.pending == 0 || !matches!(outcome, Slot::Done(_));
+        if let Some(slot) = outcomes.slots.get_mut(index) {
             *slot = outcome;
         }
         if settled {
             self.settled.store(true, Ordering::Release);
-            let waker = ledger.waker.take();
-            drop(ledger);
+            let waker = outcomes.waker.take();
+            drop(outcomes);
             waker.into_iter().for_each(wake);
         }
     }
 }
 
+#[derive(Clone, Copy)]
+struct Deferring {
+    /// How many calls of `defer_wakes` this thread is in.
+    depth: usize,
+    /// Whether `DEFERRED` holds a waker.
+    any: bool,
+}
+
 thread_local! {
-    /// How many calls of `defer_wakes` this thread is in, and whether it has put a wake off.
-    static DEFERRING: Cell<(usize, bool)> = const { Cell::new((0, false)) };
+    static DEFERRING: Cell<Deferring> = const { Cell::new(Deferring { depth: 0, any: false }) };
     static DEFERRED: RefCell<Vec<Waker>> = const { RefCell::new(Vec::new()) };
 }
 
 fn wake(waker: Waker) {
-    let (depth, _) = DEFERRING.get();
+    let depth = DEFERRING.get().depth;
     if depth > 0 && DEFERRED.try_with(|all| all.borrow_mut().push(waker.clone())).is_ok() {
-        return DEFERRING.set((depth, true));
+        return DEFERRING.set(Deferring { depth, any: true });
     }
     waker.wake();
 }
@@ -115,28 +132,29 @@ pub fn defer_wakes<T>(work: impl FnOnce() -> T) -> T {
     struct Scope;
     impl Drop for Scope {
         fn drop(&mut self) {
-            let (depth, any) = DEFERRING.get();
-            DEFERRING.set((depth - 1, any && depth > 1));
+            let Deferring { depth, any } = DEFERRING.get();
+            DEFERRING.set(Deferring { depth: depth - 1, any: any && depth > 1 });
             if any && depth == 1 {
                 DEFERRED.take().into_iter().for_each(Waker::wake);
             }
         }
     }
-    DEFERRING.set((DEFERRING.get().0 + 1, DEFERRING.get().1));
+    let outer = DEFERRING.get();
+    DEFERRING.set(Deferring { depth: outer.depth + 1, ..outer });
     let _scope = Scope;
     work()
 }
 
 /// A transfer's way to wake its request. Dropping it fails the request, so none is forgotten.
 pub struct Completion {
-    progress: Option<Arc<Progress>>,
+    status: Option<Arc<BatchStatus>>,
     index: usize,
     peer: usize,
 }
 
 impl Completion {
-    pub(crate) fn new(progress: Arc<Progress>, index: usize, peer: usize) -> Self {
-        Self { progress: Some(progress), index, peer }
+    pub(crate) fn new(status: Arc<BatchStatus>, index: usize, peer: usize) -> Self {
+        Self { status: Some(status), index, peer }
     }
 
     /// Marks a send as complete. Drop its message first, so that the sender can reuse the memory.
@@ -153,8 +171,8 @@ impl Completion {
     }
 
     fn record(&mut self, outcome: Slot) {
-        if let Some(progress) = self.progress.take() {
-            progress.record(self.index, outcome);
+        if let Some(status) = self.status.take() {
+            status.record(self.index, outcome);
         }
     }
 }

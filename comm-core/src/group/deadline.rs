@@ -1,22 +1,24 @@
 //! The deadline of a wait, which runs only while the awaited ranks make no progress.
 //!
-//! A rank that works announces the time of its progress. A rank that waits passes on the latest time
-//! of those that it waits for as its own, so progress travels along a chain of waits. It never
-//! renews that time, so around a circle of waits the news only grows older.
+//! A rank that works announces the time of its latest progress. A rank that waits takes the latest
+//! time among the ranks that it waits for, and announces that as its own, so progress is seen along
+//! a whole chain of waits. It never replaces that time by the present. So if ranks wait for each
+//! other in a circle, the time only grows older, and the deadline passes.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
-use crate::{Group, Limits, transport::Transport};
+use crate::{Group, Limits, group::Transport};
 
 /// The time between the announcements of a rank that works.
 fn interval(limits: &Limits) -> Duration {
     (limits.deadline / 8).min(Duration::from_secs(60))
 }
 
-/// The time between a wait's looks at the news, which is what each link of a chain adds to its age.
+/// How often a wait checks the announcements. Each rank in a chain of waits delays an announcement
+/// by up to this long.
 fn tick(limits: &Limits) -> Duration {
     (limits.deadline / 64).clamp(Duration::from_millis(1), Duration::from_millis(250))
 }
@@ -50,8 +52,8 @@ impl Group {
     /// Says that this rank's work is making progress, which holds off the
     /// [deadline](Limits::deadline) of the ranks that wait for it, directly or through others.
     ///
-    /// It counts for all the rank's groups. Any thread may call it, and nearly every call only reads
-    /// the clock.
+    /// It counts for all the rank's groups. Any thread may call it, and nearly every call only
+    /// reads the clock.
     pub fn report_progress(&self) {
         self.announce(Instant::now(), interval(self.limits()));
     }
@@ -78,7 +80,7 @@ impl Group {
 pub struct Deadline {
     /// How much of the deadline is used up.
     used: Duration,
-    last_look: Option<Instant>,
+    last_check: Option<Instant>,
 }
 
 impl Deadline {
@@ -91,11 +93,11 @@ impl Deadline {
     ) -> Option<Duration> {
         let (limits, now) = (group.limits(), Instant::now());
         let (tick, interval) = (tick(limits), interval(limits));
-        let gap = self.last_look.map(|last| now - last);
+        let gap = self.last_check.map(|last| now - last);
         if let Some(early) = gap.filter(|&gap| gap < tick) {
             return Some(tick - early);
         }
-        self.last_look = Some(now);
+        self.last_check = Some(now);
         // A longer gap means that this process was itself stopped, which is not its peers' fault.
         self.used += gap.unwrap_or_default().min(4 * tick);
         let news = awaited().into_iter().filter_map(|peer| group.last_progress(peer));

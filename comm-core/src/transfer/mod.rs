@@ -1,4 +1,14 @@
-use super::Completion;
+//! Posted sends and receives, the matching of one with the other, and their completion.
+
+mod completion;
+mod inbox;
+mod mailbox;
+
+pub(crate) use completion::{BatchStatus, Pending, Slot};
+pub use completion::{Completion, defer_wakes};
+pub use inbox::Inbox;
+pub(crate) use mailbox::Mailbox;
+
 use crate::{CommError, CommResult, Descriptor, Landing, Message};
 
 /// Names one first-in, first-out sequence of messages between each pair of ranks.

@@ -5,7 +5,8 @@ use crate::{CommError, CommResult, Limits};
 
 /// Even an empty message counts as this many bytes, so that their number is bounded too.
 const LEAST_COST: usize = 64;
-/// Idle streams keep their queues, which spares an allocation a message, until there are this many.
+/// Idle streams keep their queues until there are this many streams, which saves an allocation for
+/// each message.
 const KEPT_STREAMS: usize = 16;
 
 /// Pairs the messages from one sender with their receives, first in, first out, and decides which
@@ -30,7 +31,8 @@ struct Arrival<A> {
     admitted: bool,
 }
 
-/// At most one of the two holds anything.
+/// The unmatched messages or the unmatched receives of one stream. At most one of the two lists
+/// holds anything.
 #[derive(Debug, Default)]
 struct Queue {
     arrivals: VecDeque<u64>,

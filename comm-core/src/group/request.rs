@@ -12,18 +12,19 @@ use futures_timer::Delay;
 
 use crate::{
     CommError, CommResult, Group, Message,
-    progress::{Progress, Slot},
-    transport::{Deadline, Transport},
+    group::{Deadline, Transport},
+    transfer::{BatchStatus, Pending, Slot},
 };
 
 /// A waiting thread polls this many times before it looks at the clock.
 const TIGHT_POLLS: u32 = 4;
-/// When nothing has moved for this long, it yields its core between polls. A yield takes about as
-/// long itself, and the rank that it waits for may need this very core.
+/// When nothing has moved for this long, the thread yields its core between polls. A yield takes
+/// about as long itself, and the rank that it waits for may need this very core.
 const TIGHT: Duration = Duration::from_micros(2);
-/// How long it then goes on, while nothing moves, before it sleeps.
+/// When nothing has moved for this long, the thread sleeps.
 const SPIN: Duration = Duration::from_micros(200);
-/// While data moves, a wait looks at its deadline only after this long, which most never last.
+/// While data moves, a wait checks its deadline only after this long. Most waits end sooner, and so
+/// never pay for the check.
 const BRIEF: Duration = Duration::from_millis(1);
 
 /// Transfers under way. [`wait`](Self::wait) for it, or `.await` it under any runtime.
@@ -54,7 +55,7 @@ impl<T> Request<T> {
 
     /// Whether [`wait`](Self::wait) would return at once.
     pub fn is_finished(&self) -> bool {
-        self.state.as_ref().map_or(true, |(_, posted)| posted.progress.is_settled())
+        self.state.as_ref().map_or(true, |(_, posted)| posted.status.is_settled())
     }
 
     /// Blocks until every transfer is complete, or the job fails.
@@ -63,15 +64,15 @@ impl<T> Request<T> {
             let _guard = group.transport().enter();
             posted.wait(group);
         }
-        self.conclude()
+        self.finalize()
     }
 
-    fn conclude(&mut self) -> CommResult<T> {
+    fn finalize(&mut self) -> CommResult<T> {
         let spent = || CommError::InvalidConfig("the request has already given its result".into());
         let (group, posted) = std::mem::replace(&mut self.state, Err(spent()))?;
         let _guard = group.transport().enter();
         let mut received = Vec::new();
-        posted.conclude(&group, |message| received.push(message))?;
+        posted.finalize(&group, |message| received.push(message))?;
         (self.finish)(received)
     }
 }
@@ -82,8 +83,8 @@ impl<T> Future for Request<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { state, deadline, timer, .. } = &mut *self;
         if let Ok((group, posted)) = state {
-            posted.progress.wake_later(context.waker());
-            if !posted.progress.is_settled() {
+            posted.status.wake_later(context.waker());
+            if !posted.status.is_settled() {
                 group.transport().rest();
                 while let Some(longest) = posted.next_sleep(group, deadline) {
                     let delay = timer.get_or_insert_with(|| Delay::new(longest));
@@ -92,7 +93,7 @@ impl<T> Future for Request<T> {
                 }
             }
         }
-        Poll::Ready(self.conclude())
+        Poll::Ready(self.finalize())
     }
 }
 
@@ -113,7 +114,7 @@ impl<T> fmt::Debug for Request<T> {
 
 /// A batch that the transport has been given.
 pub(crate) struct Posted {
-    pub(crate) progress: Arc<Progress>,
+    pub(crate) status: Arc<BatchStatus>,
     pub(crate) subject: Option<Cow<'static, str>>,
 }
 
@@ -123,7 +124,7 @@ impl Posted {
     pub(crate) fn wait(&self, group: &Group) {
         let transport = group.transport();
         for _ in 0..TIGHT_POLLS {
-            if self.progress.is_settled() {
+            if self.status.is_settled() {
                 return;
             }
             if !transport.progress() {
@@ -132,7 +133,7 @@ impl Posted {
         }
         let start = Instant::now();
         let (mut moved, mut deadline) = (start, Deadline::default());
-        while !self.progress.is_settled() {
+        while !self.status.is_settled() {
             let (has_moved, now) = (transport.progress(), Instant::now());
             match now - moved {
                 _ if has_moved => moved = now,
@@ -144,42 +145,43 @@ impl Posted {
                 return;
             }
         }
-        if !self.progress.is_settled() {
-            self.progress.wake_later(&Arc::new(Unpark(thread::current())).into());
+        if !self.status.is_settled() {
+            self.status.wake_later(&Arc::new(Unpark(thread::current())).into());
             transport.rest();
         }
-        while !self.progress.is_settled()
+        while !self.status.is_settled()
             && let Some(longest) = self.next_sleep(group, &mut deadline)
         {
             thread::park_timeout(longest);
         }
     }
 
-    /// Gives `None` if the wait is over: at the deadline, or because this rank has closed, which
-    /// a transfer that a peer holds would not show.
+    /// Gives `None` if the wait is over, because the deadline has passed or this rank has closed.
+    /// Closing is checked here because a transfer that is already in a peer's inbox is not woken by
+    /// it.
     fn next_sleep(&self, group: &Group, deadline: &mut Deadline) -> Option<Duration> {
         let is_open = !group.transport().is_closed();
-        deadline.next_sleep(group, || self.progress.awaited()).filter(|_| is_open)
+        deadline.next_sleep(group, || self.status.awaited()).filter(|_| is_open)
     }
 
     /// The outcome, once the transfers have settled or the deadline has passed.
-    pub(crate) fn conclude(
+    pub(crate) fn finalize(
         self,
         group: &Group,
         mut receive: impl FnMut(Message),
     ) -> CommResult<()> {
         // A transfer that went wrong explains those that are still pending, not the reverse.
         let (mut failed, mut dropped, mut late) = (None, None, None);
-        for slot in self.progress.take_slots() {
+        for slot in self.status.take_slots() {
             match slot {
                 Slot::Done(None) => {}
                 Slot::Done(Some(message)) => {
-                    group.meter().received(message.descriptor().bytes());
+                    group.counters().received(message.descriptor().bytes());
                     receive(message);
                 }
                 Slot::Failed(error) => failed = failed.or(Some(*error)),
                 Slot::Dropped { peer } => dropped = dropped.or(Some(peer)),
-                Slot::Pending { peer, verb, tag } => late = late.or(Some((peer, verb, tag))),
+                Slot::Pending(pending) => late = late.or(Some(pending)),
             }
         }
         let error = match (failed, dropped, late) {
@@ -189,7 +191,7 @@ impl Posted {
                 let detail = "is out of reach: the transport dropped a transfer".into();
                 CommError::Disconnected { peer, detail }
             }
-            (None, None, Some((peer, verb, tag))) => {
+            (None, None, Some(Pending { peer, verb, tag })) => {
                 let (rank, seconds) =
                     (group.transport().rank(), group.limits().deadline.as_secs_f64());
                 let subject = self.subject.unwrap_or(format!("a message with tag {tag}").into());
