@@ -63,11 +63,11 @@ pub struct SharedMemoryComm {
 
 impl SharedMemoryComm {
     /// A new group of the ranks of `side`, which all call this together. Those on one host exchange
-    /// through shared memory, which has no name and which no other user can read. `side` carries the
-    /// rest, and notices ranks that are lost.
+    /// through shared memory, which has no name and which no other user can read. `side` carries
+    /// the rest, and notices ranks that are lost.
     ///
-    /// Ranks count as on one host if they have the same kernel, network namespace and user; 1,024 at
-    /// most. If a rank cannot share memory, as on other systems than Linux, every rank gets an
+    /// Ranks count as on one host if they have the same kernel, network namespace and user; 1,024
+    /// at most. If a rank cannot share memory, as on other systems than Linux, every rank gets an
     /// [`InvalidConfig`](CommError::InvalidConfig), and `side` is still good.
     pub fn over(side: &dyn Communicator) -> CommResult<Self> {
         #[cfg(target_os = "linux")]

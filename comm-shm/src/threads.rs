@@ -1,8 +1,9 @@
 //! The transport between threads.
 //!
-//! Each rank has a channel of events in front of its inbox. Whoever queues an event also works the
-//! queue off, unless another thread is at it already. So transfers need no thread of their own, and
-//! nobody who posts waits for someone else's copy.
+//! Each rank has a channel of events in front of its inbox. A thread that queues an event also
+//! handles all the queued events, unless another thread is doing so already. So transfers need no
+//! thread of their own, and a thread that posts never waits for a lock while another copies a
+//! payload.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -20,13 +21,12 @@ use comm_core::{
 use crossbeam_channel::{Receiver, Sender};
 
 enum Event {
-    /// With the rank that posted it.
-    Posted(usize, Box<Transfer>),
+    Posted { poster: usize, transfer: Box<Transfer> },
     Left(usize),
     Failed,
 }
 
-struct Desk {
+struct RankState {
     queue: Sender<Event>,
     events: Receiver<Event>,
     inbox: Mutex<Inbox>,
@@ -35,7 +35,7 @@ struct Desk {
 
 struct Job {
     number: u64,
-    desks: Vec<Desk>,
+    states: Vec<RankState>,
     failure: OnceLock<CommError>,
 }
 
@@ -45,38 +45,38 @@ pub(crate) struct Threads {
 }
 
 pub(crate) fn connect(ranks: usize, limits: &Limits) -> impl Iterator<Item = Threads> + use<> {
-    let desk = |rank| {
+    let state = |rank| {
         let (queue, events) = crossbeam_channel::unbounded();
-        Desk {
+        RankState {
             queue,
             events,
             inbox: Mutex::new(Inbox::new(rank, limits)),
             last_progress: Mutex::new(None),
         }
     };
-    let (number, desks) = (RandomState::new().hash_one(ranks), (0..ranks).map(desk).collect());
-    let job = Arc::new(Job { number, desks, failure: OnceLock::new() });
+    let (number, states) = (RandomState::new().hash_one(ranks), (0..ranks).map(state).collect());
+    let job = Arc::new(Job { number, states, failure: OnceLock::new() });
     (0..ranks).map(move |rank| Threads { rank, job: job.clone() })
 }
 
 impl Job {
-    fn tell(&self, rank: usize, event: Event) {
-        let desk = &self.desks[rank];
-        // The desk holds the receiver, so the channel is open.
-        desk.queue.send(event).ok();
+    fn dispatch(&self, rank: usize, event: Event) {
+        let state = &self.states[rank];
+        // The state holds the receiver, so the channel is open.
+        state.queue.send(event).ok();
         loop {
-            // Pairs with itself in the thread that holds the lock: either this thread sees the lock
-            // free, or that one sees the event once it has let go.
+            // The thread that holds the lock runs this same fence after it unlocks. So either this
+            // thread sees the lock free, or that one sees the event.
             fence(Ordering::SeqCst);
-            if desk.events.is_empty() {
+            if state.events.is_empty() {
                 return;
             }
-            let mut inbox = match desk.inbox.try_lock() {
+            let mut inbox = match state.inbox.try_lock() {
                 Ok(inbox) => inbox,
                 Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
                 Err(TryLockError::WouldBlock) => return,
             };
-            defer_wakes(move || desk.events.try_iter().for_each(|e| self.handle(&mut inbox, e)));
+            defer_wakes(move || state.events.try_iter().for_each(|e| self.handle(&mut inbox, e)));
         }
     }
 
@@ -85,7 +85,7 @@ impl Job {
             return inbox.clear();
         }
         let outcome = match event {
-            Event::Posted(poster, transfer) => inbox.post(poster, *transfer),
+            Event::Posted { poster, transfer } => inbox.post(poster, *transfer),
             Event::Left(peer) => inbox.left(peer),
             Event::Failed => Ok(()),
         };
@@ -94,7 +94,7 @@ impl Job {
 
     fn fail(&self, error: CommError) {
         if self.failure.set(error).is_ok() {
-            (0..self.desks.len()).for_each(|rank| self.tell(rank, Event::Failed));
+            (0..self.states.len()).for_each(|rank| self.dispatch(rank, Event::Failed));
         }
     }
 }
@@ -109,13 +109,14 @@ impl Transport for Threads {
     }
 
     fn world_size(&self) -> usize {
-        self.job.desks.len()
+        self.job.states.len()
     }
 
     fn post(&self, batch: Vec<Transfer>) {
         for transfer in batch {
-            let desk = if let Transfer::Send(send) = &transfer { send.peer } else { self.rank };
-            self.job.tell(desk, Event::Posted(self.rank, transfer.into()));
+            let receiver = if let Transfer::Send(send) = &transfer { send.peer } else { self.rank };
+            self.job
+                .dispatch(receiver, Event::Posted { poster: self.rank, transfer: transfer.into() });
         }
     }
 
@@ -140,17 +141,17 @@ impl Transport for Threads {
     }
 
     fn announce_progress(&self, when: Instant) {
-        let last = &self.job.desks[self.rank].last_progress;
+        let last = &self.job.states[self.rank].last_progress;
         *last.lock().unwrap_or_else(PoisonError::into_inner) = Some(when);
     }
 
     fn last_progress(&self, peer: usize) -> Option<Instant> {
-        *self.job.desks.get(peer)?.last_progress.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.job.states.get(peer)?.last_progress.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        (0..self.world_size()).for_each(|rank| self.job.tell(rank, Event::Left(self.rank)));
+        (0..self.world_size()).for_each(|rank| self.job.dispatch(rank, Event::Left(self.rank)));
     }
 }

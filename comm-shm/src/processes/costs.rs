@@ -1,18 +1,20 @@
 //! Choosing between the queue and a single copy for payloads that fit the caches.
 //!
-//! Neither is always faster. The queue wins between cores that share a cache, and loses by half
-//! between others, and a rank may be moved from one to the other at any time. So both are timed.
+//! Neither is always faster. The queue wins between cores that share a cache and loses by half
+//! between others, and a rank may be moved to another core at any time. So both ways are timed as
+//! the job runs.
 
 use std::time::Duration;
 
-/// In every so many sends, two take the way that seems slower. It takes two, since the
-/// first may find the caches as the other way has left them.
+/// In each period of this many sends, two take the way that seems slower, to keep its time up to
+/// date. It takes two, since the first may find the caches as the other way has left them.
 const PERIOD: u32 = 256;
 
 #[derive(Default)]
 pub(super) struct Costs {
     sends: u32,
-    /// Of the sender's copy into the queue. The receiver's copy out of it takes about as long.
+    /// The cost of the sender's copy into the queue. The receiver's copy out of it takes about as
+    /// long.
     pub(super) queue: Cost,
     pub(super) single_copy: Cost,
 }

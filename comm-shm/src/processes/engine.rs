@@ -20,11 +20,12 @@ const TICK: Duration = Duration::from_millis(50);
 pub(super) struct Links {
     side: Group,
     segment: Arc<Segment>,
-    /// The number in the job of each rank in the segment, rising, and this rank's place among them.
+    /// The number in the job of each rank on this host, in rising order. An index into this list is
+    /// a local rank, and `own` is that of this rank.
     ranks: Vec<usize>,
     own: usize,
     links: Vec<Option<Box<Link>>>,
-    /// The places of the links with unfinished transfers.
+    /// The local ranks of the peers whose links have unfinished transfers.
     busy: Vec<usize>,
     /// For messages to this rank itself.
     inbox: Inbox,
@@ -54,7 +55,7 @@ impl Links {
         // After a failure, the peers must wait for its explanation rather than blame this rank.
         if self.side.check().is_ok() {
             self.segment.leave(self.own);
-            (0..self.ranks.len()).for_each(|place| self.segment.bell(place).ring());
+            (0..self.ranks.len()).for_each(|local_rank| self.segment.bell(local_rank).ring());
         }
     }
 
@@ -64,28 +65,30 @@ impl Links {
         peer: usize,
         work: impl FnOnce(&mut Link) -> Result<T, Fault>,
     ) -> Option<T> {
-        let place = self.ranks.binary_search(&peer).ok().filter(|&place| place != self.own)?;
-        self.with_link(place, work)
+        let local_rank =
+            self.ranks.binary_search(&peer).ok().filter(|&local_rank| local_rank != self.own)?;
+        self.with_link(local_rank, work)
     }
 
-    /// Works on the link to `place`, which is made on first use. Gives `None` if the job has failed.
+    /// Works on the link to `local_rank`, which is made on first use. Gives `None` if the job has
+    /// failed.
     fn with_link<T>(
         &mut self,
-        place: usize,
+        local_rank: usize,
         work: impl FnOnce(&mut Link) -> Result<T, Fault>,
     ) -> Option<T> {
         if self.failed {
             return None;
         }
-        let peer = self.ranks[place];
-        let link = self.links[place].get_or_insert_with(|| {
+        let peer = self.ranks[local_rank];
+        let link = self.links[local_rank].get_or_insert_with(|| {
             let mut session = Session::default();
             session.open(self.ranks[self.own], peer, self.side.limits());
-            Box::new(Link::new(self.segment.clone(), self.own, place, session))
+            Box::new(Link::new(self.segment.clone(), self.own, local_rank, session))
         });
         let outcome = work(link);
-        match (link.session.is_waiting(), self.busy.iter().position(|&busy| busy == place)) {
-            (true, None) => self.busy.push(place),
+        match (link.session.is_waiting(), self.busy.iter().position(|&busy| busy == local_rank)) {
+            (true, None) => self.busy.push(local_rank),
             (false, Some(index)) => drop(self.busy.swap_remove(index)),
             _ => {}
         }
@@ -117,10 +120,11 @@ impl Engine for Links {
     }
 
     fn advance(&mut self) -> bool {
-        // Backwards, because a link that has finished gives its slot to the last.
+        // This goes backwards, because a link that has finished is replaced in the list by the last
+        // one.
         (0..self.busy.len()).rev().fold(false, |moved, index| {
-            let Some(&place) = self.busy.get(index) else { return moved };
-            self.with_link(place, |link| link.serve(Reading::Needed)) == Some(true) || moved
+            let Some(&local_rank) = self.busy.get(index) else { return moved };
+            self.with_link(local_rank, |link| link.serve(Reading::Needed)) == Some(true) || moved
         })
     }
 
@@ -130,10 +134,12 @@ impl Engine for Links {
         }
         self.side.check().unwrap_or_else(|error| self.fail(error));
         let mut moved = false;
-        for place in 0..self.ranks.len() {
-            if self.links[place].is_some() || self.segment.queue(place, self.own).is_some() {
+        for local_rank in 0..self.ranks.len() {
+            if self.links[local_rank].is_some()
+                || self.segment.queue(local_rank, self.own).is_some()
+            {
                 moved |= Some(true)
-                    == self.with_link(place, |link| {
+                    == self.with_link(local_rank, |link| {
                         link.notice_departure()?;
                         link.serve(Reading::All)
                     });

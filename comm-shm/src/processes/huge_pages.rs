@@ -1,8 +1,9 @@
 //! Moving the buffers that a rank keeps using into huge pages.
 //!
-//! The kernel finds and pins every page of a single copy anew, which with small pages takes a third
-//! of its time. Moving a buffer costs as much as several transfers of it, so only those that have
-//! been used as often are moved. Their addresses and contents stay as they are.
+//! For every single copy, the kernel looks up and pins each page again, which with small pages
+//! takes a third of the copy's time. Moving a buffer into huge pages costs as much as several
+//! transfers of it, so a buffer is moved only once it has been used that often. Its address and
+//! contents stay as they are.
 #![allow(unsafe_code)]
 
 use std::{
@@ -18,7 +19,8 @@ use comm_core::transport::Transfer;
 
 /// From Linux 6.1. Older kernels refuse it.
 const MADV_COLLAPSE: c_int = 25;
-/// A buffer is moved at this use, and at every doubling of it, as new memory may have its address.
+/// A buffer is moved when it has been used this often, and again whenever the count doubles, since
+/// the address may by then belong to a new allocation.
 const USES: u64 = 8;
 /// The counts start afresh when there are this many.
 const MAX_BUFFERS: usize = 1024;
@@ -60,7 +62,8 @@ impl HugePages {
         }
     }
 
-    /// Counts a use of these addresses. Returns their whole huge pages, if those are to be moved now.
+    /// Counts a use of these addresses. Returns their whole huge pages, if those are to be moved
+    /// now.
     fn due(&self, addresses: Range<usize>) -> Option<Range<usize>> {
         let start = addresses.start.checked_next_multiple_of(self.size)?;
         let pages = Some(start..addresses.end / self.size * self.size).filter(|p| !p.is_empty())?;

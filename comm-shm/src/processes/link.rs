@@ -20,11 +20,11 @@ use super::{
 };
 
 /// Bytes that move one way before the other way has its turn.
-const TURN: usize = 128 << 10;
+const TURN_BYTES: usize = 128 << 10;
 /// Past this size a single copy always pays, as it leaves the sender's core free.
-const SHORT: usize = 256 << 10;
+const ALWAYS_SINGLE_COPY: usize = 256 << 10;
 
-/// How much of what has come to read.
+/// Whether to read all that has arrived, or only what a posted transfer waits for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Reading {
     Needed,
@@ -36,12 +36,12 @@ pub(super) struct Link {
     queues: Queues,
     closed: bool,
     /// Whether the peer may be left to copy long payloads itself. See [`post`](Self::post).
-    lends: bool,
+    offers_payloads: bool,
 }
 
 struct Queues {
     segment: Arc<Segment>,
-    /// The two ranks' places in the segment.
+    /// The local ranks of the two ends.
     own: usize,
     peer: usize,
     reader: Reader,
@@ -64,7 +64,7 @@ impl Link {
         let (reader, writer, receiver, costs) = Default::default();
         let queues =
             Queues { segment, own, peer, reader, writer, receiver, sender: Sender::new(), costs };
-        Self { session, queues, closed: false, lends: false }
+        Self { session, queues, closed: false, offers_payloads: false }
     }
 
     /// Starts a transfer.
@@ -72,11 +72,12 @@ impl Link {
         self.notice_departure()?;
         let mut is_timed = false;
         if let Transfer::Send(send) = &transfer {
-            self.lends = match send.message.descriptor().bytes() {
+            self.offers_payloads = match send.message.descriptor().bytes() {
                 // What has just been written goes through the queue faster than through the kernel.
                 _ if send.collective => false,
-                bytes if bytes > SHORT => true,
-                // A single copy would have the sender wait for a thread of the peer, which may sleep.
+                bytes if bytes > ALWAYS_SINGLE_COPY => true,
+                // A single copy would have the sender wait for a thread of the peer, which may
+                // sleep.
                 bytes if send.buffered || bytes < LEAST_BYTES => false,
                 _ => {
                     is_timed = true;
@@ -98,9 +99,10 @@ impl Link {
     /// Takes a turn at reading and at writing. Returns whether any byte moved.
     pub(super) fn serve(&mut self, reading: Reading) -> Result<bool, Fault> {
         self.turn(|session, turn| {
-            // The peer should have what it waits for before this rank starts on a long copy.
-            for copies in [false, true] {
-                (turn.copies, turn.limit) = (copies, turn.moved + TURN);
+            // The first pass leaves out single copies, so that the peer gets what it waits for
+            // before this rank starts on a long copy.
+            for may_copy in [false, true] {
+                (turn.may_copy, turn.limit) = (may_copy, turn.moved + TURN_BYTES);
                 let control = match reading {
                     Reading::Needed => session.read_needed(turn)?,
                     Reading::All => session.read(turn)?,
@@ -108,7 +110,7 @@ impl Link {
                 if control.is_some() {
                     return Err(Fault::unexpected("a control message"));
                 }
-                turn.limit = turn.moved + TURN;
+                turn.limit = turn.moved + TURN_BYTES;
                 session.write(turn)?;
                 if !turn.saw_an_offer {
                     break;
@@ -120,11 +122,12 @@ impl Link {
 
     pub(super) fn send_now(&mut self, header: &Header, payload: &[u8]) -> Result<bool, Fault> {
         let Queues { segment, own, peer, writer, .. } = &mut self.queues;
-        // Twice the size, for padding and for a record that is cut at the end of the circle.
-        let roomy = segment
+        // Twice the size is needed, for padding and for a record that is cut at the end of the ring
+        // buffer.
+        let has_room = segment
             .queue(*own, *peer)
-            .is_some_and(|cells| writer.has_room(&cells, 2 * Session::SHORTCUT));
-        if !roomy || segment.has_left(*peer) {
+            .is_some_and(|memory| writer.has_room(&memory, 2 * Session::SHORTCUT));
+        if !has_room || segment.has_left(*peer) {
             return Ok(false);
         }
         self.turn(|session, turn| session.send_now(turn, header, payload))
@@ -144,15 +147,15 @@ impl Link {
     /// Lets `work` use the queues, and wakes the peer if it did.
     fn turn<T>(
         &mut self,
-        work: impl FnOnce(&mut Session, &mut Turn) -> Result<T, Fault>,
+        work: impl FnOnce(&mut Session, &mut QueueStream) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let mut turn = Turn {
+        let mut turn = QueueStream {
             queues: &mut self.queues,
-            lends: self.lends,
-            copies: false,
+            offers_payloads: self.offers_payloads,
+            may_copy: false,
             saw_an_offer: false,
             moved: 0,
-            limit: TURN,
+            limit: TURN_BYTES,
         };
         let outcome = work(&mut self.session, &mut turn)?;
         if turn.moved > 0 {
@@ -169,7 +172,7 @@ impl Link {
                 // This writes nothing, but takes the answer to an offer that the peer has copied.
                 turn.limit = 0;
                 session.write(turn)?;
-                (turn.copies, turn.limit) = (true, usize::MAX);
+                (turn.may_copy, turn.limit) = (true, usize::MAX);
                 session.read(turn)
             })?;
             self.session.close().map_err(Fault::Job)?;
@@ -184,51 +187,55 @@ impl Queues {
     }
 }
 
-struct Turn<'a> {
+/// The two queues as the stream of bytes that a session reads and writes, for the length of one
+/// turn.
+struct QueueStream<'a> {
     queues: &'a mut Queues,
-    lends: bool,
-    /// Whether a read may copy the payload that the peer offers, or only notes that it saw an offer.
-    copies: bool,
+    offers_payloads: bool,
+    /// Whether a read may copy the payload that the peer offers, or only notes that it saw an
+    /// offer.
+    may_copy: bool,
     saw_an_offer: bool,
-    /// Bytes that have gone through the queues or come by a single copy. News in a slot counts as one.
+    /// The bytes that have gone through the queues or come by a single copy. A change to a slot
+    /// counts as one byte, so that it too wakes the peer.
     moved: usize,
     limit: usize,
 }
 
-impl Turn<'_> {
+impl QueueStream<'_> {
     fn count(&mut self, bytes: usize) -> io::Result<usize> {
         self.moved += bytes;
         if bytes == 0 { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(bytes) }
     }
 }
 
-impl Read for Turn<'_> {
+impl Read for QueueStream<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let Queues { segment, own, peer, reader, receiver, .. } = self.queues;
-        let Some(cells) = segment.queue(*peer, *own).filter(|_| self.moved < self.limit) else {
+        let Some(memory) = segment.queue(*peer, *own).filter(|_| self.moved < self.limit) else {
             return Err(io::ErrorKind::WouldBlock.into());
         };
-        let mut bytes = reader.read(&cells, buffer)?;
+        let mut bytes = reader.read(&memory, buffer)?;
         if bytes == 0
             && let Some(slot) = segment.slot(*peer, *own).filter(|slot| slot.is_offered())
         {
             // The last bytes before the offer may have come since the first look.
-            bytes = reader.read(&cells, buffer)?;
+            bytes = reader.read(&memory, buffer)?;
             if bytes == 0 {
                 bytes = receiver.read_header(slot, buffer);
             }
             self.saw_an_offer = true;
-            if bytes == 0 && self.copies {
+            if bytes == 0 && self.may_copy {
                 bytes = receiver.read_payload(slot, segment.presence(*peer), buffer);
                 self.moved += 1;
             }
         }
-        drop(cells);
+        drop(memory);
         self.count(bytes)
     }
 }
 
-impl Write for Turn<'_> {
+impl Write for QueueStream<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.write_vectored(&[IoSlice::new(bytes)])
     }
@@ -237,14 +244,15 @@ impl Write for Turn<'_> {
     /// until it counts as written, as [`Session::write`] promises.
     fn write_vectored(&mut self, mut slices: &[IoSlice]) -> io::Result<usize> {
         let Queues { segment, own, peer, writer, sender, costs, .. } = self.queues;
-        let (Some(cells), Some(slot)) = (segment.queue(*own, *peer), segment.slot(*own, *peer))
+        let (Some(memory), Some(slot)) = (segment.queue(*own, *peer), segment.slot(*own, *peer))
         else {
             segment.open(*own, *peer)?;
             return self.write_vectored(slices);
         };
         if let Some(Answer { bytes: bytes @ 1.., time }) = sender.answer(slot) {
-            // Longer payloads come from further away than the caches, and cost more for each byte.
-            if bytes <= SHORT + Session::SHORTCUT {
+            // Longer payloads do not fit the caches and cost more for each byte, so their times
+            // would distort the comparison with the queue.
+            if bytes <= ALWAYS_SINGLE_COPY + Session::SHORTCUT {
                 costs.single_copy.record(bytes, time);
             }
             self.moved += 1;
@@ -254,10 +262,10 @@ impl Write for Turn<'_> {
             return Err(io::ErrorKind::WouldBlock.into());
         }
         if let [header, payload @ ..] = slices
-            && self.lends
-            && sender.suits(payload)
+            && self.offers_payloads
+            && sender.is_worth_offering(payload)
         {
-            if Sender::holds(header) {
+            if Sender::has_room_for(header) {
                 sender.offer(slot, header, payload);
                 segment.bell(*peer).ring();
                 self.moved += 1;
@@ -265,8 +273,8 @@ impl Write for Turn<'_> {
             }
             slices = &slices[..1];
         }
-        let bytes = writer.write(&cells, slices);
-        drop(cells);
+        let bytes = writer.write(&memory, slices);
+        drop(memory);
         self.count(bytes)
     }
 

@@ -25,10 +25,11 @@ use huge_pages::HugePages;
 use presence::Presence;
 use queue::Bell;
 use segment::Segment;
+use setup::Setup;
 
 /// A group of the ranks of `side`, in which those of one host talk through shared memory.
 pub(crate) fn connect(side: &Group) -> CommResult<Group> {
-    let (lowest, segment) = setup::share_memory(side)?;
+    let Setup { hosts: lowest, segment } = setup::share_memory(side)?;
     let (members, segment) = (side.members(), Arc::new(segment));
     let rank = members[side.rank()];
     let mut hosts: Vec<_> = (0..=members.iter().copied().fold(rank, usize::max)).collect();
@@ -70,7 +71,7 @@ struct Processes {
     pump: Pump<Links>,
     side: Group,
     rank: usize,
-    /// By number in the job, a rank that stands for the host of each.
+    /// For each rank of the job, a rank that stands for its host.
     hosts: Vec<usize>,
     huge_pages: Option<HugePages>,
     _presence: Presence,

@@ -12,15 +12,15 @@ use loom::{
     thread,
 };
 
-use super::queue::{Bell, Cells, Reader, Writer};
+use super::queue::{Bell, QueueMemory, Reader, Writer};
 
 const CAPACITY: usize = 64;
 
 /// Each word, both as an atomic and as plain bytes.
-struct Circle(Vec<(AtomicU64, UnsafeCell<[u8; 8]>)>);
+struct RingBuffer(Vec<(AtomicU64, UnsafeCell<[u8; 8]>)>);
 
 #[allow(unsafe_code)]
-impl Cells for Circle {
+impl QueueMemory for RingBuffer {
     const LINE: usize = 16;
 
     fn capacity(&self) -> usize {
@@ -46,7 +46,7 @@ impl Cells for Circle {
 
     fn write(&self, at: usize, bytes: &[u8]) {
         for (at, &byte) in (at..).zip(bytes) {
-            // SAFETY: as in `read`.
+            // SAFETY: loom fails the test before it gives out a pointer that races.
             self.0[at / 8].1.with_mut(|word| unsafe { (*word)[at % 8] = byte });
             if at % Self::LINE == 0 {
                 // A record may start here on the next lap, and must not take this for its length.
@@ -106,7 +106,7 @@ fn drive(bells: Option<[&Futex; 2]>, total: usize, mut step: impl FnMut(usize) -
     }
 }
 
-// The bells' fences would hide a queue that is not ordered by itself.
+// This test has no bells, because their fences would hide a missing ordering in the queue itself.
 #[test]
 fn bytes_arrive_in_order_round_the_circle() {
     pass_messages(false);
@@ -121,25 +121,26 @@ fn pass_messages(sleepy: bool) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(2);
     model.check(move || {
-        let circle = Circle((0..=CAPACITY / 8).map(|_| Default::default()).collect());
-        let shared = Arc::new((circle, Futex::default(), Futex::default()));
-        // Records of two lines, one, one, then after the wrap one and one, where payload lay before.
+        let ring_buffer = RingBuffer((0..=CAPACITY / 8).map(|_| Default::default()).collect());
+        let shared = Arc::new((ring_buffer, Futex::default(), Futex::default()));
+        // The first record takes two lines, and each other one takes one. So after the wrap, a
+        // record starts where payload lay before.
         let messages: [&[u8]; 5] = [&[1; 9], &[2], &[3], &[4], &[5]];
         let expected = messages.concat();
 
         let theirs = shared.clone();
         let writing = thread::spawn(move || {
-            let ((circle, own, other), mut writer) = (&*theirs, Writer::default());
+            let ((ring_buffer, own, other), mut writer) = (&*theirs, Writer::default());
             for message in messages {
                 drive(sleepy.then_some([own, other]), message.len(), |done| {
-                    writer.write(circle, &[IoSlice::new(&message[done..])])
+                    writer.write(ring_buffer, &[IoSlice::new(&message[done..])])
                 });
             }
         });
-        let ((circle, other, own), mut reader) = (&*shared, Reader::default());
+        let ((ring_buffer, other, own), mut reader) = (&*shared, Reader::default());
         let mut received = vec![0; expected.len()];
         drive(sleepy.then_some([own, other]), expected.len(), |done| {
-            reader.read(circle, &mut received[done..]).unwrap()
+            reader.read(ring_buffer, &mut received[done..]).unwrap()
         });
         writing.join().unwrap();
         assert_eq!(received, expected);

@@ -1,7 +1,8 @@
 //! A word in shared memory that says, without a system call, whether a rank's process still exists.
 //!
-//! It is a robust futex: it holds the id of a thread that does nothing else, and the kernel marks it
-//! when that thread ends. That is before the process's number can be given to another.
+//! It is a robust futex: it holds the id of a thread that does nothing else, and the kernel marks
+//! it when that thread ends. This happens before the process id can be reused, so while the word is
+//! unmarked, the id still names the same process.
 #![allow(unsafe_code)]
 
 use std::{
@@ -78,14 +79,15 @@ impl<'a> Held<'a> {
 impl Drop for Held<'_> {
     fn drop(&mut self) {
         self.word.store(0, SeqCst);
-        // SAFETY: null is no list.
+        // SAFETY: a null pointer registers no list, so the kernel has nothing to walk.
         unsafe { set_robust_list(ptr::null()) };
     }
 }
 
 /// # Safety
 ///
-/// When this thread ends, the kernel walks its list and writes to the futexes.
+/// `list` must be null, or else it and its futexes must stay valid while it is registered. When
+/// this thread ends, the kernel walks the list and writes to the futexes.
 unsafe fn set_robust_list(list: *const List) -> bool {
     // SAFETY: the call only keeps the address, and the caller answers for what lies there.
     unsafe { libc::syscall(libc::SYS_set_robust_list, list, 3 * size_of::<usize>()) == 0 }

@@ -10,16 +10,18 @@ pub(super) const MAX_RANGES: usize = 64;
 const NEAR: usize = if cfg!(target_arch = "x86_64") { 32 } else { 0 };
 const PAGE: usize = 4096;
 
-/// A random word that a process keeps at a known address. Its number alone may name another
-/// process: in another namespace, or once it has died.
+/// A random word that a process keeps at a known address, by which a reader can tell that it has
+/// the right process. A process id alone may name another one: in another namespace, or after the
+/// first has died.
 #[derive(Clone, Copy)]
 pub(super) struct Token {
     pub(super) address: u64,
     pub(super) value: u64,
 }
 
-/// Fills `buffer` from the `ranges` of addresses in `process`, which must be as long in all. Returns
-/// whether it did, and found the `token` there if one is given. If not, it may hold anything.
+/// Fills `buffer` from the `ranges` of addresses in `process`, which must be as long in all.
+/// Returns whether it did, and found the `token` there if one is given. If not, it may hold
+/// anything.
 pub(super) fn read(
     process: u64,
     token: Option<Token>,
@@ -34,7 +36,9 @@ pub(super) fn read(
         *entry = far(range.start, range.len());
         count += 1;
     }
-    // If the two are near, the first bytes land aside and the rest too early, to be moved up after.
+    // To avoid the slow case of `NEAR`, the first `shift` bytes are read into `aside` and the rest
+    // to the start of the buffer. Afterwards the rest is moved up, and the first bytes are put in
+    // front.
     let distance = buffer.as_ptr().addr().wrapping_sub(remote[1].iov_base.addr()) % PAGE;
     let shift = if distance > 0 && distance < NEAR { buffer.len().min(2 * NEAR) } else { 0 };
     let (mut aside, rest) = ([0; 8 + 2 * NEAR], buffer.len() - shift);

@@ -19,17 +19,18 @@ use rustix::{
 };
 
 use super::{
-    queue::{Bell, Cells},
+    queue::{Bell, QueueMemory},
     single_copy::Slot,
 };
 
 /// The most ranks on one host.
 pub(super) const MAX_RANKS: usize = 1024;
-/// Words that different ranks write lie this far apart.
-const APART: usize = 128;
+/// Words that different ranks write lie this far apart, so that they never share a cache line.
+const SPACING: usize = 128;
 
-/// For each rank its bell, whether it has left and whether it is present; for each pair whether its
-/// queue is allocated; then the queues, each with its slot.
+/// The mapped file. It starts with three flags for each rank: its doorbell, whether it has left and
+/// whether it is present. Then comes a flag for each pair that says whether its queue is allocated,
+/// and then the queues, each with its slot.
 pub(super) struct Segment {
     file: File,
     map: MmapRaw,
@@ -51,12 +52,12 @@ impl Layout {
 
     fn queue(self, number: usize) -> usize {
         let Self { ranks, capacity } = self;
-        let stride = capacity + APART + size_of::<Slot>().next_multiple_of(APART);
-        (ranks * APART + ranks * ranks * 4).next_multiple_of(APART) + number * stride
+        let stride = capacity + SPACING + size_of::<Slot>().next_multiple_of(SPACING);
+        (ranks * SPACING + ranks * ranks * 4).next_multiple_of(SPACING) + number * stride
     }
 
     fn slot(self, number: usize) -> usize {
-        self.queue(number) + self.capacity + APART
+        self.queue(number) + self.capacity + SPACING
     }
 
     fn size(self) -> usize {
@@ -97,26 +98,26 @@ impl Segment {
     }
 
     pub(super) fn bell(&self, rank: usize) -> &impl Bell {
-        self.flag(rank * APART)
+        self.flag(rank * SPACING)
     }
 
     /// Says that `rank` will write no more.
     pub(super) fn leave(&self, rank: usize) {
-        self.flag(rank * APART + 4).store(1, Ordering::Release);
+        self.flag(rank * SPACING + 4).store(1, Ordering::Release);
     }
 
     pub(super) fn has_left(&self, rank: usize) -> bool {
         // Pairs with the release in `leave`: all that it wrote can be read.
-        self.flag(rank * APART + 4).load(Ordering::Acquire) != 0
+        self.flag(rank * SPACING + 4).load(Ordering::Acquire) != 0
     }
 
     /// The word for [`Presence`](super::presence::Presence).
     pub(super) fn presence(&self, rank: usize) -> &AtomicU32 {
-        self.flag(rank * APART + 8)
+        self.flag(rank * SPACING + 8)
     }
 
     fn opened(&self, number: usize) -> &AtomicU32 {
-        self.flag(self.layout.ranks * APART + 4 * number)
+        self.flag(self.layout.ranks * SPACING + 4 * number)
     }
 
     fn number_if_open(&self, from: usize, to: usize) -> Option<usize> {
@@ -126,8 +127,8 @@ impl Segment {
     }
 
     /// The queue from one rank to another, if its writer has [opened](Self::open) it.
-    pub(super) fn queue(&self, from: usize, to: usize) -> Option<impl Cells> {
-        Some(Circle { segment: self, start: self.layout.queue(self.number_if_open(from, to)?) })
+    pub(super) fn queue(&self, from: usize, to: usize) -> Option<impl QueueMemory> {
+        Some(RingBuffer { segment: self, start: self.layout.queue(self.number_if_open(from, to)?) })
     }
 
     /// The slot beside that queue.
@@ -152,12 +153,12 @@ fn allocate(file: &File, start: usize, end: usize) -> io::Result<()> {
     Ok(rustix::io::retry_on_intr(attempt)?)
 }
 
-struct Circle<'a> {
+struct RingBuffer<'a> {
     segment: &'a Segment,
     start: usize,
 }
 
-impl Circle<'_> {
+impl RingBuffer<'_> {
     fn word(&self, at: usize) -> &AtomicU64 {
         // SAFETY: it is in the mapping and starts a line. The queue orders its use as a word with
         // its use as bytes.
@@ -165,7 +166,7 @@ impl Circle<'_> {
     }
 }
 
-impl Cells for Circle<'_> {
+impl QueueMemory for RingBuffer<'_> {
     const LINE: usize = 64;
 
     fn capacity(&self) -> usize {

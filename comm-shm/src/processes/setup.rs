@@ -1,8 +1,8 @@
 //! Finding the ranks that can share memory, and handing them a segment.
 //!
-//! The lowest rank of each host makes the segment, and passes it over an abstract Unix socket, which
-//! vanishes with its process. Both ends check that the other is the same user. No call here blocks:
-//! the ranks wait for each other on the side channel, where a lost one is noticed.
+//! The lowest rank of each host makes the segment, and passes it over an abstract Unix socket,
+//! which vanishes with its process. Both ends check that the other is the same user. No call here
+//! blocks: the ranks wait for each other on the side channel, where a lost one is noticed.
 
 use std::{
     collections::HashMap,
@@ -27,47 +27,73 @@ use rustix::{
 
 use super::segment::{MAX_RANKS, Segment};
 
-/// Bytes in a socket's name, and in what a rank says of its place.
+/// Bytes in the two fields of a [`Contact`].
 const NAME: usize = 16;
-const PLACE: usize = 80;
+const HOST_ID: usize = 80;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// Returns the lowest rank on each rank's host, and this host's segment.
-pub(super) fn share_memory(side: &Group) -> CommResult<(Vec<usize>, Segment)> {
-    let (listener, card) = side.attempt_together("open a socket for shared memory", introduce())?;
-    let cards = side.agree_and_share("the search for ranks on this host", &card)?;
-    let cards: Vec<_> = cards.chunks(NAME + PLACE).map(|card| card.split_at(NAME)).collect();
+/// What the ranks have set up together.
+pub(super) struct Setup {
+    /// For each rank of the group, the lowest rank on its host.
+    pub(super) hosts: Vec<usize>,
+    /// The segment of this rank's host.
+    pub(super) segment: Segment,
+}
+
+/// What each rank tells the others about itself.
+struct Contact<'a> {
+    /// The name of its listening socket.
+    socket_name: &'a [u8],
+    /// Its kernel, network namespace and user. Ranks that have these in common can reach and trust
+    /// each other's sockets.
+    host_id: &'a [u8],
+}
+
+impl<'a> Contact<'a> {
+    fn decode(bytes: &'a [u8]) -> Self {
+        let (socket_name, host_id) = bytes.split_at(NAME);
+        Self { socket_name, host_id }
+    }
+}
+
+/// Every rank of `side` calls this together.
+pub(super) fn share_memory(side: &Group) -> CommResult<Setup> {
+    let (listener, contact) = side.attempt_together("open a socket for shared memory", listen())?;
+    let contacts = side.agree_and_share("the search for ranks on this host", &contact)?;
+    let contacts: Vec<_> = contacts.chunks(NAME + HOST_ID).map(Contact::decode).collect();
     let mut lowest = HashMap::new();
-    let hosts = (0..).zip(&cards).map(|(rank, (_, place))| *lowest.entry(place).or_insert(rank));
+    let hosts =
+        (0..).zip(&contacts).map(|(rank, contact)| *lowest.entry(contact.host_id).or_insert(rank));
     let hosts: Vec<usize> = hosts.collect();
 
     let leader = hosts[side.rank()];
     let ranks = hosts.iter().filter(|&&host| host == leader).count();
-    let socket =
-        side.attempt_together("reach the ranks on its host", dial(cards[leader].0, ranks))?;
-    let handed = if side.rank() == leader { hand_out(&listener, ranks) } else { Ok(()) };
-    side.attempt_together("make shared memory", handed)?;
-    let segment = take(&socket).and_then(|file| Segment::map(file, ranks));
-    Ok((hosts, side.attempt_together("map shared memory", segment)?))
+    let socket = side.attempt_together(
+        "reach the ranks on its host",
+        dial(contacts[leader].socket_name, ranks),
+    )?;
+    let sent = if side.rank() == leader { send_segment(&listener, ranks) } else { Ok(()) };
+    side.attempt_together("make shared memory", sent)?;
+    let segment = receive_segment(&socket).and_then(|file| Segment::map(file, ranks));
+    Ok(Setup { hosts, segment: side.attempt_together("map shared memory", segment)? })
 }
 
 fn padded(text: &str, length: usize) -> Vec<u8> {
     text.bytes().chain(std::iter::repeat(0)).take(length).collect()
 }
 
-/// A listening socket, and a card with its name and this rank's place. Ranks in the same place have
-/// the same kernel, network namespace and user, so they can reach and trust each other's sockets.
-fn introduce() -> io::Result<(OwnedFd, Vec<u8>)> {
+/// Returns a listening socket with a random name, and the bytes of this rank's [`Contact`].
+fn listen() -> io::Result<(OwnedFd, Vec<u8>)> {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     let namespace = fs::metadata("/proc/thread-self/ns/net")?.ino();
-    let place = format!("{namespace} {} {boot}", geteuid().as_raw());
+    let host_id = format!("{namespace} {} {boot}", geteuid().as_raw());
     let mut name = [0; NAME];
     rustix::rand::getrandom(&mut name, rustix::rand::GetRandomFlags::empty())?;
 
     let listener = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
     net::bind(&listener, &SocketAddrUnix::new_abstract_name(&name)?)?;
     net::listen(&listener, 2 * MAX_RANKS as i32)?;
-    Ok((listener, [&name[..], &padded(&place, PLACE)].concat()))
+    Ok((listener, [&name[..], &padded(&host_id, HOST_ID)].concat()))
 }
 
 fn is_this_user(socket: &OwnedFd) -> io::Result<bool> {
@@ -87,7 +113,7 @@ fn dial(name: &[u8], ranks: usize) -> io::Result<OwnedFd> {
 }
 
 /// Sends a new segment to the ranks that have dialled, this one included.
-fn hand_out(listener: &OwnedFd, ranks: usize) -> io::Result<()> {
+fn send_segment(listener: &OwnedFd, ranks: usize) -> io::Result<()> {
     let (file, mut served) = (Segment::create(ranks)?, 0);
     while served < ranks {
         let socket = net::accept_with(listener, FLAGS)?;
@@ -102,7 +128,7 @@ fn hand_out(listener: &OwnedFd, ranks: usize) -> io::Result<()> {
     Ok(())
 }
 
-fn take(socket: &OwnedFd) -> io::Result<File> {
+fn receive_segment(socket: &OwnedFd) -> io::Result<File> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;

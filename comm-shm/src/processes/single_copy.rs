@@ -1,13 +1,15 @@
 //! Payloads that the receiver copies straight out of the sender's memory.
 //!
 //! The sender offers their addresses in a slot beside the queue, and writes nothing more until the
-//! receiver has answered. So the offer has its place in the stream of bytes, after all that is in the
-//! queue. A receiver whose copy fails, for whatever reason, says how far it came, and from there on
-//! the pair uses the queue. If the sender has died, nothing comes there, and the side channel says why.
+//! receiver has answered. So the offer has its place in the stream of bytes, after all that is in
+//! the queue. A receiver whose copy fails, for whatever reason, says how far it came, and from
+//! there on the pair uses the queue. If the copy failed because the sender died, nothing arrives in
+//! the queue, and the side channel reports the death.
 
 use std::{
     hash::{BuildHasher, RandomState},
     io::IoSlice,
+    iter,
     ops::Range,
     process,
     sync::atomic::{
@@ -59,14 +61,16 @@ struct Span {
 
 impl Slot {
     pub(super) fn is_offered(&self) -> bool {
-        // Pairs with the release in `Sender::offer`: the offer, and all before it in the queue, is there.
+        // Pairs with the release in `Sender::offer`: the offer, and all before it in the queue, is
+        // there.
         self.state.load(Acquire) == OFFERED
     }
 
     /// For a sender that is about to let go of its memory without an answer.
     pub(super) fn withdraw(&self) {
         self.state.store(EMPTY, Relaxed);
-        // Pairs with the fence in `Receiver::read_payload`: a copy that saw a later write sees this too.
+        // Pairs with the fence in `Receiver::read_payload`: a copy that saw a later write sees this
+        // too.
         fence(SeqCst);
     }
 
@@ -130,19 +134,19 @@ impl Sender {
     }
 
     /// Whether it is worth offering these spans of a payload.
-    pub(super) fn suits(&self, spans: &[IoSlice]) -> bool {
+    pub(super) fn is_worth_offering(&self, spans: &[IoSlice]) -> bool {
         let spans = &spans[..spans.len().min(MAX_RANGES)];
         let bytes: usize = spans.iter().map(|span| span.len()).sum();
         !self.refused && bytes >= LEAST_BYTES.max(LEAST_SPAN * spans.len())
     }
 
     /// Whether an offer has room for this header. A longer one goes through the queue.
-    pub(super) fn holds(header: &[u8]) -> bool {
+    pub(super) fn has_room_for(header: &[u8]) -> bool {
         header.len() <= 8 * HEADER_WORDS
     }
 
-    /// Offers the header and as many of the spans as the slot holds. They must stay as they are until the
-    /// [answer](Self::answer), or until the offer is [withdrawn](Slot::withdraw).
+    /// Offers the header and as many of the spans as the slot holds. They must stay as they are
+    /// until the [answer](Self::answer), or until the offer is [withdrawn](Slot::withdraw).
     pub(super) fn offer(&mut self, slot: &Slot, header: &[u8], spans: &[IoSlice]) {
         if !std::mem::replace(&mut self.introduced, true) {
             slot.process.store(process::id().into(), Relaxed);
@@ -194,8 +198,9 @@ impl Receiver {
         bytes
     }
 
-    /// Copies the next bytes of its payload, and answers the offer if they are the last. Returns how
-    /// many, which is 0 if the offer has been withdrawn or cannot be read. `presence` is the sender's.
+    /// Copies the next bytes of its payload, and answers the offer if they are the last. Returns
+    /// how many, which is 0 if the offer has been withdrawn or cannot be read. `presence` is the
+    /// sender's.
     pub(super) fn read_payload(
         &mut self,
         slot: &Slot,
@@ -205,14 +210,10 @@ impl Receiver {
         let skipped = self.copied.saturating_sub(slot.header_length());
         let left = slot.ranges(skipped).fold(0, |sum: usize, r| sum.saturating_add(r.len()));
         let bytes = left.min(buffer.len());
-        let mut room = bytes;
-        let ranges = slot.ranges(skipped).map_while(|range| {
-            let length = range.len().min(room);
-            room -= length;
-            (length > 0).then_some(range.start..range.start + length)
-        });
-        // The token costs as much as a page. It is not needed again while the sender is present,
-        // since for so long no other process can have its number.
+        let ranges = comm_core::segments(slot.ranges(skipped), iter::once(0..bytes))
+            .map(|run| run.from..run.from + run.len);
+        // Reading the token costs as much as reading another page. It is not needed again while the
+        // sender is present, since during that time no other process can have its id.
         let token = (!(self.identified && is_present(presence))).then(|| slot.token());
         let start = Instant::now();
         let is_read = remote::read(slot.process.load(Relaxed), token, ranges, &mut buffer[..bytes]);

@@ -10,9 +10,16 @@ fn links() -> [Link; 2] {
     [0, 1].map(|own| Link::new(segment.clone(), own, 1 - own, Session::default()))
 }
 
-fn stream(link: &mut Link) -> Turn<'_> {
+fn stream(link: &mut Link) -> QueueStream<'_> {
     let queues = &mut link.queues;
-    Turn { queues, lends: true, copies: true, saw_an_offer: false, moved: 0, limit: usize::MAX }
+    QueueStream {
+        queues,
+        offers_payloads: true,
+        may_copy: true,
+        saw_an_offer: false,
+        moved: 0,
+        limit: usize::MAX,
+    }
 }
 
 fn payload() -> Vec<u8> {
