@@ -132,7 +132,7 @@ impl Api {
         self.check(unsafe { (self.get_unique_id)(&mut id) }).map(|()| id)
     }
 
-    /// Turns a result into NCCL's words for it. One that is still in progress is no error.
+    /// Turns a failed result into NCCL's text for it. A call that is still in progress is no error.
     pub(crate) fn check(&self, result: c_int) -> Result<(), String> {
         if matches!(result, SUCCESS | IN_PROGRESS) {
             return Ok(());

@@ -20,18 +20,20 @@ pub struct DeviceBuffer(Arc<dyn Slice>);
 
 pub(crate) trait Slice: Any + Send + Sync {
     fn bytes(&self) -> usize;
-    fn home(&self) -> &Arc<CudaStream>;
+    fn cuda_stream(&self) -> &Arc<CudaStream>;
     fn address(&self, reader: &CudaStream) -> CUdeviceptr;
     fn address_mut(&mut self, writer: &CudaStream) -> CUdeviceptr;
 }
 
-// cudarc's guards are dropped at once: the host waits for a transfer before it lets the slice go.
+// cudarc returns each address with a guard that would record when the stream has finished with it.
+// The guards are dropped at once, which is safe because the host waits for a transfer before it
+// lets the slice go.
 impl<T: DeviceElement> Slice for CudaSlice<T> {
     fn bytes(&self) -> usize {
         self.num_bytes()
     }
 
-    fn home(&self) -> &Arc<CudaStream> {
+    fn cuda_stream(&self) -> &Arc<CudaStream> {
         self.stream()
     }
 
@@ -57,7 +59,7 @@ impl<O: Any + Send + Sync> Slice for Foreign<O> {
         self.bytes
     }
 
-    fn home(&self) -> &Arc<CudaStream> {
+    fn cuda_stream(&self) -> &Arc<CudaStream> {
         &self.stream
     }
 
@@ -135,7 +137,7 @@ impl fmt::Debug for DeviceBuffer {
             f,
             "DeviceBuffer({} bytes on GPU {})",
             self.size(),
-            self.0.home().context().ordinal()
+            self.0.cuda_stream().context().ordinal()
         )
     }
 }

@@ -6,8 +6,8 @@
 //! sizes or types, so the two ends of each transfer compare them there before NCCL is called.
 //!
 //! The device transfers of a [`Batch`](comm_core::Batch) are one NCCL group. They start when every
-//! peer has posted its side and the rank's earlier batches are complete, so a send and a receive that
-//! could wait on each other go in one batch.
+//! peer has posted its side and the rank's earlier batches are complete, so a send and a receive
+//! that could wait on each other go in one batch.
 //!
 //! ```
 //! use comm_core::{CommResult, Communicator, Reduction};
@@ -38,6 +38,7 @@ mod on_demand;
 mod packing;
 mod posting;
 mod session;
+mod settings;
 mod start;
 mod transport;
 mod worker;
@@ -53,13 +54,15 @@ use cudarc::driver::CudaContext;
 
 /// One rank of a job on GPUs.
 ///
-/// Closing it, or dropping the last of it and its subgroups, leaves the job, and waits ten seconds at most for NCCL.
+/// Closing it, or dropping the last of it and its subgroups, leaves the job, and waits ten seconds
+/// at most for NCCL.
 #[derive(Clone, Debug)]
 pub struct NcclComm {
     group: Group,
     context: Arc<CudaContext>,
-    /// The id of the group whose NCCL communicator has these ranks; `None` for the first.
-    clique: Option<u64>,
+    /// Which NCCL communicator has these ranks: the id of the subgroup that it was made for, or
+    /// `None` for the first communicator.
+    comm_id: Option<u64>,
 }
 
 impl NcclComm {

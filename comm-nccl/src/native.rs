@@ -1,7 +1,7 @@
 //! NCCL's own collectives and subgroups.
 //!
-//! Each is posted as a receive whose memory is an [`Order`]. So it takes its turn among the rank's
-//! other transfers, and is waited for like them.
+//! Each is posted as a receive whose "memory" is a [`NativeCall`]. This way it runs in order with
+//! the rank's other transfers, and is waited for like them.
 
 use std::sync::Arc;
 
@@ -16,9 +16,9 @@ use cudarc::{
 
 use crate::{DeviceBuffer, DeviceElement, NcclComm, calls::not_returned};
 
-pub(crate) struct Order {
+pub(crate) struct NativeCall {
     /// Names the NCCL communicator, as in [`NcclComm`].
-    pub(crate) clique: Option<u64>,
+    pub(crate) comm_id: Option<u64>,
     pub(crate) task: Task,
 }
 
@@ -34,20 +34,20 @@ pub(crate) enum Task {
     Split {
         colour: usize,
         key: usize,
-        name: u64,
+        comm_id: u64,
     },
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum Operation {
-    Broadcast(usize),
+    Broadcast { root: usize },
     AllGather,
-    Reduce(ncclRedOp_t, usize),
+    Reduce { op: ncclRedOp_t, root: usize },
     AllReduce(ncclRedOp_t),
     ReduceScatter(ncclRedOp_t),
 }
 
-impl Memory for Order {
+impl Memory for NativeCall {
     fn size(&self) -> usize {
         match &self.task {
             Task::Collective { buffer, .. } => buffer.size(),
@@ -56,9 +56,9 @@ impl Memory for Order {
     }
 }
 
-/// Collectives on device buffers, in place. Every rank of the group makes the same calls in the same
-/// order. A call returns once all ranks have made it and it is known to be the same; its request gives
-/// the buffer back. Bad arguments end the job.
+/// Collectives on device buffers, in place. Every rank of the group makes the same calls in the
+/// same order. A call returns once all ranks have made it and it is known to be the same; its
+/// request gives the buffer back. Bad arguments end the job.
 ///
 /// The order of NCCL's sums is its own, so their bits may differ from those of [`Collectives`].
 impl NcclComm {
@@ -71,11 +71,12 @@ impl NcclComm {
         self.collective(
             buffer,
             format!("a broadcast from rank {root}"),
-            Ok(Operation::Broadcast(root)),
+            Ok(Operation::Broadcast { root }),
         )
     }
 
-    /// The buffer is an equal block for each rank in turn. Each rank fills its own, and gets the rest.
+    /// The buffer is an equal block for each rank in turn. Each rank fills its own, and gets the
+    /// rest.
     pub fn all_gather_device<T: DeviceElement>(
         &self,
         buffer: CudaSlice<T>,
@@ -90,7 +91,7 @@ impl NcclComm {
         reduction: Reduction,
         root: usize,
     ) -> Request<CudaSlice<T>> {
-        let operation = operator(reduction, T::TYPE).map(|op| Operation::Reduce(op, root));
+        let operation = operator(reduction, T::TYPE).map(|op| Operation::Reduce { op, root });
         self.collective(buffer, format!("a reduce ({reduction:?}) to rank {root}"), operation)
     }
 
@@ -115,14 +116,15 @@ impl NcclComm {
         self.collective(buffer, format!("a reduce-scatter ({reduction:?})"), operation)
     }
 
-    /// [`split`](Collectives::split), with an NCCL communicator for the subgroup's collectives. That
-    /// lasts until the rank leaves the job.
+    /// [`split`](Collectives::split), with an NCCL communicator for the subgroup's collectives.
+    /// That lasts until the rank leaves the job.
     pub fn subgroup(&self, colour: u64, key: i64) -> CommResult<Self> {
         self.agree("an NCCL subgroup")?;
         let group = self.split(colour, key)?;
-        let task = Task::Split { colour: group.members()[0], key: group.rank(), name: group.id() };
-        self.order(task, |_| Ok(())).wait()?;
-        Ok(Self { clique: Some(group.id()), group, context: self.context.clone() })
+        let task =
+            Task::Split { colour: group.members()[0], key: group.rank(), comm_id: group.id() };
+        self.post_task(task, |_| Ok(())).wait()?;
+        Ok(Self { comm_id: Some(group.id()), group, context: self.context.clone() })
     }
 
     fn collective<T: DeviceElement>(
@@ -136,7 +138,7 @@ impl NcclComm {
             self.check_device(&buffer)?;
             let (operation, refuse) = (operation?, |text| Err(CommError::InvalidConfig(text)));
             let (count, block) = match operation {
-                Operation::Broadcast(root) | Operation::Reduce(_, root) if root >= ranks => {
+                Operation::Broadcast { root } | Operation::Reduce { root, .. } if root >= ranks => {
                     return refuse(format!("there is no rank {root} in a group of {ranks}"));
                 }
                 Operation::AllGather | Operation::ReduceScatter(_) if length % ranks != 0 => {
@@ -147,7 +149,8 @@ impl NcclComm {
                 }
                 _ => (length, 0),
             };
-            // Whatever NCCL has no type for is only ever copied.
+            // Types that NCCL does not know are never reduced, only copied, so they can travel as
+            // bytes.
             let bytes = (ncclDataType_t::ncclUint8, count * size_of::<T>());
             let (element, count) = data_type(T::TYPE).map_or(bytes, |element| (element, count));
             self.agree(&format!("{name} of {length} {} in device memory", T::TYPE))?;
@@ -161,21 +164,23 @@ impl NcclComm {
         };
         let finish = |mut received: Vec<Message>| {
             match received.pop().and_then(Message::into_memory).and_then(Arc::into_inner) {
-                Some(Order { task: Task::Collective { buffer, .. }, .. }) => buffer.into_slice(),
+                Some(NativeCall { task: Task::Collective { buffer, .. }, .. }) => {
+                    buffer.into_slice()
+                }
                 _ => None,
             }
             .ok_or_else(not_returned)
         };
         task().map_or_else(
             |error| Request::refused(self.group.fail(error)),
-            |task| self.order(task, finish),
+            |task| self.post_task(task, finish),
         )
     }
 
-    fn order<R>(&self, task: Task, finish: fn(Vec<Message>) -> CommResult<R>) -> Request<R> {
-        let order = Order { clique: self.clique, task };
+    fn post_task<R>(&self, task: Task, finish: fn(Vec<Message>) -> CommResult<R>) -> Request<R> {
+        let call = NativeCall { comm_id: self.comm_id, task };
         let nothing = Descriptor::new(ElementType::U8, [0]);
-        match nothing.and_then(|descriptor| Landing::new(descriptor, order, [])) {
+        match nothing.and_then(|descriptor| Landing::new(descriptor, call, [])) {
             Ok(landing) => {
                 let batch = Batch::new().about("its part of an NCCL collective");
                 self.group.start(batch.recv_into(self.rank(), landing), finish)

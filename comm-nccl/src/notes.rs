@@ -1,16 +1,18 @@
-//! What the two ends of a device transfer tell each other over the side channel, before NCCL is called.
+//! The notes that the two ends of a device transfer exchange over the side channel before NCCL is
+//! called. NCCL checks no sizes or types, so the ends compare them here.
 
 use comm_core::{CommError, CommResult, Descriptor, transport::Stream};
 use serde::{Deserialize, Serialize};
 
-/// The stream for the receivers' notes. Those of senders keep their place among host messages.
+/// The stream on which receivers send their notes. A sender's note goes on `stream` itself, so that
+/// it keeps its place among the host messages.
 pub(crate) fn replies(stream: Stream) -> Stream {
     Stream(!stream.0)
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Note {
-    /// The type, shape and tag, in words.
+    /// The type, shape and tag, as text.
     description: String,
     /// How many device messages went this way before. NCCL pairs them in that order, whatever their
     /// groups.
@@ -22,9 +24,13 @@ impl Note {
         Self { description: descriptor.to_string(), number }
     }
 
-    /// Checks the note of the `receiver` against that of the `sender`, which both ends do alike.
+    /// Checks the note of the `receiver`, which is `rank`, against that of the `sender`, which is
+    /// `peer`. Both ends do this alike, so both get the same error.
     pub(crate) fn compare(
-        [(rank, receiver), (peer, sender)]: [(usize, &Self); 2],
+        rank: usize,
+        receiver: &Self,
+        peer: usize,
+        sender: &Self,
     ) -> CommResult<()> {
         let [expected, found] = if receiver.description != sender.description {
             [receiver, sender].map(|note| note.description.clone())

@@ -10,17 +10,17 @@ use comm_core::{
     transport::{Side, Stream},
 };
 
-use crate::{DeviceBuffer, NcclBuilder, posting::Worker};
+use crate::{DeviceBuffer, posting::Worker, settings::Settings};
 
 pub(crate) struct OnDemand {
-    builder: NcclBuilder,
-    /// By the id of each group that has been prepared.
+    settings: Settings,
+    /// The attempt that serves each group which has been prepared, by the group's id.
     starts: Mutex<HashMap<u64, Arc<Start>>>,
 }
 
 /// One attempt to start NCCL, which all groups of the same ranks share.
 struct Start {
-    /// That of the group which made it.
+    /// The id of the group that made the attempt.
     id: u64,
     members: Vec<usize>,
     /// `None` if the ranks agreed to go on without.
@@ -28,8 +28,8 @@ struct Start {
 }
 
 impl OnDemand {
-    pub(crate) fn new(builder: NcclBuilder) -> Self {
-        Self { builder, starts: Mutex::default() }
+    pub(crate) fn new(settings: Settings) -> Self {
+        Self { settings, starts: Mutex::default() }
     }
 
     fn starts(&self) -> MutexGuard<'_, HashMap<u64, Arc<Start>>> {
@@ -56,14 +56,14 @@ impl OnDemand {
         if !self.starts().contains_key(&group.id()) {
             let start = match self.earlier_start(group)? {
                 Some(start) => start,
-                None => self.start(group, side, slice.home().context().ordinal())?,
+                None => self.start(group, side, slice.cuda_stream().context().ordinal())?,
             };
             self.starts().insert(group.id(), start);
         }
         Ok(self.worker(Stream(group.id())).is_some_and(|worker| worker.carries(memory)))
     }
 
-    /// That of another group of the same ranks, if all of them know of the same.
+    /// The attempt that another group of the same ranks has made, if every rank finds the same one.
     fn earlier_start(&self, group: &Group) -> CommResult<Option<Arc<Start>>> {
         let same_ranks = |start: &&Arc<Start>| start.members == group.members();
         let own = self.starts().values().filter(same_ranks).min_by_key(|start| start.id).cloned();
@@ -73,7 +73,8 @@ impl OnDemand {
     }
 
     fn start(&self, group: &Group, side: &Side, gpu: usize) -> CommResult<Arc<Start>> {
-        let worker = match self.builder.clone().device(gpu).start(group, side) {
+        let settings = Settings { device: Some(gpu), ..self.settings.clone() };
+        let worker = match settings.start(group, side) {
             Err(CommError::InvalidConfig(reason)) if group.check().is_ok() => {
                 // All ranks have the same reason, so one warning will do.
                 if group.rank() == 0 {

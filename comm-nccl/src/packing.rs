@@ -1,11 +1,11 @@
-//! Every message is one run of bytes to NCCL, whatever its spans on either side.
+//! Packing a message's spans into one contiguous buffer, so that each message is one call to NCCL.
 //!
 //! NCCL queues work for each call, so a call for each span would not scale to the hundreds of
 //! thousands that a message may have.
 
-use std::ops::Range;
+use std::{iter, ops::Range};
 
-use comm_core::{CommError, CommResult};
+use comm_core::{CommError, CommResult, Segment, segments};
 use cudarc::driver::{CudaSlice, sys::CUdeviceptr};
 
 use crate::{buffer::Slice, session::Session};
@@ -14,7 +14,7 @@ use crate::{buffer::Slice, session::Session};
 pub(crate) struct Payload {
     address: CUdeviceptr,
     spans: Vec<Range<usize>>,
-    /// Where NCCL finds or puts the payload, unless that is its only span.
+    /// The contiguous buffer that NCCL reads or writes. A payload of one span needs none.
     packed: Option<CUdeviceptr>,
 }
 
@@ -60,10 +60,13 @@ impl Payload {
     }
 
     fn copies(&self) -> impl Iterator<Item = SpanCopy> {
-        self.spans.iter().scan(self.packed, |next, span| {
-            let packed = (*next)?;
-            *next = Some(packed + span.len() as u64);
-            Some(SpanCopy { span: self.address + span.start as u64, packed, bytes: span.len() })
+        self.packed.into_iter().flat_map(move |packed| {
+            let runs = segments(self.spans.iter().cloned(), iter::once(0..self.bytes()));
+            runs.map(move |Segment { from, to, len }| SpanCopy {
+                span: self.address + from as u64,
+                packed: packed + to as u64,
+                bytes: len,
+            })
         })
     }
 }

@@ -1,4 +1,5 @@
-//! The callers' end of a worker: it sorts their transfers, and starts the exchange of notes.
+//! The callers' handle on the worker thread. It separates their device transfers from their host
+//! transfers, and starts the exchange of notes.
 
 use std::{
     any::Any,
@@ -19,13 +20,13 @@ use cudarc::driver::CudaContext;
 use crate::{
     DeviceBuffer,
     buffer::Slice,
-    native::{Order, Task},
+    native::{NativeCall, Task},
     notes::{Note, replies},
-    worker::{Job, gave_up},
+    worker::{DeviceBatch, DeviceTransfer, Notes, gave_up},
 };
 
 /// How long a rank that leaves waits for the worker, since even NCCL's abort can hang.
-const FAREWELL: Duration = Duration::from_secs(10);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Dropping it ends the thread.
 pub(crate) struct Worker {
@@ -37,20 +38,23 @@ pub(crate) struct Worker {
     ended: Receiver<()>,
 }
 
-/// Under one lock, so that notes and jobs have the same order.
+/// All this is under one lock, so that the notes are sent in the order in which the worker gets the
+/// batches.
 struct Posting {
-    jobs: Option<Sender<Job>>,
-    /// Device messages so far, by peer and by whether this rank sent them.
-    counts: HashMap<(usize, bool), u64>,
+    batches: Option<Sender<DeviceBatch>>,
+    /// For each peer, how many device messages this rank has sent to it.
+    sent: HashMap<usize, u64>,
+    /// For each peer, how many receives of device messages from it this rank has posted.
+    received: HashMap<usize, u64>,
 }
 
-fn order(memory: &dyn Memory) -> Option<&Order> {
+fn native_call(memory: &dyn Memory) -> Option<&NativeCall> {
     (memory as &dyn Any).downcast_ref()
 }
 
 fn slice(memory: &dyn Memory) -> Option<&dyn Slice> {
-    match order(memory) {
-        Some(Order { task: Task::Collective { buffer, .. }, .. }) => DeviceBuffer::of(buffer),
+    match native_call(memory) {
+        Some(NativeCall { task: Task::Collective { buffer, .. }, .. }) => DeviceBuffer::of(buffer),
         _ => DeviceBuffer::of(memory),
     }
 }
@@ -59,11 +63,15 @@ impl Worker {
     pub(crate) fn new(
         side: Side,
         context: Arc<CudaContext>,
-        jobs: Sender<Job>,
+        batches: Sender<DeviceBatch>,
         thread: ThreadId,
         ended: Receiver<()>,
     ) -> Self {
-        let posting = Mutex::new(Posting { jobs: Some(jobs), counts: HashMap::new() });
+        let posting = Mutex::new(Posting {
+            batches: Some(batches),
+            sent: HashMap::new(),
+            received: HashMap::new(),
+        });
         Self { side, context, posting, thread, ended }
     }
 
@@ -71,31 +79,39 @@ impl Worker {
         &self.context
     }
 
-    /// Whether `memory` is on its GPU, or an order for it.
+    /// Whether `memory` is on the worker's GPU, or is a native call that the worker can make.
     pub(crate) fn carries(&self, memory: &dyn Memory) -> bool {
         match slice(memory) {
-            Some(slice) => slice.home().context().cu_ctx() == self.context.cu_ctx(),
-            None => order(memory).is_some(),
+            Some(slice) => slice.cuda_stream().context().cu_ctx() == self.context.cu_ctx(),
+            None => native_call(memory).is_some(),
         }
     }
 
-    pub(crate) fn post(&self, batch: Vec<Transfer>) {
+    pub(crate) fn post(&self, transfers: Vec<Transfer>) {
         defer_wakes(|| {
             let mut posting = self.posting.lock().unwrap_or_else(PoisonError::into_inner);
-            let mut job = Job::default();
-            for transfer in batch {
-                self.sort(transfer, &mut job, &mut posting)
+            let mut batch = DeviceBatch::default();
+            for transfer in transfers {
+                self.add_transfer(transfer, &mut batch, &mut posting)
                     .unwrap_or_else(|error| self.side.transport().abort(error));
             }
-            if let Some(jobs) = posting.jobs.as_ref().filter(|_| !job.transfers.is_empty()) {
-                // The worker is gone only after a failure, and the dropped job wakes its request.
-                jobs.send(job).ok();
+            if let Some(batches) = posting.batches.as_ref().filter(|_| !batch.transfers.is_empty())
+            {
+                // The worker is gone only after a failure, and dropping the batch then wakes its
+                // request.
+                batches.send(batch).ok();
             }
         });
     }
 
-    /// Adds `transfer` to `job` and starts its exchange of notes, or passes it to the side channel.
-    fn sort(&self, transfer: Transfer, job: &mut Job, posting: &mut Posting) -> CommResult<()> {
+    /// Adds `transfer` to `batch` and starts its exchange of notes, or passes it to the side
+    /// channel.
+    fn add_transfer(
+        &self,
+        transfer: Transfer,
+        batch: &mut DeviceBatch,
+        posting: &mut Posting,
+    ) -> CommResult<()> {
         let (stream, sends, contents) = match &transfer {
             Transfer::Send(send) => {
                 let message = &send.message;
@@ -111,9 +127,10 @@ impl Worker {
             return Ok(());
         };
         let (peer, failed) = (transfer.peer(), |error| gave_up(&self.side, error));
-        let ready = slice(memory).map(|slice| slice.home().record_event(None)).transpose();
-        let notes = order(memory).is_none().then(|| {
-            let count = posting.counts.entry((peer, sends)).or_default();
+        let ready = slice(memory).map(|slice| slice.cuda_stream().record_event(None)).transpose();
+        let notes = native_call(memory).is_none().then(|| {
+            let counts = if sends { &mut posting.sent } else { &mut posting.received };
+            let count = counts.entry(peer).or_default();
             *count += 1;
             let note = Note::new(descriptor, *count - 1);
             let message =
@@ -121,26 +138,28 @@ impl Worker {
             let (out, back) =
                 if sends { (stream, replies(stream)) } else { (replies(stream), stream) };
             let about = || Batch::new().about("word of its side of a transfer of device memory");
-            let told = self.side.post(out, about().send(peer, message));
-            Ok((note, [told, self.side.post(back, about().recv(peer, Descriptor::DEVICE_NOTE))]))
+            let sending = self.side.post(out, about().send(peer, message));
+            let receiving = self.side.post(back, about().recv(peer, Descriptor::DEVICE_NOTE));
+            Ok(Notes { own: note, sending, receiving })
         });
-        // The job takes the transfer whatever happens, so that it outlives the record of the error.
+        // The batch takes the transfer even after an error. Dropping it here would wake its request
+        // before the error has been recorded.
         let (notes, outcome) = match notes.transpose() {
             Ok(notes) => (notes, Ok(())),
             Err(error) => (None, Err(error)),
         };
-        job.transfers.push((transfer, notes));
-        job.ready.extend(ready.map_err(failed)?);
+        batch.transfers.push(DeviceTransfer { transfer, notes });
+        batch.ready.extend(ready.map_err(failed)?);
         outcome
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.posting.get_mut().unwrap_or_else(PoisonError::into_inner).jobs = None;
+        self.posting.get_mut().unwrap_or_else(PoisonError::into_inner).batches = None;
         // A waker that the worker calls may own the last request, and so drop this on its thread.
         if self.thread != thread::current().id()
-            && self.ended.recv_timeout(FAREWELL).is_err_and(|e| e.is_timeout())
+            && self.ended.recv_timeout(SHUTDOWN_TIMEOUT).is_err_and(|e| e.is_timeout())
         {
             tracing::warn!("NCCL has not let go; its thread and buffers are left behind");
         }

@@ -1,8 +1,8 @@
 //! A rank's NCCL communicators, and their stream.
 //!
 //! They do not block: a call may return while it is still in progress, and the communicator then
-//! takes no other until its state says so. NCCL notices no dead peer on the same host, so every wait
-//! also watches the side channel and the deadline.
+//! takes no other until its state says so. NCCL notices no dead peer on the same host, so every
+//! wait also watches the side channel and the deadline.
 #![allow(unsafe_code)]
 
 use std::{
@@ -33,15 +33,15 @@ use crate::{
     native::Operation,
 };
 
-/// A wait polls without a pause for this long, and then sleeps for the second time between polls.
+/// A wait polls without sleeping for `SPIN`, and after that sleeps for `PAUSE` between polls.
 const SPIN: Duration = Duration::from_micros(500);
 const PAUSE: Duration = Duration::from_micros(50);
 /// How long NCCL gets to finish cleanly, and the device to stop after an abort.
 const CLOSING: Duration = Duration::from_secs(4);
 
-/// One send or receive of bytes. Its memory must stay valid until [`Session::finish`] has succeeded or
-/// [`Session::close`] has returned true; so must that of a collective.
-pub(crate) struct Piece {
+/// One send or receive of bytes. Its memory must stay valid until [`Session::finish`] has succeeded
+/// or [`Session::close`] has returned true; so must that of a collective.
+pub(crate) struct SendOrRecv {
     pub(crate) sends: bool,
     /// By its number in the job.
     pub(crate) peer: usize,
@@ -52,18 +52,26 @@ pub(crate) struct Piece {
 /// Where NCCL writes a new communicator, which it may do late and from a thread of its own.
 type Slot = &'static AtomicPtr<ncclComm>;
 
+/// One NCCL communicator.
+#[derive(Clone, Copy)]
+struct Comm {
+    /// The id of the subgroup that it was made for, or `None` for the first communicator.
+    id: Option<u64>,
+    slot: Slot,
+}
+
 pub(crate) struct Session {
     api: Api,
     stream: Arc<CudaStream>,
     event: CudaEvent,
-    /// From the start of all ranks until it is closed.
+    /// The side channel, from when NCCL has started on all ranks until the session is closed.
     side: Option<Group>,
     rank: usize,
     /// NCCL's number for each rank of the job that it knows.
     numbers: HashMap<usize, c_int>,
-    /// In order of their making, each with its name.
-    cliques: Vec<(Option<u64>, Slot)>,
-    /// The one that was last given work.
+    /// The communicators, in the order in which they were made.
+    comms: Vec<Comm>,
+    /// The id of the communicator that was last given work.
     active: Cell<Option<u64>>,
 }
 
@@ -82,7 +90,7 @@ impl Session {
             side: None,
             rank,
             numbers: members.iter().copied().zip(0..).collect(),
-            cliques: Vec::new(),
+            comms: Vec::new(),
             active: Cell::new(None),
         })
     }
@@ -101,7 +109,7 @@ impl Session {
         &mut self,
         id: ncclUniqueId,
         timeout: Duration,
-        is_called_off: impl Fn() -> bool,
+        is_cancelled: impl Fn() -> bool,
     ) -> CommResult<()> {
         let (ranks, own, slot) =
             (self.numbers.len() as c_int, self.numbers[&self.rank], self.slot(None));
@@ -110,7 +118,7 @@ impl Session {
             (self.api.init)(slot.as_ptr(), ranks, id, own, &mut Config::without_blocking())
         };
         self.check(result)?;
-        self.wait("start", Some(timeout), || match is_called_off() {
+        self.wait("start", Some(timeout), || match is_cancelled() {
             true => Err(self.gave_up("another rank cannot start")),
             false => self.is_settled(None),
         })
@@ -121,15 +129,16 @@ impl Session {
         parent: Option<u64>,
         colour: usize,
         key: usize,
-        name: u64,
+        comm_id: u64,
     ) -> CommResult<()> {
-        let (comm, slot) = (self.comm(parent), self.slot(Some(name)));
-        // SAFETY: as in `connect`. Without a configuration the child inherits that of its parent.
+        let (comm, slot) = (self.comm(parent), self.slot(Some(comm_id)));
+        // SAFETY: the slot is never freed. The configuration may be null, and the child then
+        // inherits that of its parent.
         self.check(unsafe {
             (self.api.split)(comm, colour as c_int, key as c_int, slot.as_ptr(), ptr::null_mut())
         })?;
         self.wait("make a subgroup", None, || {
-            Ok(self.is_settled(parent)? && self.is_settled(Some(name))?)
+            Ok(self.is_settled(parent)? && self.is_settled(Some(comm_id))?)
         })
     }
 
@@ -149,7 +158,7 @@ impl Session {
         })
     }
 
-    /// Issues a copy within the device, whose memory must stay valid as that of a [`Piece`].
+    /// Issues a copy within the device, whose memory must stay valid as that of a [`SendOrRecv`].
     pub(crate) fn copy(&self, to: CUdeviceptr, from: CUdeviceptr, bytes: usize) -> CommResult<()> {
         // SAFETY: the worker has checked both ranges, and holds their memory for long enough.
         let issued = unsafe { sys::cuMemcpyAsync(to, from, bytes, self.stream.cu_stream()) };
@@ -157,14 +166,14 @@ impl Session {
     }
 
     /// Issues the pieces as one group, so that none waits for another.
-    pub(crate) fn exchange(&self, pieces: &[Piece]) -> CommResult<()> {
-        if pieces.is_empty() {
+    pub(crate) fn exchange(&self, ops: &[SendOrRecv]) -> CommResult<()> {
+        if ops.is_empty() {
             return Ok(());
         }
-        let (api, comm, stream) = (self.api, self.activate(None), self.stream.cu_stream());
+        let (api, comm, stream) = (self.api, self.activate_comm(None), self.stream.cu_stream());
         // SAFETY: it takes no arguments.
         self.check(unsafe { (api.group_start)() })?;
-        let issued = pieces.iter().try_for_each(|&Piece { sends, peer, address, bytes }| {
+        let issued = ops.iter().try_for_each(|&SendOrRecv { sends, peer, address, bytes }| {
             let call = if sends { api.send } else { api.recv };
             let peer = self
                 .numbers
@@ -183,21 +192,23 @@ impl Session {
     /// Issues a collective in place, on a buffer at `all` whose block of this rank is at `own`.
     pub(crate) fn collective(
         &self,
-        clique: Option<u64>,
+        comm_id: Option<u64>,
         operation: Operation,
-        [all, own]: [CUdeviceptr; 2],
+        all: CUdeviceptr,
+        own: CUdeviceptr,
         count: usize,
         element: ncclDataType_t,
     ) -> CommResult<()> {
-        let (api, comm, stream) = (self.api, self.activate(clique), self.stream.cu_stream());
-        // SAFETY: as in `exchange`. These are the addresses that NCCL documents as being in place.
+        let (api, comm, stream) = (self.api, self.activate_comm(comm_id), self.stream.cu_stream());
+        // SAFETY: the communicator is settled, and the worker holds the memory for long enough.
+        // These are the addresses that NCCL documents for a call in place.
         self.check(unsafe {
             match operation {
-                Operation::Broadcast(root) => {
+                Operation::Broadcast { root } => {
                     (api.broadcast)(all, all, count, element, root as c_int, comm, stream)
                 }
                 Operation::AllGather => (api.all_gather)(own, all, count, element, comm, stream),
-                Operation::Reduce(op, root) => {
+                Operation::Reduce { op, root } => {
                     (api.reduce)(all, all, count, element, op, root as c_int, comm, stream)
                 }
                 Operation::AllReduce(op) => {
@@ -208,7 +219,7 @@ impl Session {
                 }
             }
         })?;
-        self.wait("launch a collective", None, || self.is_settled(clique))
+        self.wait("launch a collective", None, || self.is_settled(comm_id))
     }
 
     /// Waits until the device has done all that was issued.
@@ -216,23 +227,25 @@ impl Session {
         self.wait_for_the_device(None)
     }
 
-    /// Ends every communicator: cleanly if the job `is_sound` and that can be done soon, else by
+    /// Ends every communicator: cleanly if the job `is_healthy` and that can be done soon, else by
     /// force. Returns whether the device has stopped.
-    pub(crate) fn close(mut self, is_sound: bool) -> bool {
+    pub(crate) fn close(mut self, is_healthy: bool) -> bool {
         self.side = None;
-        let mut clean = is_sound;
-        if !is_sound {
-            // An abort may wait for the device, so the one whose kernel can be stuck goes first.
-            self.cliques.sort_by_key(|(name, _)| *name == self.active.get());
+        let mut clean = is_healthy;
+        if !is_healthy {
+            // An abort may wait for the device. So the communicator whose kernel may be stuck is
+            // sorted to the end, which is where the loop below starts.
+            self.comms.sort_by_key(|comm| comm.id == self.active.get());
         }
-        while let Some(&(name, _)) = self.cliques.last() {
-            let comm = self.comm(name);
-            // SAFETY: nothing is in progress on it, as the job is sound.
+        while let Some(&Comm { id: comm_id, .. }) = self.comms.last() {
+            let comm = self.comm(comm_id);
+            // SAFETY: no call is in progress on the communicator, since the job has not failed.
             clean = clean && self.check(unsafe { (self.api.finalize)(comm) }).is_ok();
-            clean = clean && self.wait("finish", Some(CLOSING), || self.is_settled(name)).is_ok();
-            self.cliques.pop();
+            clean =
+                clean && self.wait("finish", Some(CLOSING), || self.is_settled(comm_id)).is_ok();
+            self.comms.pop();
             if !comm.is_null() {
-                // SAFETY: it is not used again.
+                // SAFETY: the communicator has been taken off the list, and is not used again.
                 let result = unsafe {
                     if clean { (self.api.destroy)(comm) } else { (self.api.abort)(comm) }
                 };
@@ -251,35 +264,36 @@ impl Session {
             match unsafe { result::event::query(self.event.cu_event()) } {
                 Ok(()) => Ok(true),
                 Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => self
-                    .cliques
+                    .comms
                     .iter()
-                    .try_for_each(|(name, _)| self.is_settled(*name).map(drop))
+                    .try_for_each(|comm| self.is_settled(comm.id).map(drop))
                     .map(|()| false),
                 Err(error) => Err(self.gave_up(error)),
             }
         })
     }
 
-    fn slot(&mut self, name: Option<u64>) -> Slot {
+    fn slot(&mut self, comm_id: Option<u64>) -> Slot {
         let slot = Box::leak(Box::default());
-        self.cliques.push((name, slot));
+        self.comms.push(Comm { id: comm_id, slot });
         slot
     }
 
-    fn activate(&self, clique: Option<u64>) -> ncclComm_t {
-        self.active.set(clique);
-        self.comm(clique)
+    fn activate_comm(&self, comm_id: Option<u64>) -> ncclComm_t {
+        self.active.set(comm_id);
+        self.comm(comm_id)
     }
 
     /// Null while it has not been made.
-    fn comm(&self, clique: Option<u64>) -> ncclComm_t {
-        let slot = self.cliques.iter().find(|(name, _)| *name == clique);
-        slot.map_or(ptr::null_mut(), |(_, slot)| slot.load(Ordering::Acquire))
+    fn comm(&self, comm_id: Option<u64>) -> ncclComm_t {
+        let found = self.comms.iter().find(|comm| comm.id == comm_id);
+        found.map_or(ptr::null_mut(), |comm| comm.slot.load(Ordering::Acquire))
     }
 
-    /// Whether the communicator exists and has no call in progress. Reports its asynchronous errors.
-    fn is_settled(&self, clique: Option<u64>) -> CommResult<bool> {
-        let (comm, mut state) = (self.comm(clique), SUCCESS);
+    /// Whether the communicator exists and has no call in progress. Reports its asynchronous
+    /// errors.
+    fn is_settled(&self, comm_id: Option<u64>) -> CommResult<bool> {
+        let (comm, mut state) = (self.comm(comm_id), SUCCESS);
         if comm.is_null() {
             return Ok(false);
         }
@@ -322,8 +336,9 @@ impl Session {
         self.api.check(result).map_err(|reason| self.gave_up(reason))
     }
 
-    /// NCCL may notice a dead peer before the side channel does, which can name it. So that gets a
-    /// moment to speak first.
+    /// The error for a failure of NCCL or the driver. NCCL may notice a dead peer before the side
+    /// channel does, but only the side channel can say which rank died. So this first gives it 300
+    /// ms to record its own error.
     fn gave_up(&self, reason: impl Display) -> CommError {
         let start = Instant::now();
         while self.side.as_ref().is_some_and(|side| side.check().is_ok())

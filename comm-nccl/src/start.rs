@@ -13,10 +13,10 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, TryRecvError, bounded, unbou
 use cudarc::{driver::CudaContext, nccl::sys::ncclUniqueId};
 
 use crate::{
-    NcclBuilder,
     api::{Api, Version},
     posting::Worker,
     session::Session,
+    settings::Settings,
     worker,
 };
 
@@ -28,15 +28,15 @@ const SHARING: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
 const SHARING_SINCE: Version = Version(23_000);
 
 /// What a rank tells the others before the start.
-struct Introduction {
+struct RankInfo {
     gpu: [u8; 16],
     wants_to_share: bool,
     version: Version,
-    /// Of the new communicator. That of the group's rank 0 counts.
+    /// The unique id of the new communicator. Only that of the group's rank 0 is used.
     id: [u8; 128],
 }
 
-impl Introduction {
+impl RankInfo {
     const BYTES: usize = 16 + 1 + 4 + 128;
 
     fn encode(&self) -> Vec<u8> {
@@ -62,22 +62,21 @@ impl Introduction {
 struct Ready {
     api: Api,
     context: Arc<CudaContext>,
-    introduction: Introduction,
+    info: RankInfo,
 }
 
-impl NcclBuilder {
+impl Settings {
     /// Starts NCCL for the ranks of `group`, which all call this together, with `side` as its side
     /// channel. If any cannot, all get an `InvalidConfig`, and the job goes on.
     pub(crate) fn start(&self, group: &Group, side: &Side) -> CommResult<Worker> {
-        let Ready { api, context, introduction } =
-            group.attempt_together(START, self.prepare(group))?;
-        let all = group.agree_and_share("the start of NCCL", &introduction.encode())?;
-        let all: Vec<_> = all.as_chunks().0.iter().map(Introduction::decode).collect();
+        let Ready { api, context, info } = group.attempt_together(START, self.prepare(group))?;
+        let all = group.agree_and_share("the start of NCCL", &info.encode())?;
+        let all: Vec<_> = all.as_chunks().0.iter().map(RankInfo::decode).collect();
         check_sharing(group, &all)?;
         let id = ncclUniqueId { internal: all[0].id.map(|byte| byte as _) };
 
-        let ((jobs, queue), (report, started)) = (unbounded(), bounded(1));
-        let ((consent, verdict), (alive, ended)) = (bounded::<Side>(1), bounded::<()>(0));
+        let ((batches, queue), (report, started)) = (unbounded(), bounded(1));
+        let ((go_ahead, until_go_ahead), (alive, ended)) = (bounded::<Side>(1), bounded::<()>(0));
         let (own_context, timeout) = (context.clone(), self.timeout);
         let (members, rank) = (group.members().to_vec(), group.rank());
         // The thread gets the side channel only once all have started. If it hangs in NCCL before
@@ -88,22 +87,25 @@ impl NcclBuilder {
                 Ok(session) => session,
                 Err(error) => return drop(report.send(Err(error.to_string()))),
             };
-            let is_called_off = || matches!(verdict.try_recv(), Err(TryRecvError::Disconnected));
-            report.send(session.connect(id, timeout, is_called_off).map_err(reason)).ok();
-            match verdict.recv() {
+            let is_cancelled =
+                || matches!(until_go_ahead.try_recv(), Err(TryRecvError::Disconnected));
+            report.send(session.connect(id, timeout, is_cancelled).map_err(reason)).ok();
+            match until_go_ahead.recv() {
                 Ok(side) => worker::serve(session, side, queue),
                 Err(_) => drop(session.close(false)),
             }
         };
         let thread = thread::Builder::new().name(format!("comm-nccl-{rank}")).spawn(serve);
         let thread = thread.map(|thread| thread.thread().id());
-        let worker = thread.map(|thread| Worker::new(side.clone(), context, jobs, thread, ended));
+        let worker =
+            thread.map(|thread| Worker::new(side.clone(), context, batches, thread, ended));
 
-        // Bound after the worker, so that an early return calls the start off before it waits for it.
-        let consent = consent;
+        // This is bound again so that it is dropped before the worker. An early return then cancels
+        // the start before it waits for the worker's thread.
+        let go_ahead = go_ahead;
         group.attempt_together(START, worker.as_ref().map(drop))?;
         await_all(group, &started, timeout.saturating_add(Duration::from_secs(1)))?;
-        consent.send(side.clone()).ok();
+        go_ahead.send(side.clone()).ok();
         worker.map_err(|error| CommError::InvalidConfig(error.to_string()))
     }
 
@@ -117,13 +119,13 @@ impl NcclBuilder {
         let unusable = |error| format!("GPU {ordinal} is unusable: {error}");
         let context = CudaContext::new(ordinal).map_err(unusable)?;
         let id = (rank == 0).then(|| found.api.unique_id()).transpose()?;
-        let introduction = Introduction {
+        let info = RankInfo {
             gpu: context.uuid().map_err(unusable)?.bytes.map(|byte| byte as u8),
             wants_to_share: env::var_os(SHARING).is_some_and(|value| value == "1"),
             version: found.version,
             id: id.map_or([0; 128], |id| id.internal.map(|byte| byte as u8)),
         };
-        Ok(Ready { api: found.api, context, introduction })
+        Ok(Ready { api: found.api, context, info })
     }
 }
 
@@ -158,14 +160,14 @@ fn await_all(
 }
 
 /// Refuses ranks with the same GPU, unless every rank's NCCL can allow that and is told to.
-fn check_sharing(group: &Group, all: &[Introduction]) -> CommResult<()> {
+fn check_sharing(group: &Group, all: &[RankInfo]) -> CommResult<()> {
     let (mut users, ranks) = (HashMap::new(), || group.members().iter().zip(all));
     let shared = ranks().find_map(|(rank, own)| Some((users.insert(own.gpu, rank)?, rank)));
     let Some((first, second)) = shared else { return Ok(()) };
     let too_old = ranks().find(|(_, own)| own.version < SHARING_SINCE);
     let why = match too_old {
         _ if !all.iter().all(|own| own.wants_to_share) => "NCCL needs one for each rank".into(),
-        Some((rank, Introduction { version, .. })) => {
+        Some((rank, RankInfo { version, .. })) => {
             format!("{SHARING} needs NCCL {SHARING_SINCE} or later, and rank {rank} has {version}")
         }
         None => return Ok(()),

@@ -11,7 +11,8 @@ use comm_core::{
 use crate::{on_demand::OnDemand, posting::Worker};
 
 pub(crate) struct Nccl {
-    /// Declared first, so that NCCL ends while the side channel still tells the peers that this rank lives.
+    /// This is declared first, and so dropped first: NCCL ends while the side channel still tells
+    /// the peers that this rank lives.
     workers: Workers,
     side: Side,
 }

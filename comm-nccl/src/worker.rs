@@ -13,24 +13,36 @@ use cudarc::driver::{CudaEvent, CudaSlice};
 
 use crate::{
     DeviceBuffer,
-    native::{Order, Task},
+    native::{NativeCall, Task},
     notes::Note,
     packing::Payload,
-    session::{Piece, Session},
+    session::{SendOrRecv, Session},
 };
 
 /// How often an idle worker asks whether the job has failed.
 const TICK: Duration = Duration::from_millis(50);
 
-/// This end's note, the request that sends it, and the one for the other end's.
-type Notes = (Note, [Request<Vec<Message>>; 2]);
+/// The exchange of notes for one transfer, which is under way.
+pub(crate) struct Notes {
+    pub(crate) own: Note,
+    /// The request that sends this end's note.
+    pub(crate) sending: Request<Vec<Message>>,
+    /// The request that receives the other end's.
+    pub(crate) receiving: Request<Vec<Message>>,
+}
+
+pub(crate) struct DeviceTransfer {
+    pub(crate) transfer: Transfer,
+    /// A [`NativeCall`] has no notes.
+    pub(crate) notes: Option<Notes>,
+}
 
 /// The device transfers of one batch.
 #[derive(Default)]
-pub(crate) struct Job {
-    /// An [`Order`] has no notes.
-    pub(crate) transfers: Vec<(Transfer, Option<Notes>)>,
-    /// Where the streams of their buffers stood when they were posted.
+pub(crate) struct DeviceBatch {
+    pub(crate) transfers: Vec<DeviceTransfer>,
+    /// Events that were recorded on the buffers' streams when the transfers were posted. NCCL's
+    /// stream waits for them.
     pub(crate) ready: Vec<CudaEvent>,
 }
 
@@ -40,7 +52,8 @@ enum Held {
     Target(Landing),
 }
 
-/// The way to a transfer's request, which a failure must wake before NCCL is aborted.
+/// The handle that completes a transfer's request. It is kept apart from the memory, because a
+/// failure must wake the request before NCCL is aborted.
 enum Waiting {
     Send(Completion),
     Recv(Box<Incoming>),
@@ -50,13 +63,13 @@ pub(crate) fn gave_up(side: &Side, reason: impl Display) -> CommError {
     CommError::Aborted { peer: side.transport().rank(), reason: reason.to_string() }
 }
 
-/// Serves `jobs` until the rank leaves or the job fails.
-pub(crate) fn serve(mut session: Session, side: Side, jobs: Receiver<Job>) {
+/// Serves `batches` until the rank leaves or the job fails.
+pub(crate) fn serve(mut session: Session, side: Side, batches: Receiver<DeviceBatch>) {
     session.watch(side.group());
     let (mut held, mut waiting, mut buffers) = (Vec::new(), Vec::new(), Vec::new());
     let outcome = loop {
-        let step = match jobs.recv_timeout(TICK) {
-            Ok(job) => run(job, &mut session, &side, &mut held, &mut waiting, &mut buffers),
+        let step = match batches.recv_timeout(TICK) {
+            Ok(batch) => run(batch, &mut session, &side, &mut held, &mut waiting, &mut buffers),
             Err(RecvTimeoutError::Timeout) => side.group().check(),
             Err(RecvTimeoutError::Disconnected) => break side.group().check(),
         };
@@ -64,16 +77,16 @@ pub(crate) fn serve(mut session: Session, side: Side, jobs: Receiver<Job>) {
             break step;
         }
     };
-    let is_sound = outcome.map_err(|error| side.group().fail(error)).is_ok();
-    drop((waiting, jobs, side));
-    if !session.close(is_sound) {
-        // The device may still be using them.
+    let is_healthy = outcome.map_err(|error| side.group().fail(error)).is_ok();
+    drop((waiting, batches, side));
+    if !session.close(is_healthy) {
+        // The device may still be using this memory, so it is leaked rather than freed.
         std::mem::forget((held, buffers));
     }
 }
 
 fn run(
-    job: Job,
+    batch: DeviceBatch,
     session: &mut Session,
     side: &Side,
     held: &mut Vec<Held>,
@@ -81,7 +94,7 @@ fn run(
     buffers: &mut Vec<CudaSlice<u8>>,
 ) -> CommResult<()> {
     let mut notes = Vec::new();
-    for (transfer, own) in job.transfers {
+    for DeviceTransfer { transfer, notes: own } in batch.transfers {
         notes.push((transfer.peer(), own));
         match transfer {
             Transfer::Send(send) => {
@@ -96,25 +109,25 @@ fn run(
     }
     side.group().check()?;
     check_own_messages(side, &notes, held)?;
-    session.after(&job.ready)?;
+    session.after(&batch.ready)?;
 
-    let (mut pieces, mut landings) = (Vec::new(), Vec::new());
+    let (mut ops, mut landings) = (Vec::new(), Vec::new());
     for ((peer, notes), held) in notes.into_iter().zip(&mut *held) {
         let Some(notes) = notes else {
-            obey(session, held)?;
+            issue_native_call(session, held)?;
             continue;
         };
         let sends = matches!(held, Held::Source(_));
         compare_notes(side, peer, sends, notes)?;
         let payload = locate(session, held, buffers)?;
-        let piece = Piece { sends, peer, address: payload.start(), bytes: payload.bytes() };
-        pieces.extend((piece.bytes > 0).then_some(piece));
+        let op = SendOrRecv { sends, peer, address: payload.start(), bytes: payload.bytes() };
+        ops.extend((op.bytes > 0).then_some(op));
         match sends {
             true => payload.pack(session)?,
             false => landings.push(payload),
         }
     }
-    session.exchange(&pieces)?;
+    session.exchange(&ops)?;
     landings.iter().try_for_each(|payload| payload.unpack(session))?;
     session.finish()?;
 
@@ -153,14 +166,14 @@ fn compare_notes(
     side: &Side,
     peer: usize,
     sends: bool,
-    (own, [told, heard]): Notes,
+    Notes { own, sending, receiving }: Notes,
 ) -> CommResult<()> {
-    told.wait()?;
-    let theirs = heard.wait()?.pop().map_or(Ok(Vec::new()), Message::into_vec)?;
+    sending.wait()?;
+    let theirs = receiving.wait()?.pop().map_or(Ok(Vec::new()), Message::into_vec)?;
     let (theirs, rank): (Note, _) = (control::decode(&theirs)?, side.transport().rank());
     match sends {
-        true => Note::compare([(peer, &theirs), (rank, &own)]),
-        false => Note::compare([(rank, &own), (peer, &theirs)]),
+        true => Note::compare(peer, &theirs, rank, &own),
+        false => Note::compare(rank, &own, peer, &theirs),
     }
 }
 
@@ -173,7 +186,9 @@ fn locate(
     let stream = session.stream();
     let is_here = |memory: &dyn Memory| {
         let slice = DeviceBuffer::of(memory);
-        slice.is_some_and(|slice| slice.home().context().cu_ctx() == stream.context().cu_ctx())
+        slice.is_some_and(|slice| {
+            slice.cuda_stream().context().cu_ctx() == stream.context().cu_ctx()
+        })
     };
     let (address, size, spans) = match held {
         Held::Source(message) if is_here(message.memory()) => {
@@ -191,16 +206,19 @@ fn locate(
     Payload::new(session, address.ok_or_else(not_ours)?, size, spans, buffers)
 }
 
-fn obey(session: &mut Session, held: &mut Held) -> CommResult<()> {
+/// Issues the collective or split that the landing in `held` stands for.
+fn issue_native_call(session: &mut Session, held: &mut Held) -> CommResult<()> {
     let Held::Target(landing) = held else { return Err(not_ours()) };
-    let Order { clique, task } =
+    let NativeCall { comm_id, task } =
         (landing.target().0 as &mut dyn Any).downcast_mut().ok_or_else(not_ours)?;
     match task {
-        Task::Split { colour, key, name } => session.split(*clique, *colour, *key, *name),
+        Task::Split { colour, key, comm_id: child } => {
+            session.split(*comm_id, *colour, *key, *child)
+        }
         Task::Collective { count: 0, .. } => Ok(()),
         Task::Collective { buffer, operation, element, count, block } => {
             let all = buffer.address_mut(session.stream()).ok_or_else(not_ours)?;
-            session.collective(*clique, *operation, [all, all + *block as u64], *count, *element)
+            session.collective(*comm_id, *operation, all, all + *block as u64, *count, *element)
         }
     }
 }

@@ -8,12 +8,7 @@
 //! communicator's first transfer ends in an asynchronous error, and with `STAND_IN=start-fails` its
 //! start does. With `STAND_IN=version-2.28`, NCCL says that it is that release.
 #![cfg(target_os = "linux")]
-#![allow(
-    unsafe_code,
-    non_snake_case,
-    clippy::missing_safety_doc,
-    clippy::undocumented_unsafe_blocks
-)]
+#![allow(unsafe_code, non_snake_case, clippy::missing_safety_doc)]
 #![allow(clippy::unwrap_used, clippy::print_stderr)]
 
 /// Ends the process unless the rule holds.
@@ -31,6 +26,8 @@ macro_rules! export {
         #[unsafe(no_mangle)]
         #[allow(unused_unsafe, unreachable_code)]
         unsafe extern "C" fn $name($($argument: $kind),*) -> i32 {
+            // SAFETY: the caller keeps the contract of the C function of this name, so the pointers
+            // that the body reads and writes are valid.
             unsafe { $body };
             0
         }
