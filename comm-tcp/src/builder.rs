@@ -70,8 +70,9 @@ impl TcpBuilder {
         self.settings.key_source()
     }
 
-    /// The network interface that peers reach this rank on, by name or by IP address. The default is
-    /// the variable `COMM_INTERFACE`, or else the address through which this rank reaches rank 0.
+    /// The network interface that peers reach this rank on, by name or by IP address. The default
+    /// is the variable `COMM_INTERFACE`, or else the address through which this rank reaches rank
+    /// 0.
     pub fn interface(mut self, interface: impl Into<String>) -> Self {
         self.settings.interface = Some(interface.into());
         self

@@ -58,7 +58,8 @@ impl KeyFile {
     fn search<T>(&self, attempt: impl Fn(&Path) -> Result<T, KeyFileError>) -> CommResult<T> {
         let mut problems = Vec::new();
         for (index, path) in self.places.iter().enumerate() {
-            // Under `sudo`, the home folder can be another user's, who must not find our file there.
+            // Under `sudo`, the home folder can be another user's, who must not find our file
+            // there.
             let is_foreign = |folder: Metadata| !owner::owns(&folder);
             if index + 1 < self.places.len() && folder(path).metadata().is_ok_and(is_foreign) {
                 continue;

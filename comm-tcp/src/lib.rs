@@ -1,8 +1,8 @@
 //! A [`comm_core`] backend over TCP, for ranks on one host or many.
 //!
 //! Ranks start in any order and meet at rank 0, which hands out all the addresses. After that no
-//! rank is special. A thread per rank moves data while the caller computes, and exchanges heartbeats
-//! with a few peers, so a rank that dies or freezes is an error on every other.
+//! rank is special. A thread per rank moves data while the caller computes, and exchanges
+//! heartbeats with a few peers, so a rank that dies or freezes is an error on every other.
 //!
 //! Every link is authenticated and encrypted, by the Noise protocol. Its key comes from the job's
 //! [secret](TcpBuilder::secret), or else from a file that only the user can read.
@@ -44,7 +44,8 @@ pub use settings::KeySource;
 
 /// One rank of a job over TCP.
 ///
-/// Dropping it leaves the job: it waits, for the timeout at most, until the peers have what it sent.
+/// Dropping it leaves the job: it waits, for the timeout at most, until the peers have what it
+/// sent.
 #[derive(Debug)]
 pub struct TcpComm {
     group: Group,

@@ -1,4 +1,5 @@
-//! A launcher for one host: this process is rank 0, and starts its own program again for the others.
+//! A launcher for one host: this process is rank 0, and starts its own program again for the
+//! others.
 
 use std::{
     env,

@@ -120,8 +120,8 @@ impl Settings {
 
     /// Listens for those who dial `address`.
     ///
-    /// A name may resolve differently here than on other hosts, as to 127.0.1.1, and an interface is
-    /// a second way in. Then it listens on all addresses.
+    /// A name may resolve differently here than on other hosts, as to 127.0.1.1, and an interface
+    /// is a second way in. Then it listens on all addresses.
     pub(crate) fn listen(&self, address: &str) -> CommResult<TcpListener> {
         let (host, port) = address::split(address)?;
         if address::is_name(host) || self.interface.is_some() {

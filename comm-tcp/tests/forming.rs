@@ -29,15 +29,27 @@ fn listener() -> (TcpListener, String) {
     (listener, address)
 }
 
-/// Starts rank 0 of `world_size` and a process for each `(rank, world size, timeout)`.
+/// What one process believes about the job, and how long it waits for it.
+#[derive(Clone, Copy)]
+struct Claim {
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+}
+
+fn rank_of(rank: usize, size: usize, timeout: Duration) -> Claim {
+    Claim { rank, size, timeout }
+}
+
+/// Starts rank 0 with the claim of the `server`, and a rank for each of the `clients`.
 fn form(
     (listener, root): (TcpListener, String),
-    (world_size, timeout): (usize, Duration),
-    clients: &[(usize, usize, Duration)],
+    server: Claim,
+    clients: &[Claim],
 ) -> Vec<CommResult<()>> {
-    let clients = clients.iter().map(|&(rank, size, timeout)| (None, rank, size, timeout));
-    let all = [(Some(listener), 0, world_size, timeout)].into_iter().chain(clients).collect();
-    on_each_rank(all, move |(listener, rank, size, timeout)| {
+    let clients = clients.iter().map(|&claim| (None, claim));
+    let all = [(Some(listener), server)].into_iter().chain(clients).collect();
+    on_each_rank(all, move |(listener, Claim { rank, size, timeout })| {
         let builder = builder().timeout(timeout);
         match listener {
             Some(listener) => builder.host(listener, size),
@@ -71,8 +83,12 @@ fn ranks_start_in_any_order_and_a_restart_binds_at_once() {
 #[test]
 fn every_rank_lists_the_missing_whoever_times_out_first() {
     let short = Duration::from_secs(1);
-    for (at_root, at_guest) in [(short, LONG), (LONG, short)] {
-        let results = form(listener(), (5, at_root), &[(1, 5, at_guest), (3, 5, LONG)]);
+    for (at_root, at_client) in [(short, LONG), (LONG, short)] {
+        let results = form(
+            listener(),
+            rank_of(0, 5, at_root),
+            &[rank_of(1, 5, at_client), rank_of(3, 5, LONG)],
+        );
         assert_eq!(texts(results), ["2 of 5 ranks did not join within 1 s: [2, 4]"; 3]);
     }
 }
@@ -89,9 +105,10 @@ fn a_missing_rank_0_is_named_with_its_address() {
 #[test]
 fn a_duplicate_rank_or_another_world_size_fails_at_once() {
     let start = Instant::now();
-    let results = form(listener(), (3, LONG), &[(1, 3, LONG), (1, 3, LONG)]);
+    let results =
+        form(listener(), rank_of(0, 3, LONG), &[rank_of(1, 3, LONG), rank_of(1, 3, LONG)]);
     assert_eq!(texts(results), ["two processes claim rank 1"; 3]);
-    let results = form(listener(), (3, LONG), &[(1, 4, LONG)]);
+    let results = form(listener(), rank_of(0, 3, LONG), &[rank_of(1, 4, LONG)]);
     let sizes = "rank 0 expected a world size of 3, but rank 1 gave a world size of 4";
     assert_eq!(texts(results), [sizes; 2]);
     assert!(start.elapsed() < LONG);
@@ -132,7 +149,7 @@ fn strangers_delay_nobody_and_another_version_is_told_why() {
     let _others = [stranger(b""), stranger(b"CO"), stranger(b"GET /health HTTP/1.1\r\n\r\n")];
     let mut older = stranger(b"COMM\x01\x00");
 
-    let results = form((listener, root), (2, LONG), &[(1, 2, LONG)]);
+    let results = form((listener, root), rank_of(0, 2, LONG), &[rank_of(1, 2, LONG)]);
     assert!(results.iter().all(Result::is_ok), "{results:?}");
     let mut reply = Vec::new();
     older.read_to_end(&mut reply).unwrap();
@@ -175,7 +192,7 @@ fn ranks_that_wait_for_one_that_was_refused_say_why_it_was() {
     let (short, wrong) = (Duration::from_secs(3), builder().secret("wrong"));
     let launch = Launch::new(2, 3, &root);
     let refused = thread::spawn(move || wrong.join(&launch).map(drop));
-    let mut results = form((listener, root), (3, LONG), &[(1, 3, short)]);
+    let mut results = form((listener, root), rank_of(0, 3, LONG), &[rank_of(1, 3, short)]);
     results.push(refused.join().unwrap());
     for error in texts(results) {
         assert!(error.contains("the two ends differ in COMM_SECRET"), "{error}");
@@ -202,7 +219,11 @@ fn a_stranger_is_cut_off_after_the_bytes_of_one_greeting() {
     let mut stranger = TcpStream::connect(&root).unwrap();
     stranger.set_read_timeout(Some(LONG)).unwrap();
     stranger.write_all(&claim).unwrap();
-    assert!(form((listener, root), (2, LONG), &[(1, 2, LONG)]).iter().all(Result::is_ok));
+    assert!(
+        form((listener, root), rank_of(0, 2, LONG), &[rank_of(1, 2, LONG)])
+            .iter()
+            .all(Result::is_ok)
+    );
     let mut reply = Vec::new();
     stranger.read_to_end(&mut reply).unwrap();
     assert_eq!(reply[58..], [0; 16], "the verdict is a refusal");

@@ -22,7 +22,8 @@ pub struct Launch {
     pub rank: usize,
     /// How many ranks there are.
     pub world_size: usize,
-    /// What started it: `torchrun`, `Open MPI`, `MPICH`, `Slurm`, `Kubernetes` or `plain variables`.
+    /// What started it: `torchrun`, `Open MPI`, `MPICH`, `Slurm`, `Kubernetes` or `plain
+    /// variables`.
     pub launcher: &'static str,
     pub(crate) rendezvous: Rendezvous,
     /// Whether the launcher says that all ranks are on one host.

@@ -28,8 +28,8 @@ impl Pmi {
                 "PMI_FD serves one job: duplicate its group, or set MASTER_ADDR and MASTER_PORT";
             return Err(io::Error::other(text));
         }
-        // SAFETY: by naming it in PMI_FD, the launcher gives this process the descriptor for good. It
-        // is only duplicated, which fails if it is closed.
+        // SAFETY: by naming it in PMI_FD, the launcher gives this process the descriptor for good.
+        // It is only duplicated, which fails if it is closed.
         #[allow(unsafe_code)]
         let stream =
             UnixStream::from(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?);

@@ -22,7 +22,8 @@ pub(super) struct Place {
 
 struct Launcher {
     name: &'static str,
-    /// The variable that shows that this launcher has started the process, if the next two are set too.
+    /// The variable that shows that this launcher has started the process, if the next two are set
+    /// too.
     marker: &'static str,
     /// The variable with the process's rank.
     rank: &'static str,

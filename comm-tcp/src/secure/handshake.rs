@@ -79,7 +79,8 @@ impl Handshake {
         self.received.starts_with(MAGIC)
     }
 
-    /// Takes one step, which may leave something in `unsent`. The last gives the stream's next stage.
+    /// Takes one step, which may leave something in `unsent`. The last gives the stream's next
+    /// stage.
     pub(super) fn step(
         &mut self,
         socket: &mut impl Read,

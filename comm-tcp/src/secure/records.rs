@@ -1,8 +1,9 @@
 //! The encrypted stream.
 //!
-//! A record is two Noise transport messages: its length as a `u16`, and then so many bytes. Were the
-//! length not sealed too, a changed one would leave the reader waiting for bytes that never come.
-//! Each message takes the next nonce, so one that is replayed, dropped or moved does not open.
+//! A record is two Noise transport messages: its length as a `u16`, and then so many bytes. Were
+//! the length not sealed too, a changed one would leave the reader waiting for bytes that never
+//! come. Each message takes the next nonce, so one that is replayed, dropped or moved does not
+//! open.
 
 use std::{
     error::Error,

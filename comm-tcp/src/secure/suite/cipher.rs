@@ -1,7 +1,7 @@
 //! AEGIS-256X2 (RFC 10032) as the cipher of Noise.
 //!
-//! With AES-GCM, a large exchange has about half the speed of plaintext. AEGIS needs fewer rounds of
-//! AES, and encrypts while it copies, which `ring` cannot do.
+//! With AES-GCM, a large exchange has about half the speed of plaintext. AEGIS needs fewer rounds
+//! of AES, and encrypts while it copies, which `ring` cannot do.
 
 use aegis::aegis256x2::Aegis256X2;
 use snow::{Error, types::Cipher};

@@ -16,7 +16,8 @@ pub(super) const TAG: usize = 16;
 
 /// For a handshake `pattern` that has no static keys.
 pub(super) fn builder<'a>(pattern: &str) -> Result<Builder<'a>, snow::Error> {
-    // `snow` parses only the names of its own ciphers. It hashes `name`, and asks us for the cipher.
+    // `snow` parses only the names of its own ciphers. It hashes `name`, and asks us for the
+    // cipher.
     let name = |cipher: &str| format!("Noise_{pattern}_25519_{cipher}_SHA256");
     let params = NoiseParams { name: name(cipher::NAME), ..name("AESGCM").parse()? };
     Ok(Builder::with_resolver(params, Box::new(Suite)))

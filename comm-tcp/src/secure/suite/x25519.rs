@@ -1,4 +1,5 @@
-//! X25519 from `ring`, which `snow` would take from crates in pure Rust that are slow in a debug build.
+//! X25519 from `ring`, which `snow` would take from crates in pure Rust that are slow in a debug
+//! build.
 //!
 //! `ring` offers only keys that serve once, and our pattern needs no others.
 
