@@ -13,8 +13,8 @@ use comm_core::{CommError, CommResult};
 use crate::{
     address::{self, cannot_listen},
     key_file::KeyFile,
-    link::random,
-    secure::{Key, Origin, Terms},
+    random,
+    secure::{Key, Origin, Security},
 };
 
 /// What decides who can join a job.
@@ -83,20 +83,21 @@ impl Settings {
         })
     }
 
-    /// A job `within_process` shares its key with nobody, so it draws one and needs no file.
-    pub(crate) fn terms(&self, within_process: bool) -> CommResult<Terms> {
+    /// A job `within_process` shares its key with no other process, so it takes a random one and
+    /// needs no file.
+    pub(crate) fn security(&self, within_process: bool) -> CommResult<Security> {
         let key = match self.secret()? {
             Some(secret) => Key::derive(secret, Origin::Secret),
             None if within_process => {
-                let drawn = random::<32>().map_err(|error| {
+                let secret = random::bytes::<32>().map_err(|error| {
                     CommError::InvalidConfig(format!("cannot draw a secret: {error}"))
                 })?;
-                Key::derive(&drawn, Origin::Secret)
+                Key::derive(&secret, Origin::Secret)
             }
             None if self.insecure => Key::derive(&[], Origin::Insecure),
             None => Key::derive(&self.key_file.secret()?, Origin::KeyFile),
         };
-        Ok(Terms { key, encrypted: self.encrypted })
+        Ok(Security { key, encrypted: self.encrypted })
     }
 
     /// The address of the chosen interface, if one is chosen.
@@ -119,8 +120,8 @@ impl Settings {
 
     /// Listens for those who dial `address`.
     ///
-    /// A name may resolve differently here than on other hosts, as to 127.0.1.1, and an interface is
-    /// a second way in. Then it listens on all addresses.
+    /// A name may resolve differently here than on other hosts, as to 127.0.1.1, and an interface
+    /// is a second way in. Then it listens on all addresses.
     pub(crate) fn listen(&self, address: &str) -> CommResult<TcpListener> {
         let (host, port) = address::split(address)?;
         if address::is_name(host) || self.interface.is_some() {
