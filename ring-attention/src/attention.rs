@@ -1,18 +1,11 @@
 use std::{fmt, sync::Arc};
 
 use burn::tensor::Tensor;
+use ring_attention_engine::{self as engine, Layout, Result, Sequence};
 
-use crate::{
-    Layout, Result, Scores, Sequence, Strategy, autodiff,
-    cache::{Layer, Step},
-    call::Call,
-    error::require,
-    processor::{Host, Processor},
-    ring::Ring,
-    split::Split,
-};
+use crate::{autodiff::Tape, call::{Arguments, Output}, scores::Scores};
 
-/// Attention over one [`Sequence`](crate::Sequence), or one step of a [`Cache`](crate::Cache), planned for
+/// Attention over one [`Sequence`], or one step of a [`Cache`](crate::Cache), planned for
 /// this rank. Use it for every layer.
 ///
 /// Its calls are collective: all ranks make the same ones in the same order, each from one thread at
@@ -20,32 +13,17 @@ use crate::{
 /// an error that shows both sides.
 #[derive(Clone)]
 pub struct Attention {
-    pub(crate) ring: Arc<Ring>,
-    pub(crate) split: Arc<Split>,
-    pub(crate) step: Option<Arc<Step>>,
-}
-
-/// The results of a call, for this rank's queries. Both are differentiable.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Output {
-    /// `[batch, heads, queries, value size]`, in the dtype of `q`.
-    pub out: Tensor<4>,
-    /// `[batch, heads, queries]` in f32: the natural logarithm of each row's sum of e^score.
-    pub lse: Tensor<3>,
-    /// The strategy that ran. It is never [`Strategy::Auto`].
-    pub strategy: Strategy,
-    /// The kernel that ran: on the CPU its [instruction set](crate::RingAttention::kernel); on a GPU
-    /// `cmma` if it used the matrix units, else `tiles`.
-    pub kernel: &'static str,
+    pub(crate) engine: engine::Attention,
+    pub(crate) tape: Arc<Tape>,
 }
 
 impl Attention {
     /// The attention output for this rank's queries, over the keys of all ranks.
     ///
     /// Each tensor is `[batch, heads, this rank's tokens, head size]`, and all are f32, f16 or bf16.
-    /// `k` and `v` may have fewer heads than `q`, and `v` another head size. Contiguous tensors are
-    /// read where they lie; other views are copied first. It runs on their device: the CPU, or with
+    /// `k` and `v` may have fewer heads than `q`, and `v` another head size. Transposed, sliced and
+    /// expanded tensors are read where they lie, if the elements of each head are neighbours, and the
+    /// output has its heads and tokens in the order that `q` has them in memory. It runs on their device: the CPU, or with
     /// the feature `wgpu` or `cuda` a GPU.
     ///
     /// Under autodiff it keeps only its inputs, its output in f32 and three numbers for each query,
@@ -64,80 +42,35 @@ impl Attention {
         v: Tensor<4>,
         scores: &Scores,
     ) -> Result<Output> {
-        let _guard = self.ring.guard();
+        let (rank, arguments) = (self.engine.rank(), Arguments { q, k, v, scores });
+        let _guard = rank.guard();
         #[cfg(any(feature = "cuda", feature = "wgpu"))]
-        if let Some(gpu) = crate::processor::OnGpu::of(&q.device(), &self.ring.group) {
-            return self.forward_on(gpu, [q, k, v], scores);
+        if let Some(device) = crate::device::cube_device(&arguments.q.device()) {
+            let gpu = rank.gpu(&device).map_err(|error| rank.refuse(error))?;
+            return arguments.run(&self.engine, &self.tape, gpu);
         }
-        self.forward_on(Host, [q, k, v], scores)
-    }
-
-    fn forward_on(
-        &self,
-        processor: impl Processor,
-        inputs: [Tensor<4>; 3],
-        scores: &Scores,
-    ) -> Result<Output> {
-        let device = inputs[0].device().without_autodiff();
-        let request = Call::new((self, processor), inputs.each_ref(), scores).and_then(|call| {
-            let layer = self.step.as_ref().map(|step| step.layer(&call, &device)).transpose()?;
-            Ok(Request { call, layer })
-        });
-        let (call, results) =
-            self.ring.together(request, |Request { mut call, layer }, workspace| {
-                if let Some(layer) = layer {
-                    let spares = call.processor.spares(&mut workspace.reserves);
-                    layer.append((&mut call, &device), self.ring.link(), spares)?;
-                }
-                if let (Some(dropout), None) = (&mut call.options.dropout, scores.seed) {
-                    dropout.seed = self.ring.seeds.next(&self.ring.group)?;
-                }
-                let (results, kernel) = call.forward(&self.ring, workspace)?;
-                let results = call.tensors(results, inputs[0].dtype())?;
-                Ok((call, (results, kernel)))
-            })?;
-        let [q, k, v] = inputs.map(|input| Some(input.into_dispatch()));
-        let sinks = scores.sinks.clone().map(Tensor::into_dispatch);
-        let bias = scores.bias.clone().map(Tensor::into_dispatch);
-        autodiff::record((&self.ring, device), call, [q, k, v, sinks, bias], results)
+        arguments.run(&self.engine, &self.tape, rank.cpu().clone())
     }
 
     /// Attention under the mask and strategy of another `sequence` of the same lengths, on this one's
     /// shards, whatever layout it names. It serves a model's other layers under any layout, and sends nothing.
     pub fn with_mask(&self, sequence: Sequence) -> Result<Self> {
-        require!(
-            self.step.is_none(),
-            "a cache has one mask: give the other layers a cache of their own"
-        );
-        let split = Arc::new(self.split.with_mask(sequence)?);
-        Ok(Self { ring: self.ring.clone(), split, step: None })
+        Ok(Self { engine: self.engine.with_mask(sequence)?, tape: self.tape.clone() })
     }
 
     /// The layout in use. It is never [`Layout::Auto`].
     pub fn layout(&self) -> Layout {
-        self.split.layout
+        self.engine.layout()
     }
 
     /// How many query-key pairs of this rank's queries are visible, for one head over a whole batch.
     pub fn pairs(&self, batch: usize) -> u64 {
-        self.split.pairs(batch)
-    }
-}
-
-struct Request<'a, P: Processor> {
-    call: Call<P>,
-    layer: Option<Layer<'a>>,
-}
-
-impl<P: Processor> fmt::Display for Request<'_, P> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.layer.iter().try_for_each(|layer| write!(f, "{layer}: "))?;
-        self.call.fmt(f)
+        self.engine.pairs(batch)
     }
 }
 
 impl fmt::Debug for Attention {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Attention({}; {:?})", self.split.summary, self.ring.group)
+        self.engine.fmt(f)
     }
 }

@@ -3,7 +3,7 @@
 //! Each rank keeps its queries. The keys and values rotate through the ranks while they compute,
 //! and the result and its gradients are those of attention over the whole sequence, to rounding.
 //! Other [strategies](Strategy) are chosen where they are faster, and a sharded [`Cache`] serves
-//! decoding.
+//! decoding. This crate lends Burn's tensors to [`ring_attention_engine`], which does the work.
 //!
 //! ```
 //! use burn::tensor::{Device, Distribution, Tensor};
@@ -22,44 +22,37 @@
 //! # Ok::<(), ring_attention::Error>(())
 //! ```
 
-mod attention;
+// A module imports only from those above it in this list, which `cargo xtask ci` checks.
+mod device;
+
 mod autodiff;
-mod builder;
-mod cache;
-mod call;
-mod cost;
-mod dimensions;
-mod error;
-mod executor;
-mod interval;
-mod kernel;
-mod layout;
-mod mask;
-mod plan;
-mod processor;
-mod ring;
+
 mod scores;
-mod seeds;
-mod sequence;
+
+mod call;
+
+mod attention;
+
 mod sharding;
-mod split;
-mod strategy;
-mod tensor;
-#[cfg(test)]
-mod tests;
+
+mod cache;
+
+mod ring;
+
 mod training;
 
-pub use attention::{Attention, Output};
-pub use builder::{Backend, Builder};
-pub use cache::{Cache, CacheConfig};
+#[cfg(test)]
+mod tests;
+
+pub use attention::Attention;
+pub use cache::Cache;
+pub use call::Output;
 pub use comm_core;
-pub use cost::{Forecast, RankForecast, Rates, Workload};
-pub use dimensions::Dimensions;
-pub use error::{Error, Result};
-pub use layout::Layout;
-pub use processor::check_device;
-pub use ring::{RingAttention, Stats};
+pub use device::check_device;
+pub use ring::{Builder, RingAttention};
+pub use ring_attention_engine::{
+    Backend, CacheConfig, Dimensions, Error, Forecast, Layout, RankForecast, Rates, Result,
+    Sequence, Stats, Strategy, Workload,
+};
 pub use scores::Scores;
-pub use sequence::Sequence;
-pub use strategy::Strategy;
 pub use training::{Loss, NextTokens, SelfAttention, SelfAttentionConfig};

@@ -47,7 +47,7 @@ mod tests;
 pub use cache::CacheConfig;
 pub use comm_core::{self, ElementType};
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
-pub use device::cubecl::{Gpu, GpuBuffer};
+pub use {cubecl, device::cubecl::{Gpu, GpuBuffer}};
 pub use device::{
     Device, Strided, View, ViewMut,
     cpu::{Cpu, HostBuffer},
@@ -64,5 +64,7 @@ pub use spec::{Dimensions, Layout, ScoreOptions, Sequence, Strategy, Wanted, Wor
 /// What this project's own fronts share with the engine. It may change in any release.
 #[doc(hidden)]
 pub mod support {
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub use crate::device::cubecl::{failure as gpu_failure, wait as wait_for_gpu};
     pub use crate::{error::zeroed, require, spec::fingerprint};
 }

@@ -12,9 +12,10 @@ use std::{
 
 use burn::tensor::{Gradients, Tensor};
 use comm_core::{Collectives, Communicator};
+use ring_attention_engine::{Error, Result, support::require};
 
-use super::graft::{depth, graft, only};
-use crate::{Error, Result, RingAttention, error::require, ring::Ring, tensor::detached};
+use super::{op::{custom_op, depth, only}, tape::Tape};
+use crate::device::detached;
 
 thread_local! {
     /// Whether this thread is in [`catching`].
@@ -44,34 +45,28 @@ fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
-impl RingAttention {
-    /// `loss.backward()`, with a lost peer or a disagreement as an error instead of a panic. It is
-    /// collective.
-    ///
-    /// A rank whose loss depends on fewer calls of attention than another's, or on none, still does its
-    /// part in them. Calls that no rank's loss depends on are left as they are, so a batch can be
-    /// skipped, and two graphs can each have their own backward pass.
-    pub fn backward<const D: usize>(&self, loss: &Tensor<D>) -> Result<Gradients> {
-        let ring = &self.ring;
+impl Tape {
+    /// The backward pass of the scalar that `root` makes.
+    pub(crate) fn backward(self: &Arc<Self>, root: impl FnOnce() -> Tensor<1>) -> Result<Gradients> {
         let outcome = catching(|| {
-            let root = loss.clone().sum();
-            ring.release_dead_calls(Some(&root))?;
-            match leader(ring, &root)? {
-                leader if leader == ring.group.rank() => lead(ring, root),
-                leader => follow(ring, leader, root),
+            let root = root();
+            self.release_dead_calls(Some(&root))?;
+            match leader(self, &root)? {
+                leader if leader == self.rank.rank() => lead(self, root),
+                leader => follow(self, leader, root),
             }
         });
         // A rank that had fewer calls than the others is found out here, and not left to be waited for.
-        let intent = outcome.as_ref().map(|_| "the end of a backward pass").map_err(Error::clone);
-        ring.together(intent, |_, _| outcome)
+        let signature = outcome.as_ref().map(|_| "the end of a backward pass").map_err(Error::clone);
+        self.rank.collective(signature, |_, _| outcome)
     }
 }
 
 /// The first of the ranks whose losses have the deepest graph.
-fn leader(ring: &Ring, root: &Tensor<1>) -> Result<usize> {
+fn leader(tape: &Tape, root: &Tensor<1>) -> Result<usize> {
     let own = depth(root);
-    let depths = ring.together(Ok("the start of a backward pass"), |_, _| {
-        Ok(ring.counters.waiting(|| ring.group.all_gather(vec![own]))?.concat())
+    let depths = tape.rank.collective(Ok("the start of a backward pass"), |_, group| {
+        Ok(tape.rank.waiting(|| group.all_gather(vec![own]))?.concat())
     })?;
     let deepest = depths.iter().copied().max().unwrap_or(0);
     require!(deepest > 0, "nothing needs gradients: make the inputs on an autodiff device");
@@ -79,36 +74,35 @@ fn leader(ring: &Ring, root: &Tensor<1>) -> Result<usize> {
 }
 
 /// Gives every rank the leader's `calls`.
-fn announce(ring: &Ring, leader: usize, calls: Vec<u64>) -> Result<Vec<u64>> {
-    ring.together(Ok("the calls of a backward pass"), |_, _| {
-        Ok(ring.counters.waiting(|| ring.group.broadcast(calls, leader))?)
+fn announce(tape: &Tape, leader: usize, calls: Vec<u64>) -> Result<Vec<u64>> {
+    tape.rank.collective(Ok("the calls of a backward pass"), |_, group| {
+        Ok(tape.rank.waiting(|| group.broadcast(calls, leader))?)
     })
 }
 
-fn lead(ring: &Arc<Ring>, root: Tensor<1>) -> Result<Gradients> {
-    let due = Arc::new(Mutex::new(Some(ring.clone())));
+fn lead(tape: &Arc<Tape>, root: Tensor<1>) -> Result<Gradients> {
+    let due = Arc::new(Mutex::new(Some(tape.clone())));
     let announce_once = move || {
-        let ring = due.lock().unwrap_or_else(PoisonError::into_inner).take();
-        ring.map(|ring| announce(&ring, ring.group.rank(), ring.tape.reached())).transpose()
+        let tape = due.lock().unwrap_or_else(PoisonError::into_inner).take();
+        tape.map(|tape| announce(&tape, tape.rank.rank(), tape.reached())).transpose()
     };
     let first_step = announce_once.clone();
-    let top: Tensor<1> =
-        graft(detached(&root), only(Some(root.into_dispatch())), None, move |gradient| {
+    let top = custom_op(detached(&root), only(Some(root.into_dispatch())), None, move |gradient| {
             first_step().unwrap_or_else(|error| unwind(error));
             only(Some(gradient))
         });
-    let gradients = catching(|| Ok(top.backward()));
+    let gradients = catching(|| Ok(Tensor::<1>::from_dispatch(top).backward()));
     // If Burn refused to begin, the others are still waiting to find that out for themselves.
     announce_once()?;
     gradients
 }
 
-fn follow(ring: &Ring, leader: usize, mut root: Tensor<1>) -> Result<Gradients> {
+fn follow(tape: &Tape, leader: usize, mut root: Tensor<1>) -> Result<Gradients> {
     // Burn looks at the last term of a sum first. Calls of equal depth run in the order in which it
     // finds them, which this makes the leader's.
-    for number in announce(ring, leader, Vec::new())?.into_iter().rev() {
-        let hub = ring.tape.hub(number)?.to_device(&root.device()).cast(root.dtype());
-        root = root + hub;
+    for number in announce(tape, leader, Vec::new())?.into_iter().rev() {
+        let node = tape.node(number)?.to_device(&root.device()).cast(root.dtype());
+        root = root + node;
     }
     // Only the other ranks have gradients to make.
     if !root.is_tracked() {

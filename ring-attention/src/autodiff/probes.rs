@@ -15,19 +15,20 @@ use burn::{
     backend::flex::{FlexTensor, Layout},
     tensor::{AllocationProperty, Bytes, DType, Tensor},
 };
+use ring_attention_engine::{Error, Result};
 
-use super::graft::{depth, graft, only};
-use crate::{Error, Result, tensor::detached};
+use super::op::{depth, custom_op, only};
+use crate::device::detached;
 
 /// When a backward pass took a node on.
 ///
 /// Before its first step, a pass collects the tensors that each of its nodes has set by for gradient
 /// checkpointing, and drops those that it will not need, in the order in which it found the nodes.
 #[derive(Clone, Default)]
-pub(super) struct Visit(Arc<OnceLock<u64>>);
+pub(super) struct ReachProbe(Arc<OnceLock<u64>>);
 
 /// Memory that notes when it is freed.
-struct Witness(Visit);
+struct Witness(ReachProbe);
 
 impl AsRef<[u8]> for Witness {
     fn as_ref(&self) -> &[u8] {
@@ -42,7 +43,7 @@ impl Drop for Witness {
     }
 }
 
-impl Visit {
+impl ReachProbe {
     /// A tensor of no elements for the node to set by.
     pub(super) fn witness(&self) -> FlexTensor {
         let memory = bytes::Bytes::from_owner(Witness(self.clone()));
@@ -90,7 +91,7 @@ impl Sweep {
                 let mut parents = only(Some(tensor.clone().into_dispatch()));
                 parents[1] = Some(leaf.clone().into_dispatch());
                 let tie = Tie(freed_by.clone());
-                drop(graft::<1>(detached(tensor), parents, None, move |_| {
+                drop(custom_op(detached(tensor), parents, None, move |_| {
                     let _ = &tie;
                     only(None)
                 }));

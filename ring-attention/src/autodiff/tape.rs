@@ -10,20 +10,27 @@ use std::{
 
 use burn::{backend::DispatchTensor, tensor::Tensor};
 use comm_core::{Collectives, Communicator, Reduction};
+use ring_attention_engine::{Error, Rank, Result, support::require};
 
-use super::{
-    Parents, Upstream,
-    probes::{Sweep, Visit},
-};
-use crate::{Error, Result, error::require, ring::Ring};
+use super::{op::Parents, probes::{ReachProbe, Sweep}};
 
-type Backward = Box<dyn FnOnce(&Ring, Upstream) -> Result<Parents> + Send>;
+/// The two results of a call, or their gradients.
+#[derive(Default)]
+pub(crate) struct Results<T> {
+    pub(crate) out: T,
+    pub(crate) lse: T,
+}
+
+/// The gradients of the results, as far as the loss depends on them.
+pub(super) type Upstream = Results<Option<DispatchTensor>>;
+
+type Backward = Box<dyn FnOnce(Upstream) -> Result<Parents> + Send>;
 
 pub(super) struct Entry {
     /// It keeps the graph below the call alive.
-    pub(super) hub: Tensor<1>,
-    /// Of the hub.
-    pub(super) visit: Visit,
+    pub(super) node: Tensor<1>,
+    /// Of the node.
+    pub(super) probe: ReachProbe,
     /// Alive while Burn has the node of `out` or of `lse`.
     pub(super) results: Weak<()>,
     pub(super) upstream: Upstream,
@@ -31,13 +38,13 @@ pub(super) struct Entry {
 }
 
 /// Its numbers, and so its length, are the same on every rank.
-#[derive(Default)]
-pub(crate) struct Tape(Mutex<State>);
+pub(crate) struct Tape {
+    pub(super) rank: Rank,
+    state: Mutex<State>,
+}
 
 #[derive(Default)]
 struct State {
-    /// How many calls there have been.
-    count: u64,
     entries: BTreeMap<u64, Entry>,
     /// How many were alive at the last look.
     alive: usize,
@@ -48,17 +55,15 @@ fn missing(number: u64) -> Error {
 }
 
 impl Tape {
+    pub(crate) fn new(rank: Rank) -> Self {
+        Self { rank, state: Mutex::default() }
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn next_number(&self) -> u64 {
-        let mut state = self.lock();
-        state.count += 1;
-        state.count - 1
-    }
-
-    /// Returns whether it is time to [release dead calls](Ring::release_dead_calls): at the first call
+    /// Returns whether it is time to [release dead calls](Self::release_dead_calls): at the first call
     /// of a step, and whenever the tape has doubled, which keeps the cost in proportion to the graph.
     pub(super) fn push(&self, number: u64, entry: Entry) -> bool {
         let mut state = self.lock();
@@ -70,17 +75,17 @@ impl Tape {
         self.lock().entries.remove(&number).ok_or_else(|| missing(number))
     }
 
-    pub(super) fn set_aside(&self, number: u64, index: usize, gradient: DispatchTensor) {
+    pub(super) fn set_aside(&self, number: u64, store: impl FnOnce(&mut Upstream)) {
         if let Some(entry) = self.lock().entries.get_mut(&number) {
-            entry.upstream[index] = Some(gradient);
+            store(&mut entry.upstream);
         }
     }
 
-    pub(super) fn hub(&self, number: u64) -> Result<Tensor<1>> {
+    pub(super) fn node(&self, number: u64) -> Result<Tensor<1>> {
         self.lock()
             .entries
             .get(&number)
-            .map(|entry| entry.hub.clone())
+            .map(|entry| entry.node.clone())
             .ok_or_else(|| missing(number))
     }
 
@@ -88,28 +93,26 @@ impl Tape {
     pub(super) fn reached(&self) -> Vec<u64> {
         let state = self.lock();
         let visits =
-            state.entries.iter().filter_map(|(&number, e)| Some((e.visit.time()?, number)));
+            state.entries.iter().filter_map(|(&number, e)| Some((e.probe.time()?, number)));
         visits.collect::<BTreeMap<_, _>>().into_values().collect()
     }
-}
 
-impl Ring {
     /// Frees the calls that no rank can reach any more, and Burn's graph around them. It is collective.
     ///
     /// It also refuses ranks that share a graph, be it that of a call or of their `loss`.
     pub(super) fn release_dead_calls(&self, loss: Option<&Tensor<1>>) -> Result<()> {
         loop {
-            let (numbers, hubs): (Vec<u64>, Vec<_>) =
-                self.tape.lock().entries.iter().map(|(number, e)| (*number, e.hub.clone())).unzip();
-            let sweep = Sweep::new(hubs.into_iter().chain(loss.cloned()).collect());
-            let intent = format!("a look at {} calls that await gradients", numbers.len());
-            let mut flags = self.together(Ok(intent), |_, _| {
-                let shared = sweep.run()? && self.group.world_size() > 1;
-                let state = self.tape.lock();
+            let (numbers, nodes): (Vec<u64>, Vec<_>) =
+                self.lock().entries.iter().map(|(number, e)| (*number, e.node.clone())).unzip();
+            let sweep = Sweep::new(nodes.into_iter().chain(loss.cloned()).collect());
+            let signature = format!("a look at {} calls that await gradients", numbers.len());
+            let mut flags = self.rank.collective(Ok(signature), |_, group| {
+                let shared = sweep.run()? && group.world_size() > 1;
+                let state = self.lock();
                 let alive = state.entries.values().map(|entry| entry.results.strong_count() > 0);
                 let mut flags: Vec<_> = alive.chain([shared]).map(u8::from).collect();
                 drop(state);
-                self.counters.waiting(|| self.group.all_reduce(&mut flags, Reduction::Max))?;
+                self.rank.waiting(|| group.all_reduce(&mut flags, Reduction::Max))?;
                 Ok(flags)
             })?;
             require!(
@@ -119,12 +122,12 @@ impl Ring {
                  RingAttention::replicate"
             );
 
-            let mut state = self.tape.lock();
+            let mut state = self.lock();
             for (number, _) in numbers.iter().zip(flags).filter(|&(_, alive)| alive == 0) {
                 state.entries.remove(number);
             }
             state.alive = state.entries.len();
-            // A hub that has gone may have been all that kept the layer before it alive.
+            // A call's node that has gone may have been all that kept the layer before it alive.
             if state.alive == numbers.len() {
                 return Ok(());
             }

@@ -7,8 +7,9 @@ use burn::{
     tensor::{DType, Gradients, Tensor, TensorData},
 };
 use comm_core::{Collectives, Communicator, Element, Group, Reduction};
+use ring_attention_engine::Result;
 
-use crate::{Result, processor::read};
+use crate::device::read;
 
 /// A bucket goes once it has so many values. Beyond that, latency no longer counts.
 const BUCKET: usize = 1 << 20;

@@ -3,9 +3,10 @@ use burn::{
     nn::{Linear, LinearConfig},
     tensor::{Device, Tensor},
 };
+use ring_attention_engine::{Dimensions, Result, Side, support::require};
 
 use super::rotary::{Rotary, rotate, rotation};
-use crate::{Attention, Dimensions, Result, Scores, error::require, tensor::check_devices};
+use crate::{attention::Attention, device::check_devices, scores::Scores};
 
 /// The settings of a [`SelfAttention`].
 #[derive(Clone, Debug)]
@@ -132,8 +133,9 @@ impl SelfAttention {
         attention: &Attention,
         scores: Scores,
     ) -> Result<Tensor<3>> {
-        let _guard = attention.ring.guard();
-        let positions = self.check(&x, attention).map_err(|error| attention.ring.refuse(error))?;
+        let rank = attention.engine.rank();
+        let _guard = rank.guard();
+        let positions = self.check(&x, attention).map_err(|error| rank.refuse(error))?;
         // Burn's `reshape` reads a length of 0 as "keep this axis", so these two stay in their places.
         let [batch, tokens, _] = x.dims();
         let split = |projection: &Linear| {
@@ -155,8 +157,9 @@ impl SelfAttention {
 
     /// Returns the positions of the tokens: one list for all entries, or in a cache one for each.
     fn check(&self, x: &Tensor<3>, attention: &Attention) -> Result<Vec<Vec<usize>>> {
-        let own = attention.split.shards[0].len();
-        let ([queries, keys], weight) = (attention.split.lengths(), self.query.weight.val());
+        let own = attention.engine.own_tokens(Side::Queries);
+        let [queries, keys] = [Side::Queries, Side::Keys].map(|side| attention.engine.all_tokens(side));
+        let weight = self.query.weight.val();
         require!(
             queries == keys,
             "self-attention needs as many queries as keys, not {queries} and {keys}"
@@ -200,8 +203,10 @@ impl SelfAttention {
             }
         }
         check_devices(devices)?;
-        let lists = if attention.step.is_some() { shape[0].max(1) } else { 1 };
-        (0..lists).map(|entry| attention.entry_positions(entry)).collect()
+        let (lists, batch) = (attention.engine.position_lists(), shape[0]);
+        let entries = lists.len();
+        require!(entries == 1 || entries == batch, "x has a batch of {batch}, but the cache has one of {entries}");
+        Ok(lists)
     }
 }
 

@@ -1,14 +1,10 @@
 //! Labels and losses over shards.
 
-use std::ops::Range;
-
 use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 use comm_core::{Collectives, Reduction};
+use ring_attention_engine::{Result, support::require};
 
-use crate::{
-    Attention, Result, RingAttention, error::require, mask::Mask, processor::read,
-    tensor::check_devices,
-};
+use crate::{attention::Attention, device::{check_devices, read}, ring::RingAttention};
 
 /// This rank's part of a batch for next-token prediction. Each is `[batch, this rank's tokens]`.
 #[derive(Clone, Debug)]
@@ -38,35 +34,13 @@ impl Attention {
     /// wrong labels wherever it has a gap or an end. It sends nothing.
     pub fn next_tokens(&self, tokens: Tensor<2, Int>) -> Result<NextTokens> {
         let inputs = self.shard(tokens.clone(), 1)?;
-        let ([batch, length], sequence) = (tokens.dims(), &self.split.sequence);
-        self.split.batch.check(batch)?;
+        let [batch, length] = tokens.dims();
+        let counted = TensorData::new(self.engine.has_labels(batch)?, inputs.dims());
         let shifted = if length > 1 && batch > 0 {
             Tensor::cat(vec![tokens.clone().narrow(1, 1, length - 1), tokens.narrow(1, 0, 1)], 1)
         } else {
             tokens
         };
-        let mask = Mask::new(sequence)?;
-        let has_label = |entry: usize, position: usize| {
-            let earlier = self.step.as_ref().and_then(|step| step.added.get(entry));
-            let real = sequence.key_lengths.as_ref().map_or(length, |lengths| {
-                (lengths[entry] - earlier.map_or(0, |added| added.start)).min(length)
-            });
-            let in_one_document = |ends: &Vec<usize>| {
-                let next = ends.partition_point(|&end| end <= position);
-                next > 0 && ends.get(next).is_some_and(|&end| position + 1 < end)
-            };
-            let seen_by_next = |lists: &Vec<Vec<Range<usize>>>| {
-                let key = mask.place(mask.batch().variant(entry), position);
-                let next = &lists[entry.min(lists.len() - 1)][position + 1];
-                usize::try_from(key).is_ok_and(|key| next.contains(&key))
-            };
-            position + 1 < real
-                && sequence.cu_seqlens.as_ref().is_none_or(in_one_document)
-                && sequence.key_ranges.as_ref().is_none_or(seen_by_next)
-        };
-        let counted = (0..batch)
-            .flat_map(|entry| self.split.shards[0].positions().map(move |at| has_label(entry, at)));
-        let counted = TensorData::new(counted.collect(), inputs.dims());
         let counted = Tensor::from_data(counted, &inputs.device());
         Ok(NextTokens { inputs, labels: self.shard(shifted, 1)?, counted })
     }
@@ -90,7 +64,7 @@ impl RingAttention {
             check_devices([("losses", losses.device()), ("counted", counted.device())])?;
             Ok("a mean of losses")
         };
-        self.ring.together(check(), |_, _| {
+        self.engine.collective(check(), |_, group| {
             let count = read(counted.clone())?.as_bytes().iter().filter(|&&byte| byte != 0).count();
             let losses = losses.cast(DType::F32).mask_fill(counted.bool_not(), 0.0);
             // Burn may add one by one in f32, which is a percent off after a million tokens. So its sum
@@ -99,7 +73,7 @@ impl RingAttention {
             let rough = losses.sum();
             let sum = rough.clone() - rough.detach() + own;
             let mut totals = [own, count as f64];
-            self.ring.group.all_reduce(&mut totals, Reduction::Sum)?;
+            group.all_reduce(&mut totals, Reduction::Sum)?;
             let count = totals[1].max(1.0);
             Ok(Loss { share: sum / count, mean: totals[0] / count })
         })

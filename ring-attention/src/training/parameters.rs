@@ -7,9 +7,10 @@ use burn::{
     tensor::{Gradients, Tensor, TensorData},
 };
 use comm_core::{Collectives, CommError, Group};
+use ring_attention_engine::{Result, support::fingerprint};
 
 use super::gradients;
-use crate::{Result, RingAttention, mask::fingerprint, processor::read};
+use crate::{device::read, ring::RingAttention};
 
 /// Each parameter's shape and dtype, and whether it needs gradients.
 #[derive(Default)]
@@ -21,7 +22,7 @@ impl ModuleVisitor for Outline {
     }
 }
 
-/// A module in words, for the ranks to compare.
+/// A module as text, for the ranks to compare.
 fn describe(module: &impl Module) -> String {
     let mut outline = Outline::default();
     module.visit(&mut outline);
@@ -35,11 +36,11 @@ impl RingAttention {
     /// And ranks that are threads must not share a parameter, as clones of a module do: Burn locks a
     /// graph for the whole of its backward pass, so attention refuses them.
     pub fn replicate<M: Module>(&self, module: &M) -> Result<M> {
-        let _guard = self.ring.guard();
+        let _guard = self.engine.guard();
         let module = module.clone();
-        self.ring.together(Ok(format!("a copy of {}", describe(&module))), |_, _| {
+        self.engine.collective(Ok(format!("a copy of {}", describe(&module))), |_, group| {
             let mut mapper =
-                Replicate { group: &self.ring.group, made: HashMap::new(), outcome: Ok(()) };
+                Replicate { group, made: HashMap::new(), outcome: Ok(()) };
             let copy = module.map(&mut mapper);
             mapper.outcome.map(|()| copy)
         })
@@ -48,9 +49,9 @@ impl RingAttention {
     /// Replaces the gradient of each of `module`'s parameters by its sum over the ranks, with the same
     /// bits on each. It is collective. Call it between the backward pass and the optimiser's step.
     pub fn sum_gradients<M: Module>(&self, module: &M, gradients: &mut Gradients) -> Result<()> {
-        let _guard = self.ring.guard();
-        self.ring.together(Ok(format!("a sum of the gradients of {}", describe(module))), |_, _| {
-            gradients::sum(&self.ring.group, module, gradients)
+        let _guard = self.engine.guard();
+        self.engine.collective(Ok(format!("a sum of the gradients of {}", describe(module))), |_, group| {
+            gradients::sum(group, module, gradients)
         })
     }
 }

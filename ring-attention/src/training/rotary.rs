@@ -1,8 +1,7 @@
 //! Rotary embedding at global positions.
 
 use burn::tensor::{Tensor, TensorData};
-
-use crate::{Result, error::require};
+use ring_attention_engine::{Result, support::require};
 
 #[derive(Clone, Debug)]
 pub(super) enum Rotary {

@@ -89,6 +89,11 @@ impl<R> Strided<R> {
         self.geometry.shape
     }
 
+    /// Those of its first three axes. One of length 1 has 0.
+    pub fn strides(&self) -> [usize; 3] {
+        self.geometry.strides
+    }
+
     /// Its memory.
     pub fn into_memory(self) -> R {
         self.memory

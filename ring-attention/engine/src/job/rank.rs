@@ -86,6 +86,13 @@ impl Rank {
         &self.shared.cpu
     }
 
+    /// A GPU of this rank, as the device of calls on its memory. A driver that cannot run the kernels is
+    /// refused by name. The job's first CUDA device may start NCCL, so all ranks ask for theirs together.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub fn gpu(&self, device: &cubecl::Device) -> Result<crate::device::cubecl::Gpu> {
+        crate::device::cubecl::Gpu::new(device, &self.shared.group)
+    }
+
     /// What this rank has done so far.
     pub fn stats(&self) -> Stats {
         self.shared.counters.stats()

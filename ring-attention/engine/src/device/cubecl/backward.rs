@@ -3,128 +3,113 @@
 
 use std::ops::Range;
 
-use cubecl::{bytes::Bytes, prelude::CubeDim};
+use comm_core::segments;
+use cubecl::prelude::CubeDim;
 
 use super::{
-    Gpu, GpuBuffer,
+    buffer::{GpuBuffer, strides},
+    queue::Queue,
     code::{
         differentiate::{Of, differentiate},
         rows::{self, STATISTICS},
     },
-    float,
-    pass::Pass,
+    dtype::float,
+    pass::{Launch, Pass},
     tables::{Owner, Table, pairs},
-    tiling, wait,
+    tiling,
 };
-use crate::{
-    device::{Kernel, Monitor, Params, RowGradients, RowTerms, Upstream},
-    error::Result,
-    spec::{Dimensions, Precision, Softmax, Wanted},
-};
+use crate::{device::{Combine, Kernel, KernelGradients, KvBlock, KvGradients, Monitor, Params, RowGradients, RowTerms, Upstream, View}, spec::{Dimensions, Precision, Softmax}, error::{Result}};
 
-pub(crate) struct BackwardKernel<'a> {
+pub(super) struct BackwardKernel<'a> {
     pass: Pass<'a>,
-    wanted: Wanted,
-    /// Of the gradients of k and v.
-    of_keys: Precision,
-    upstream: Upstream<'a, GpuBuffer>,
+    upstream: Upstream<View<'a, GpuBuffer>>,
     /// For each query, its [`STATISTICS`].
     statistics: GpuBuffer,
-    /// The f32 gradients of the kv_heads's queries.
+    /// The f32 gradients of the chunk's queries.
     state: Option<GpuBuffer>,
-    /// Of q, k and v, and of a bias that has an element for each key.
-    gradients: [Option<GpuBuffer>; 4],
+    gradients: KernelGradients<'a, GpuBuffer>,
+    /// Whether the bias has an element for each key, and wants its gradient.
+    sweeps_bias: bool,
 }
 
 impl<'a> BackwardKernel<'a> {
-    /// Each array of `upstream` is a whole buffer.
-    pub(crate) fn new(
-        gpu: &'a Gpu,
+    pub(super) fn new(
+        queue: &'a Queue,
         params: Params<'a, GpuBuffer>,
-        upstream: Upstream<'a, GpuBuffer>,
-        (wanted, of_keys): (Wanted, Precision),
+        upstream: Upstream<View<'a, GpuBuffer>>,
+        mut gradients: KernelGradients<'a, GpuBuffer>,
     ) -> Result<Self> {
-        let Dimensions { batch, heads, kv_heads, queries, keys, head_dim, value_dim } = params.dims;
-        let allocate = |wanted: bool, shape: [usize; 4], of: Precision| {
-            wanted.then(|| gpu.allocate(&shape, of.element().size())).transpose()
-        };
-        let bias = params.options.bias.as_ref().filter(|(bias, _)| wanted.bias && !bias.is_flat());
-        let gradients = [
-            allocate(wanted.q, [batch, heads, queries, head_dim], params.precision)?,
-            allocate(wanted.k, [batch, kv_heads, keys, head_dim], of_keys)?,
-            allocate(wanted.v, [batch, kv_heads, keys, value_dim], of_keys)?,
-            bias.map(|(bias, _)| gpu.zeros(&bias.shape, Precision::F32)).transpose()?,
-        ];
+        let Dimensions { batch, heads, queries, head_dim, value_dim, .. } = params.dims;
+        let by_key = params.bias.as_ref().filter(|bias| !bias.is_flat()).zip(gradients.bias.as_mut());
+        let sweeps_bias = by_key.is_some();
+        if let Some((bias, sums)) = by_key {
+            sums.clear(queue.fit(&bias.view.shape(), 4)?);
+        }
 
         let (count, element) = (batch * heads * queries, params.precision.element().size());
-        let (statistics, vector) =
-            (gpu.allocate(&[count, STATISTICS], 4)?, tiling::vector(&params.dims));
-        let (cubes, threads) = gpu.spread(count);
+        let statistics = queue.allocate(&[count, STATISTICS], 4)?;
+        let vector = tiling::vector(head_dim).min(tiling::vector(value_dim));
+        let ((cubes, threads), Upstream { softmax, out, grad_out, grad_lse }) = (queue.spread(count), upstream);
         rows::statistics::launch(
-            &gpu.client,
+            &queue.client,
             cubes,
             threads,
             vector,
-            upstream.saved.softmax.memory.of(4),
-            upstream.saved.out.memory.of(4 * vector),
-            upstream.grad_out.memory.of(element * vector),
-            upstream.grad_lse.memory.of(4),
+            softmax.memory.of(4),
+            out.memory.of(4 * vector),
+            grad_out.memory.of(element * vector),
+            grad_lse.memory.of(4),
             statistics.of(4),
+            strides(out.geometry, vector),
+            strides(grad_out.geometry, vector),
+            strides(grad_lse.geometry, 1),
             count,
             value_dim / vector,
             float(params.precision),
         );
-        let pass = Pass::new(gpu, params)?;
-        Ok(Self { pass, wanted, of_keys, upstream, statistics, state: None, gradients })
+        let pass = Pass::new(queue, params)?;
+        Ok(Self { pass, upstream, statistics, state: None, gradients, sweeps_bias })
     }
 
-    /// The gradients of q, k and v, then of the sinks and the bias, which are f32.
-    pub(crate) fn into_results(self) -> Result<[Option<GpuBuffer>; 5]> {
-        let Pass { gpu, params: Params { dims, options, .. }, .. } = &self.pass;
-        let RowGradients { sinks, flat_bias } =
-            RowGradients::new(dims, options, self.wanted, || self.read_terms())?;
-        let upload = |sums: Option<Vec<f32>>| sums.map(|sums| gpu.upload(&sums)).transpose();
-        let [q, k, v, bias] = self.gradients;
-        Ok([q, k, v, upload(sinks)?, bias.or(upload(flat_bias)?)])
-    }
-
-    /// Waits for the device.
-    fn read_terms(&self) -> Result<impl Iterator<Item = RowTerms> + use<>> {
-        let Upstream { saved, grad_lse, .. } = &self.upstream;
-        let reads =
-            [&*saved.softmax.memory, &self.statistics, &grad_lse.memory].map(GpuBuffer::read);
-        let [softmax, statistics, grad_lse] = reads.map(|read| {
-            wait(read, || Ok(()))
-                .map(|bytes: Bytes| bytemuck::pod_collect_to_vec::<u8, f32>(&bytes))
-        });
-        let (softmax, statistics, grad_lse) = (softmax?, statistics?, grad_lse?);
-        Ok((0..).map(move |row: usize| RowTerms {
-            softmax: Softmax::from_row(softmax.as_chunks().0[row]),
-            product: statistics[(row + 1) * STATISTICS - 1].into(),
-            grad_lse: grad_lse[row],
-        }))
+    /// Waits for the device, and returns a function from each query to its terms.
+    fn read_terms(&self) -> Result<impl Fn([usize; 3]) -> RowTerms + use<>> {
+        let Upstream { softmax, grad_lse, .. } = self.upstream;
+        let read = |buffer: &GpuBuffer| {
+            buffer.download().map(|bytes| bytemuck::pod_collect_to_vec::<u8, f32>(&bytes))
+        };
+        let (of_softmax, of_grad_lse) = (softmax.geometry, grad_lse.geometry);
+        let (softmax, statistics, grad_lse) = (read(softmax.memory)?, read(&self.statistics)?, read(grad_lse.memory)?);
+        Ok(move |query| {
+            let row = of_softmax.start(query) / Softmax::COLUMNS;
+            RowTerms {
+                softmax: Softmax::from_row(softmax.as_chunks().0[row]),
+                product: statistics[(row + 1) * STATISTICS - 1].into(),
+                grad_lse: grad_lse[of_grad_lse.start(query)],
+            }
+        })
     }
 
     /// Adds a block's share of one gradient to its `sums`.
-    fn sweep(&self, of: Of, block: &Block<GpuBuffer>, sums: &GpuBuffer) -> Result<()> {
-        let pass @ Pass { gpu, params, .. } = &self.pass;
-        let (queries, keys) = ([params.q, &self.upstream.grad_out], [block.keys, block.values]);
+    fn sweep(&self, of: Of, block: &KvBlock<GpuBuffer>, sums: &GpuBuffer) -> Result<()> {
+        let (pass @ Pass { queue, params, .. }, grad_out) = (&self.pass, self.upstream.grad_out);
+        let (queries, keys) = ([params.q.memory, grad_out.memory], [block.arrays.k.memory, block.arrays.v.memory]);
         let (owner, own, others, rows) = match of {
-            Of::Queries => (Owner::Queries, queries, keys, pass.unit_rows()),
+            Of::Queries => (Owner::Queries, queries, keys, pass.head_rows()),
             _ => (Owner::Keys, keys, queries, usize::MAX),
         };
         let tiling = &pass.tiling(rows)?;
-        let table = Table::new(&block.units, owner, tiling.rows, tiling.group);
-        let words = gpu.upload(&table.words)?;
+        let table = &Table::new(&block.heads, owner, tiling);
+        let words = &queue.upload(&table.words)?;
+        let launch = Launch { block, tiling, table, words, grad_out: Some(grad_out.geometry) };
 
-        // Units that share elements of the bias take turns.
+        // Heads that share elements of the bias take turns.
         let whole = [params.dims.batch, params.dims.heads];
-        let shared = params.options.bias.as_ref().is_some_and(|(bias, _)| bias.shape[..2] != whole);
-        let together = if of == Of::Bias && shared { 1 } else { block.units.len() };
-        for first in (0..block.units.len()).step_by(together) {
-            let (cubes, grid) = pass.grid((block, first..first + together), (&table, &words), 1);
+        let shared = params.bias.as_ref().is_some_and(|bias| bias.view.shape()[..2] != whole);
+        let together = if of == Of::Bias && shared { 1 } else { block.heads.len() };
+        for first in (0..block.heads.len()).step_by(together) {
+            let (cubes, grid) = pass.grid(&launch, first..first + together, 1);
             differentiate::launch(
-                &gpu.client,
+                &queue.client,
                 cubes,
                 CubeDim::new_1d(tiling.threads() as u32),
                 tiling.vector,
@@ -138,62 +123,53 @@ impl<'a> BackwardKernel<'a> {
                 sums.of(4),
                 of,
                 *tiling,
-                pass.types(tiling),
+                pass.types(tiling)?,
             );
         }
         Ok(())
     }
 }
 
-impl Kernel for BackwardKernel<'_> {
-    type Storage = GpuBuffer;
-
-    fn needs(&self) -> Needs {
-        let positions = self.pass.params.options.use_positions();
-        Needs { positions, sums: [self.wanted.k, self.wanted.v] }
+impl Kernel<GpuBuffer> for BackwardKernel<'_> {
+    fn name(&self) -> &'static str {
+        self.pass.tiling(self.pass.head_rows()).map_or("tiles", |tiling| tiling.name())
     }
 
-    fn begin(&mut self, units: Range<usize>) -> Result<()> {
-        self.pass.begin(units)?;
+    fn begin_chunk(&mut self, kv_heads: Range<usize>) -> Result<()> {
+        self.pass.begin(kv_heads)?;
         let shape = [self.pass.rows().len(), self.pass.params.dims.head_dim];
-        self.state =
-            self.wanted.q.then(|| self.pass.gpu.zeros(&shape, Precision::F32)).transpose()?;
+        let zeros = |_| self.pass.queue.zeros(&shape, Precision::F32);
+        self.state = self.gradients.q.as_ref().map(zeros).transpose()?;
         Ok(())
     }
 
-    fn update(
-        &mut self,
-        block: &Block<GpuBuffer>,
-        sums: Sums<GpuBuffer>,
-        monitor: Monitor,
-    ) -> Result<()> {
-        let pairs = pairs(&block.units, self.pass.params.dims.heads_per_kv());
+    fn update(&mut self, block: &KvBlock<GpuBuffer>, gradients: KvGradients<GpuBuffer>, monitor: Monitor) -> Result<()> {
+        let pairs = pairs(&block.heads, self.pass.params.dims.heads_per_kv());
         if pairs == 0 {
             return Ok(());
         }
-        let [of_k, of_v] = sums.map(|sums| sums.map(|sums| &*sums));
-        let targets = [self.state.as_ref(), of_k, of_v, self.gradients[3].as_ref()];
-        for (of, sums) in [Of::Queries, Of::Keys, Of::Values, Of::Bias].into_iter().zip(targets) {
+        for (of, sums) in [
+            (Of::Queries, self.state.as_ref()),
+            (Of::Keys, gradients.k.as_deref()),
+            (Of::Values, gradients.v.as_deref()),
+            (Of::Bias, self.gradients.bias.as_deref().filter(|_| self.sweeps_bias)),
+        ] {
             sums.map(|sums| self.sweep(of, block, sums)).transpose()?;
         }
-        self.pass.gpu.start()?;
+        self.pass.queue.start()?;
         monitor(pairs)
     }
 
-    fn finish(&mut self, sums: Sums<GpuBuffer>) -> Result<()> {
-        let Params { dims, precision, .. } = self.pass.params;
-        let [of_k, of_v] = sums.map(|sums| sums.map(|sums| &*sums));
-        let arrays = [
-            (self.state.as_ref(), self.pass.unit_rows() * dims.head_dim, precision),
-            (of_k, dims.keys * dims.head_dim, self.of_keys),
-            (of_v, dims.keys * dims.value_dim, self.of_keys),
-        ];
-        for (gradient, (sums, each, precision)) in self.gradients.iter_mut().zip(arrays) {
-            if let (Some(gradient), Some(sums)) = (gradient, sums) {
-                let kv_heads = &self.pass.kv_heads;
-                gradient.narrow((kv_heads.start * each, kv_heads.len() * each), sums, precision);
-            }
-        }
-        Ok(())
+    fn end_chunk(&mut self) -> Result<()> {
+        let Some((sums, grad_q)) = self.state.take().zip(self.gradients.q.as_mut()) else { return Ok(()) };
+        sums.round_into(grad_q.view_mut(), self.pass.rows())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        let sums = RowGradients::new(&self.pass.params, &self.gradients, || self.read_terms())?;
+        sums.write_sinks(&mut self.gradients);
+        let Some((sums, result)) = sums.flat_bias.zip(self.gradients.bias.as_mut()) else { return Ok(()) };
+        let all = 0..size_of_val(&sums[..]);
+        result.combine(Combine::Replace, &self.pass.queue.upload(&sums)?, segments([all.clone()], [all]))
     }
 }

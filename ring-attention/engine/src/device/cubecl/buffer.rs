@@ -1,41 +1,83 @@
 //! Memory on a device.
 
 use std::{
+    fmt,
     future::poll_fn,
-    mem,
+    iter, mem,
     ops::Range,
-    params::{Context, Poll, Waker},
     sync::Arc,
+    task::{Context, Poll, Waker},
 };
 
-use comm_core::Memory;
-use cubecl::{bytes::Bytes, future::DynFut, prelude::*, server::Handle};
+use comm_core::{Memory, Segment, segments};
+
+use cubecl::{bytes::{Bytes, Reader}, future::DynFut, prelude::*, server::Handle};
 
 use super::{
-    Gpu,
-    code::{arrays, rows},
-    float,
+    code::{arrays, rows, strides::StridesLaunch},
+    dtype::float,
+    queue::Queue,
+    wait::wait,
 };
-use crate::{
-    error::{Error, Result},
-    spec::Precision,
-};
+use crate::{device::{Combine, Geometry, ViewMut}, error::{Error, Result}, spec::{Precision}};
 
-pub(crate) struct GpuBuffer {
-    pub(crate) gpu: Gpu,
-    pub(crate) handle: Handle,
+/// Memory on a [`Gpu`](crate::Gpu). A clone is the same memory.
+#[derive(Clone)]
+pub struct GpuBuffer {
+    pub(super) queue: Queue,
+    handle: Handle,
     size: usize,
     /// Host memory that blocks arrive in on their way here. It is kept for the next.
-    pub(crate) stage: Arc<Vec<u8>>,
+    pub(super) stage: Arc<Vec<u8>>,
     /// Whether the stage stands for the buffer, so that a block can travel on without the device.
-    pub(crate) staged: bool,
+    pub(super) staged: bool,
+}
+
+impl Queue {
+    /// Memory that holds anything.
+    pub(super) fn allocate(&self, shape: &[usize], element: usize) -> Result<GpuBuffer> {
+        let size = Some(self.fit(shape, element)?).filter(|&size| size > 0).unwrap_or(4);
+        Ok(GpuBuffer::new(self, self.client.empty(size), size))
+    }
+
+    pub(super) fn zeros(&self, shape: &[usize], precision: Precision) -> Result<GpuBuffer> {
+        let mut buffer = self.allocate(shape, precision.element().size())?;
+        buffer.clear(buffer.size);
+        Ok(buffer)
+    }
+
+    pub(super) fn upload<T: bytemuck::Pod>(&self, values: &[T]) -> Result<GpuBuffer> {
+        match self.fit(&[values.len()], size_of::<T>())? {
+            0 => self.allocate(&[], 4),
+            size => {
+                let handle = self.client.create_from_slice(bytemuck::cast_slice(values));
+                Ok(GpuBuffer::new(self, handle, size))
+            }
+        }
+    }
+}
+
+/// As a kernel takes it, which reads so many elements at a time.
+pub(super) fn strides(geometry: Geometry, vector: usize) -> StridesLaunch {
+    let ([entry, head, token], [_, heads, tokens, _]) = (geometry.strides.map(|at| at / vector), geometry.shape);
+    StridesLaunch::new(geometry.offset / vector, entry, head, token, heads.max(1), tokens.max(1))
+}
+
+/// The bytes of a finished read.
+pub(super) fn on_host(bytes: &Bytes) -> Option<&[u8]> {
+    bytes.read(Reader::new()).ok()
 }
 
 impl GpuBuffer {
+    /// What CubeCL knows it by.
+    pub fn handle(&self) -> &Handle {
+        &self.handle
+    }
+
     /// The first `size` bytes at `handle`, or all if there are fewer.
-    pub(crate) fn new(gpu: &Gpu, handle: Handle, size: usize) -> Self {
+    pub(super) fn new(queue: &Queue, handle: Handle, size: usize) -> Self {
         let size = size.min(handle.size_in_used() as usize);
-        Self { gpu: gpu.clone(), handle, size, stage: Arc::default(), staged: false }
+        Self { queue: queue.clone(), handle, size, stage: Arc::default(), staged: false }
     }
 
     /// As an argument of a kernel that takes it in elements of so many bytes.
@@ -47,8 +89,8 @@ impl GpuBuffer {
     }
 
     /// Puts a copy to the host in the device's queue, and returns the [wait](super::wait) for it.
-    pub(crate) fn read(&self) -> DynFut<Result<Bytes>> {
-        let (client, handle) = (self.gpu.client.clone(), self.handle.clone());
+    pub(super) fn read(&self) -> DynFut<Result<Bytes>> {
+        let (client, handle) = (self.queue.client.clone(), self.handle.clone());
         let mut copy = Box::pin(async move {
             // A read borrows its client, so it has to be made in here, which then pauses once.
             let (read, mut paused) = (client.read_async(vec![handle]), false);
@@ -62,70 +104,101 @@ impl GpuBuffer {
         copy
     }
 
-    /// Rounds the first so many f32 values of `source` into this buffer, from element `first`.
-    pub(super) fn narrow(&mut self, (first, count): (usize, usize), source: &Self, to: Precision) {
-        let ((cubes, threads), target) = (self.gpu.spread(count), self.of(to.element().size()));
-        let client = &self.gpu.client;
-        arrays::narrow::launch(
-            client,
-            cubes,
-            threads,
-            source.of(4),
-            target,
-            first,
-            count,
-            float(to),
-        );
+    /// Waits for the device, and returns a copy.
+    pub(super) fn download(&self) -> Result<Vec<u8>> {
+        let bytes = wait(self.read(), || Ok(()))?;
+        let all = on_host(&bytes).and_then(|bytes| bytes.get(..self.size));
+        Ok(all.ok_or_else(|| Error::Device("its memory cannot be read".into()))?.to_vec())
     }
 
-    /// Copies, or adds as f32, the bytes of `source` in `from` to as many in `to`.
-    fn transfer(&mut self, to: &[Range<usize>], source: &Self, from: &[Range<usize>], add: bool) {
-        let runs = runs(to, from);
-        let Some(&[.., bytes]) = runs.last() else { return };
+    /// Rounds the f32 values at its start into some `rows` of `target`, numbered in the order of the axes.
+    pub(super) fn round_into(&self, target: ViewMut<Self>, rows: Range<usize>) -> Result<()> {
+        let (columns, precision) = (target.shape()[3], Precision::of("a result", target.dtype())?);
+        let (count, client) = (rows.len() * columns, &self.queue.client);
+        if count > 0 {
+            let ((cubes, threads), to) = (self.queue.spread(count), strides(target.geometry, 1));
+            let (source, target) = (self.of(4), target.memory.of(precision.element().size()));
+            let element = float(precision);
+            arrays::narrow::launch(client, cubes, threads, source, target, to, rows.start, columns, count, element);
+        }
+        Ok(())
+    }
+
+    pub(super) fn clear(&mut self, bytes: usize) {
+        let (queue, word) = (&self.queue, 1 << (bytes | 4).trailing_zeros());
+        let ((cubes, threads), count) = (queue.spread(bytes / word), bytes / word);
+        if count > 0 {
+            arrays::clear::launch(&queue.client, cubes, threads, self.of(word), count, queue.word(word));
+        }
+        self.staged = false;
+    }
+
+    pub(super) fn combine(
+        &mut self,
+        how: Combine,
+        source: &Self,
+        moved: impl Iterator<Item = Segment>,
+    ) -> Result<()> {
+        let moved: Vec<_> = moved.collect();
+        let Combine::Merge { columns } = how else {
+            return self.transfer(source, moved, how == Combine::Add);
+        };
+        // The kernel merges whole buffers, so both sides are packed first.
+        let bytes = moved.iter().map(|segment| segment.len).sum();
+        if bytes == 0 {
+            return Ok(());
+        }
+        let targets = || moved.iter().map(|segment| segment.to..segment.to + segment.len);
+        let sources = moved.iter().map(|segment| segment.from..segment.from + segment.len);
+        let (own, other) = (self.packed(targets(), bytes)?, source.packed(sources, bytes)?);
+        let merged = self.queue.allocate(&[bytes], 1)?;
+        let ((cubes, threads), client) = (self.queue.spread(bytes / 4), &self.queue.client);
+        let [own, other, both] = [&own, &other, &merged].map(|buffer| buffer.of(4));
+        rows::merge::launch(client, cubes, threads, own, other, both, bytes / 4, columns, 0, 1);
+        self.transfer(&merged, segments(iter::once(0..bytes), targets()), false)
+    }
+
+    /// A new buffer of just its `spans`, which have so many `bytes`.
+    pub(super) fn packed(&self, spans: impl Iterator<Item = Range<usize>>, bytes: usize) -> Result<Self> {
+        let mut packed = self.queue.allocate(&[bytes], 1)?;
+        packed.transfer(self, segments(spans, iter::once(0..bytes)), false)?;
+        Ok(packed)
+    }
+
+    /// Copies the segments, or adds them as f32, in one launch.
+    fn transfer(&mut self, source: &Self, moved: impl IntoIterator<Item = Segment>, add: bool) -> Result<()> {
+        let entry = |end: &mut usize, Segment { from, to, len }| {
+            *end += len;
+            Some([to, from, *end])
+        };
+        let runs: Vec<_> = moved.into_iter().scan(0, entry).collect();
+        let Some(&[.., bytes]) = runs.last() else { return Ok(()) };
+        // The widest word, up to four bytes, that every start and length is a multiple of.
         let word = 1 << runs.as_flattened().iter().fold(4, |bits, at| bits | at).trailing_zeros();
         let table: Vec<u32> = runs.as_flattened().iter().map(|at| (at / word) as u32).collect();
-        let (gpu, count) = (&self.gpu, bytes / word);
-        let table = gpu.client.create_from_slice(bytemuck::cast_slice(&table));
-        let (cubes, threads) = gpu.spread(count);
+        let (queue, count) = (&self.queue, bytes / word);
+        let (cubes, threads) = queue.spread(count);
         arrays::transfer::launch(
-            &gpu.client,
+            &queue.client,
             cubes,
             threads,
             source.of(word),
             self.of(word),
-            Self::new(gpu, table, usize::MAX).of(4),
+            queue.upload(&table)?.of(4),
             runs.len(),
             count,
             add,
-            if add { float(Precision::F32) } else { gpu.word(word) },
+            if add { float(Precision::F32) } else { queue.word(word) },
         );
         self.staged = false;
-    }
-
-    /// Room for some of what this buffer holds, which is therefore within the limit.
-    fn scratch(&self, bytes: usize) -> Self {
-        Self::new(&self.gpu, self.gpu.client.empty(bytes), bytes)
+        Ok(())
     }
 }
 
-/// The stretches that are whole on both sides: where each starts in `to` and in `from`, and the bytes
-/// up to its end.
-fn runs(to: &[Range<usize>], from: &[Range<usize>]) -> Vec<[usize; 3]> {
-    let (mut parts, mut part) = (from.iter().filter(|part| !part.is_empty()), 0..0);
-    let (mut runs, mut total) = (Vec::new(), 0);
-    for mut room in to.iter().cloned() {
-        while !room.is_empty() {
-            if part.is_empty() {
-                let Some(next) = parts.next() else { return runs };
-                part = next.clone();
-            }
-            let bytes = part.len().min(room.len());
-            total += bytes;
-            runs.push([room.start, part.start, total]);
-            (room.start, part.start) = (room.start + bytes, part.start + bytes);
-        }
+impl fmt::Debug for GpuBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "GpuBuffer({} bytes)", self.size)
     }
-    runs
 }
 
 impl Memory for GpuBuffer {
@@ -139,46 +212,5 @@ impl Memory for GpuBuffer {
 
     fn host_mut(&mut self) -> Option<&mut [u8]> {
         Some(Arc::get_mut(&mut self.stage).filter(|_| self.staged)?)
-    }
-}
-
-impl Storage for GpuBuffer {
-    fn clear(&mut self, bytes: usize) {
-        let (gpu, word) = (&self.gpu, 1 << (bytes | 4).trailing_zeros());
-        let ((cubes, threads), count) = (gpu.spread(bytes / word), bytes / word);
-        if count > 0 {
-            arrays::clear::launch(
-                &gpu.client,
-                cubes,
-                threads,
-                self.of(word),
-                count,
-                gpu.word(word),
-            );
-        }
-        self.staged = false;
-    }
-
-    fn add(&mut self, spans: impl Iterator<Item = Range<usize>>, source: &Self) {
-        let spans: Spans = spans.collect();
-        self.transfer(&spans, source, &Spans::first(spans.bytes()), true);
-    }
-
-    fn merge(&mut self, spans: &[Range<usize>], source: &Self, columns: usize) {
-        let bytes = spans.iter().map(Range::len).sum();
-        if bytes == 0 {
-            return;
-        }
-        let (mut own, merged, all) =
-            (self.scratch(bytes), self.scratch(bytes), Spans::first(bytes));
-        own.copy(&all, self, spans);
-        let ((cubes, threads), client) = (self.gpu.spread(bytes / 4), &self.gpu.client);
-        let [own, other, both] = [&own, source, &merged].map(|buffer| buffer.of(4));
-        rows::merge::launch(client, cubes, threads, own, other, both, bytes / 4, columns, 0, 1);
-        self.copy(spans, &merged, &all);
-    }
-
-    fn copy(&mut self, to: &[Range<usize>], source: &Self, from: &[Range<usize>]) {
-        self.transfer(to, source, from, false);
     }
 }

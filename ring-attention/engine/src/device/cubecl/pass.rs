@@ -5,84 +5,73 @@ use std::ops::Range;
 use cubecl::prelude::*;
 
 use super::{
-    Gpu, GpuBuffer,
-    code::{
-        block::GridLaunch,
-        scores::{ScoringLaunch, Switches},
-    },
-    float,
+    buffer::{GpuBuffer, strides},
+    code::{block::GridLaunch, scores::{ScoringLaunch, Switches}},
+    dtype::float,
+    queue::Queue,
     tables::{self, Table},
     tiling::Tiling,
 };
-use crate::{
-    device::{Dense, Params},
-    error::Result,
-    spec::Precision,
-};
+use crate::{device::{Dense, Geometry, KvBlock, Params}, spec::{Precision}, error::{Result}};
 
 pub(super) struct Pass<'a> {
-    pub(super) gpu: &'a Gpu,
+    pub(super) queue: &'a Queue,
     pub(super) params: Params<'a, GpuBuffer>,
     pub(super) kv_heads: Range<usize>,
     facts: GpuBuffer,
 }
 
 impl<'a> Pass<'a> {
-    pub(super) fn new(gpu: &'a Gpu, params: Params<'a, GpuBuffer>) -> Result<Self> {
-        Ok(Self { gpu, params, kv_heads: 0..0, facts: gpu.allocate(&[], 4)? })
+    pub(super) fn new(queue: &'a Queue, params: Params<'a, GpuBuffer>) -> Result<Self> {
+        Ok(Self { queue, params, kv_heads: 0..0, facts: queue.allocate(&[], 4)? })
     }
 
-    pub(super) fn begin(&mut self, units: Range<usize>) -> Result<()> {
-        if self.params.options.use_positions() {
-            self.facts = self.gpu.upload(&tables::facts(&self.params, units.clone())?)?;
+    pub(super) fn begin(&mut self, kv_heads: Range<usize>) -> Result<()> {
+        if self.params.use_positions() {
+            self.facts = self.queue.upload(&tables::facts(self.queue, &self.params, kv_heads.clone())?)?;
         }
-        self.kv_heads = units;
+        self.kv_heads = kv_heads;
         Ok(())
     }
 
-    /// A unit's rows of queries.
-    pub(super) fn unit_rows(&self) -> usize {
+    /// The rows of queries that share a K/V head.
+    pub(super) fn head_rows(&self) -> usize {
         self.params.dims.heads_per_kv() * self.params.dims.queries
     }
 
-    /// The kv_heads's, among all of the rank's.
+    /// The chunk's, among all of the rank's.
     pub(super) fn rows(&self) -> Range<usize> {
-        self.kv_heads.start * self.unit_rows()..self.kv_heads.end * self.unit_rows()
+        self.kv_heads.start * self.head_rows()..self.kv_heads.end * self.head_rows()
     }
 
     /// For cubes that share so many `rows` between them.
     pub(super) fn tiling(&self, rows: usize) -> Result<Tiling> {
-        Tiling::choose(self.gpu.client.properties(), &self.params.dims, rows, self.params.precision)
+        Tiling::choose(self.queue.client.properties(), &self.params.dims, rows, self.params.precision)
     }
 
     /// An input, as the kernels take it.
-    pub(super) fn input(&self, rows: &Rows<GpuBuffer>, tiling: &Tiling) -> BufferArg {
-        rows.memory.of(tiling.vector * self.params.precision.element().size())
+    pub(super) fn input(&self, memory: &GpuBuffer, tiling: &Tiling) -> BufferArg {
+        memory.of(tiling.vector * self.params.precision.element().size())
     }
 
     /// Those of the inputs, the tiles, the bias and the dense mask.
-    pub(super) fn types(&self, tiling: &Tiling) -> [ElemType; 4] {
-        let Params { precision, options, .. } = self.params;
-        [
+    pub(super) fn types(&self, tiling: &Tiling) -> Result<[ElemType; 4]> {
+        let Params { precision, ref bias, ref visible, .. } = self.params;
+        let of_bias = bias.as_ref().map(|bias| Precision::of("bias", bias.view.dtype())).transpose()?;
+        Ok([
             float(precision),
             float(if tiling.side > 0 { precision } else { Precision::F32 }),
-            float(options.bias.as_ref().map_or(Precision::F32, |(_, precision)| *precision)),
-            self.gpu.word(options.visible.as_ref().map_or(4, |mask| mask.element.size())),
-        ]
+            float(of_bias.unwrap_or(Precision::F32)),
+            self.queue.word(visible.as_ref().map_or(4, |mask| mask.view.dtype().size())),
+        ])
     }
 
     pub(super) fn scoring<B: Float, V: Int>(&self) -> ScoringLaunch<B, V> {
-        let options = self.params.options;
-        let (bias, visible) =
-            (options.bias.as_ref().map(|(bias, _)| bias), options.visible.as_ref());
+        let (options, bias, visible) = (self.params.scores, self.params.bias.as_ref(), self.params.visible.as_ref());
         let array = |dense: Option<&Dense<GpuBuffer>>| {
-            dense.map_or_else(
-                || self.facts.of(4),
-                |dense| dense.rows.memory.of(dense.element.size()),
-            )
+            dense.map_or_else(|| self.facts.of(4), |dense| dense.view.memory.of(dense.view.dtype().size()))
         };
-        let step =
-            |dense: Option<&Dense<GpuBuffer>>| dense.map_or(0, |d| usize::from(!d.is_flat()));
+        let step = |dense: Option<&Dense<GpuBuffer>>| dense.map_or(0, Dense::key_step);
         let switches = Switches {
             softcap: options.softcap.is_some(),
             bias: bias.is_some(),
@@ -105,25 +94,33 @@ impl<'a> Pass<'a> {
         )
     }
 
-    /// For some `units` of a block, counted within the kv_heads, with so many cubes to a sweep.
-    pub(super) fn grid(
-        &self,
-        (block, units): (&Block<GpuBuffer>, Range<usize>),
-        (table, words): (&Table, &GpuBuffer),
-        splits: usize,
-    ) -> (CubeCount, GridLaunch) {
-        let (dims, element) = (self.params.dims, self.params.precision.element().size());
+    /// For some `heads` of a block, counted within the chunk, with so many cubes to a sweep.
+    pub(super) fn grid(&self, launch: &Launch, heads: Range<usize>, splits: usize) -> (CubeCount, GridLaunch) {
+        let (Launch { block, table, words, grad_out, .. }, vector) = (launch, launch.tiling.vector);
         let grid = GridLaunch::new(
             words.of(4),
-            units.start,
-            units.end,
+            heads.start,
+            heads.end,
             table.tiles,
             splits,
-            dims.queries,
+            self.params.dims.queries,
             self.rows().start,
-            block.keys.offset / (dims.head_dim * element),
-            block.values.offset / (dims.value_dim * element),
+            strides(self.params.q.geometry, vector),
+            strides(grad_out.unwrap_or(self.params.q.geometry), vector),
+            block.arrays.k.stride / vector,
+            block.arrays.v.stride / vector,
         );
-        (self.gpu.grid(units.len() * table.tiles * splits), grid)
+        (self.queue.grid(heads.len() * table.tiles * splits), grid)
     }
+}
+
+/// A block, and how the cubes of a launch divide it.
+pub(super) struct Launch<'a> {
+    pub(super) block: &'a KvBlock<'a, GpuBuffer>,
+    pub(super) tiling: &'a Tiling,
+    pub(super) table: &'a Table,
+    /// The table, on the device.
+    pub(super) words: &'a GpuBuffer,
+    /// Only the backward pass has it.
+    pub(super) grad_out: Option<Geometry>,
 }

@@ -4,11 +4,12 @@ use std::fmt::Display;
 
 use cubecl::server::ServerError;
 
-use crate::error::Error;
+use crate::{error::{Error}};
+
 
 /// A report is a chain of causes with backtraces, too long to reach the other ranks whole. The last
 /// cause is the one that a user can act on.
-pub(crate) fn failure(report: impl Display) -> Error {
+pub fn failure(report: impl Display) -> Error {
     let report = report.to_string();
     tracing::debug!(report, "the GPU failed");
     let lines =

@@ -5,16 +5,14 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use burn::{
-    backend::CubeDevice,
-    tensor::{AllocationProperty, Bytes},
-};
 use comm_core::{Descriptor, Group, Landing, Memory, Message};
-use cubecl::future::DynFut;
+
+use cubecl::{bytes::{AllocationProperty, Bytes}, future::DynFut};
 
 #[cfg(all(feature = "cuda", feature = "nccl"))]
 use super::direct::Direct;
-use crate::{error::{Result, zeroed}};
+use super::{buffer::{GpuBuffer, on_host}, queue::Queue, wait::wait};
+use crate::{error::{Result, zeroed}, device::{Staging}};
 
 #[derive(Clone)]
 pub(super) enum Route {
@@ -25,7 +23,7 @@ pub(super) enum Route {
 }
 
 impl Route {
-    pub(super) fn new(_device: &CubeDevice, _job: &Group) -> Self {
+    pub(super) fn new(_device: &cubecl::Device, _job: &Group) -> Self {
         #[cfg(all(feature = "cuda", feature = "nccl"))]
         if let Some(direct) = Direct::new(_device, _job) {
             return Self::Direct(direct);
@@ -33,7 +31,7 @@ impl Route {
         Self::Staged
     }
 
-    pub(super) fn words(&self) -> &'static str {
+    pub(super) fn signature(&self) -> &'static str {
         match self {
             Self::Staged => ", on GPUs, through host memory",
             #[cfg(all(feature = "cuda", feature = "nccl"))]
@@ -43,7 +41,7 @@ impl Route {
 }
 
 pub(super) struct GpuStaging {
-    gpu: Gpu,
+    queue: Queue,
     route: Route,
     /// What the device must do before the next batch is posted. Each has its place in the queue, so
     /// none waits for a kernel that starts later.
@@ -62,7 +60,7 @@ impl Memory for Download {
     }
 
     fn host(&self) -> Option<&[u8]> {
-        self.bytes.get()?.host()
+        on_host(self.bytes.get()?)
     }
 }
 
@@ -76,16 +74,12 @@ impl AsRef<[u8]> for Upload {
 }
 
 impl GpuStaging {
-    pub(super) fn new(gpu: Gpu, route: Route) -> Self {
-        Self { gpu, route, awaited: Vec::new() }
+    pub(super) fn new(queue: Queue, route: Route) -> Self {
+        Self { queue, route, awaited: Vec::new() }
     }
 }
 
-impl Depot<GpuBuffer> for GpuStaging {
-    fn allocate(&self, bytes: usize) -> Result<GpuBuffer> {
-        self.gpu.allocate(&[bytes], 1)
-    }
-
+impl Staging<GpuBuffer> for GpuStaging {
     fn message(
         &mut self,
         descriptor: Descriptor,
@@ -95,30 +89,28 @@ impl Depot<GpuBuffer> for GpuStaging {
         match &self.route {
             #[cfg(all(feature = "cuda", feature = "nccl"))]
             Route::Direct(direct) => {
-                let (mut memory, mut spans) = (memory, spans.collect::<Spans>());
-                if spans.len() > 1 {
+                let (mut memory, mut spans) = (memory, spans.collect::<Vec<_>>());
+                if spans.windows(2).any(|pair| pair[0].end != pair[1].start) {
                     // One kernel packs them all, where the transport would issue a copy for each.
-                    let all = Spans::first(descriptor.bytes());
-                    let mut packed = self.allocate(descriptor.bytes())?;
-                    packed.copy(&all, &memory, &spans);
-                    (memory, spans) = (Arc::new(packed), all);
+                    let all = 0..descriptor.bytes();
+                    memory = Arc::new(memory.packed(spans.into_iter(), all.end)?);
+                    spans = vec![all];
                 }
                 let lent = direct.lend(memory.clone())?;
-                let written = self.gpu.client.sync_buffers([&memory.handle]);
+                let written = self.queue.client.sync_buffers([memory.handle()]);
                 self.awaited.push(Box::pin(async { Ok(written.await?) }));
-                Ok(Message::new(descriptor, Arc::new(lent), spans.iter().cloned())?)
+                Ok(Message::new(descriptor, Arc::new(lent), spans)?)
             }
             Route::Staged if memory.staged => Ok(Message::new(descriptor, memory, spans)?),
             Route::Staged => {
-                let (size, all) = (descriptor.bytes(), Spans::first(descriptor.bytes()));
-                let mut packed = self.allocate(size)?;
-                packed.copy(&all, &memory, &spans.collect::<Spans>());
+                let size = descriptor.bytes();
+                let packed = memory.packed(spans, size)?;
                 let download = Arc::new(Download { size, bytes: OnceLock::new() });
                 let (read, landed) = (packed.read(), download.clone());
                 self.awaited.push(Box::pin(async move {
                     read.await.map(|bytes| drop(landed.bytes.set(bytes)))
                 }));
-                Ok(Message::new(descriptor, download, all.iter().cloned())?)
+                Ok(Message::new(descriptor, download, std::iter::once(0..size))?)
             }
         }
     }
@@ -130,7 +122,7 @@ impl Depot<GpuBuffer> for GpuStaging {
             Route::Direct(direct) => {
                 let lent = direct.lend(Arc::new(memory))?;
                 // A kernel in the queue may have yet to read what the memory held before.
-                let idle = self.gpu.client.sync();
+                let idle = self.queue.client.sync();
                 self.awaited.push(Box::pin(async { Ok(idle.await?) }));
                 Ok(Landing::new(descriptor, lent, [front])?)
             }
@@ -154,17 +146,17 @@ impl Depot<GpuBuffer> for GpuStaging {
                     (message.descriptor().bytes(), message.into_memory::<GpuBuffer>()?);
                 let stage = bytes::Bytes::from_owner(Upload(memory.stage.clone(), size));
                 let stage = Bytes::from_shared(stage, AllocationProperty::Native);
-                self.gpu.client.write(&memory.handle, stage);
+                self.queue.client.write(memory.handle(), stage);
                 Some(memory)
             }
         }
     }
 
-    fn queues(&self) -> bool {
+    fn is_asynchronous(&self) -> bool {
         true
     }
 
-    fn settle(&mut self, job: &Group) -> Result<()> {
+    fn flush(&mut self, job: &Group) -> Result<()> {
         self.awaited.drain(..).try_for_each(|work| wait(work, || Ok(job.check()?)))
     }
 }

@@ -3,14 +3,12 @@
 use std::ops::Range;
 
 use super::{
-    GpuBuffer,
+    buffer::GpuBuffer,
+    queue::Queue,
+    tiling::Tiling,
     code::{block::HEADER, scores::FACTS},
 };
-use crate::{
-    device::Params,
-    error::{Result, zeroed},
-    spec::{Interval, Packed},
-};
+use crate::{device::{HeadRows, Params, ScoreTables}, spec::{Interval, Kv, Packed}, error::{Result, zeroed}};
 
 /// Whose rows a cube owns.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,32 +20,34 @@ pub(super) enum Owner {
 /// A block, as [`CubeWork`](super::code::block::CubeWork) reads it.
 pub(super) struct Table {
     pub(super) words: Vec<u32>,
-    /// The most cubes that a unit needs, and the longest of their sweeps.
+    /// The most cubes that a K/V head needs, and the longest of their sweeps.
     pub(super) tiles: usize,
     pub(super) sweep: usize,
 }
 
 impl Table {
     /// For cubes of so many `rows`. Each query has a row for each head of the `group`, side by side.
-    pub(super) fn new(units: &[Unit], owner: Owner, rows: usize, group: usize) -> Self {
-        let mut table = Self { words: vec![0; units.len() * HEADER], tiles: 0, sweep: 0 };
+    pub(super) fn new(kv_heads: &[HeadRows], owner: Owner, tiling: &Tiling) -> Self {
+        let Tiling { rows, group, vector, .. } = *tiling;
+        let mut table = Self { words: vec![0; kv_heads.len() * HEADER], tiles: 0, sweep: 0 };
         let (mut places, mut before) = ([0; 3], None);
-        for (number, unit) in units.iter().enumerate() {
-            if before.replace(unit).is_none_or(|before| !alike(before, unit)) {
+        for (number, kv_head) in kv_heads.iter().enumerate() {
+            if before.replace(kv_head).is_none_or(|before| !alike(before, kv_head)) {
                 let sweeps = match owner {
-                    Owner::Queries => keys_seen(unit.ranges, rows, group),
-                    Owner::Keys => queries_that_see(unit.ranges, unit.rows.len(), rows, group),
+                    Owner::Queries => keys_seen(kv_head.ranges, rows, group),
+                    Owner::Keys => queries_that_see(kv_head.ranges, kv_head.rows.len(), rows, group),
                 };
                 table.tiles = table.tiles.max(sweeps.len());
                 table.sweep = sweeps.iter().map(Range::len).fold(table.sweep, usize::max);
-                let ends = unit.ranges.iter().flat_map(|range| [range.start(), range.end()]);
+                let ends = kv_head.ranges.iter().flat_map(|range| [range.start(), range.end()]);
                 places = [
                     table.append(ends),
-                    table.append(unit.positions.iter().map(|&position| position as usize)),
+                    table.append(kv_head.positions.iter().map(|&position| position as usize)),
                     table.append(sweeps.iter().flat_map(|sweep| [sweep.start, sweep.end])),
                 ];
             }
-            let header = [unit.rows.start, unit.rows.len(), places[0], places[1], places[2]];
+            let ([ranges, positions, sweeps], Kv { k, v }) = (places, kv_head.starts.map(|at| at / vector));
+            let header = [kv_head.rows.start, kv_head.rows.len(), ranges, positions, sweeps, k, v];
             table.words[number * HEADER..][..HEADER].copy_from_slice(&header.map(|x| x as u32));
         }
         table
@@ -60,15 +60,15 @@ impl Table {
     }
 }
 
-/// Whether two units have one mask, as those of a batch entry do.
-fn alike(a: &Unit, b: &Unit) -> bool {
+/// Whether two K/V heads have one mask, as those of a batch entry do.
+fn alike(a: &HeadRows, b: &HeadRows) -> bool {
     std::ptr::eq(a.ranges, b.ranges) && a.rows.len() == b.rows.len()
 }
 
 /// The visible query-key pairs of a block, over all heads.
-pub(super) fn pairs(units: &[Unit], group: usize) -> u64 {
-    let of_one = |unit: &Unit| unit.ranges.iter().map(|range| range.len() as u64).sum::<u64>();
-    units.chunk_by(alike).map(|same| of_one(&same[0]) * (same.len() * group) as u64).sum()
+pub(super) fn pairs(kv_heads: &[HeadRows], group: usize) -> u64 {
+    let of_one = |kv_head: &HeadRows| kv_head.ranges.iter().map(|range| range.len() as u64).sum::<u64>();
+    kv_heads.chunk_by(alike).map(|same| of_one(&same[0]) * (same.len() * group) as u64).sum()
 }
 
 /// For each tile of rows of queries, from the first key that any sees to the last.
@@ -102,31 +102,25 @@ fn queries_that_see(
     firsts.into_iter().zip(ends).map(|(first, end)| first.min(end) * group..end * group).collect()
 }
 
-/// What the score options need to know of each query of these `units`, as
+/// What the score options need to know of each query of these `kv_heads`, as
 /// [`Facts`](super::code::scores::Facts) reads it.
-pub(super) fn facts(params: &Params<GpuBuffer>, units: Range<usize>) -> Result<Vec<u32>> {
-    let (dims, options @ Options { alibi, bias, visible, dropout, .. }) =
-        (params.dims, params.options);
-    let heads = if options.use_positions() { units.len() * dims.heads_per_kv() } else { 0 };
-    let shape = [heads, dims.queries, FACTS];
-    params.q.memory.gpu.fit(&shape, 4)?;
+pub(super) fn facts(queue: &Queue, params: &Params<GpuBuffer>, kv_heads: Range<usize>) -> Result<Vec<u32>> {
+    let (Params { dims, bias, visible, .. }, ScoreTables { alibi, dropout, .. }) = (params, params.scores);
+    let shape = [kv_heads.len() * dims.heads_per_kv(), dims.queries, FACTS];
+    queue.fit(&shape, 4)?;
     let mut words = zeroed::<u32>(&shape)?;
     for (number, facts) in words.as_chunks_mut::<FACTS>().0.iter_mut().enumerate() {
         let (head, row) =
-            (units.start * dims.heads_per_kv() + number / dims.queries, number % dims.queries);
+            (kv_heads.start * dims.heads_per_kv() + number / dims.queries, number % dims.queries);
         let query = [head / dims.heads, head % dims.heads, row];
         let [a, b] = dropout.as_ref().map_or([0; 2], |dropout| dropout.query(query));
         let [slope, place] = alibi.as_ref().map_or([0; 2], |alibi| {
             let (slope, place) = alibi.query(query);
             [slope.to_bits(), place as u32]
         });
-        let [bias, visible] =
-            [bias.as_ref().map(|(bias, _)| bias), visible.as_ref()].map(|dense| {
-                dense.map_or(0, |dense| {
-                    dense.rows.offset / dense.element.size() + dense.row(query).0
-                })
-            });
-        *facts = [a, b, slope, place, bias as u32, visible as u32];
+        let grad_bias = bias.as_ref().map_or(0, |bias| bias.gradient_start(query) as u32);
+        let [bias, visible] = [bias, visible].map(|dense| dense.as_ref().map_or(0, |dense| dense.start(query) as u32));
+        *facts = [a, b, slope, place, bias, visible, grad_bias];
     }
     Ok(words)
 }

@@ -2,11 +2,8 @@
 
 use cubecl::ir::{DeviceProperties, features::MmaConfig};
 
-use super::float;
-use crate::{
-    error::{Error, Result},
-    spec::{Dimensions, Precision},
-};
+use super::dtype::float;
+use crate::{spec::{Dimensions, Precision}, error::{Error, Result}};
 
 /// The most rows in a cube, and the most threads.
 const ROWS: usize = 64;
@@ -55,7 +52,7 @@ impl Tiling {
         let (Dimensions { head_dim, value_dim, .. }, hardware) = (*dims, &device.hardware);
         let widest = head_dim.max(value_dim);
         let threads = THREADS.min(1 << hardware.max_units_per_cube.max(1).ilog2());
-        let vector = vector(dims);
+        let vector = vector(head_dim).min(vector(value_dim));
         let lavapipe = device.identity.name.starts_with("llvmpipe");
         let fragments = if lavapipe { LAVAPIPE_FRAGMENTS } else { FRAGMENTS };
         let shape = |rows: usize, lanes: usize, side| {
@@ -151,9 +148,9 @@ impl Tiling {
     }
 }
 
-/// How many elements of a row are read at once.
-pub(super) fn vector(dims: &Dimensions) -> usize {
-    if (dims.head_dim | dims.value_dim).is_multiple_of(4) { 4 } else { 1 }
+/// How many elements of a row of so many `columns` can be read at once.
+pub(super) fn vector(columns: usize) -> usize {
+    if columns.is_multiple_of(4) { 4 } else { 1 }
 }
 
 /// The side of the largest squares of 16-bit numbers that the device multiplies into f32.

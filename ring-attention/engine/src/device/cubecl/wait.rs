@@ -10,10 +10,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use burn::backend::fusion::stream::StreamId;
 use cubecl::future::block_on;
+use cubecl_environment::stream::StreamId;
 
-use crate::error::{Error, Result};
+use crate::{error::{Error, Result}};
+
 
 /// The longest that a device may take over the work in its queue.
 const PATIENCE: Duration = Duration::from_secs(30 * 60);
@@ -37,7 +38,7 @@ fn hire() -> Result<Waiter> {
 }
 
 /// The result of some `work` on a device, unless `check` fails first.
-pub(crate) fn wait<T: Send + 'static>(
+pub fn wait<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
     check: impl Fn() -> Result<()>,
 ) -> Result<T> {
@@ -71,7 +72,7 @@ fn wait_within<T: Send + 'static>(
 
 #[cfg(test)]
 mod tests {
-    use comm_core::conformance::on_each_rank;
+    use comm_core::testing::on_each_rank;
 
     use super::*;
 

@@ -2,6 +2,8 @@
 
 use cubecl::prelude::*;
 
+use super::strides::Strides;
+
 #[cube(launch)]
 pub fn clear<W: Numeric>(target: &mut [W], count: usize, #[define(W)] _word: ElemType) {
     if ABSOLUTE_POS < count {
@@ -45,15 +47,19 @@ pub fn transfer<W: Numeric>(
     }
 }
 
+/// Rounds the rows of `source` into those of `target` from number `first`.
 #[cube(launch)]
 pub fn narrow<E: Float>(
     source: &[f32],
     target: &mut [E],
+    strides: &Strides,
     first: usize,
+    columns: usize,
     count: usize,
     #[define(E)] _element: ElemType,
 ) {
     if ABSOLUTE_POS < count {
-        target[first + ABSOLUTE_POS] = E::cast_from(source[ABSOLUTE_POS]);
+        let start = strides.start(first + ABSOLUTE_POS / columns);
+        target[start + ABSOLUTE_POS % columns] = E::cast_from(source[ABSOLUTE_POS]);
     }
 }

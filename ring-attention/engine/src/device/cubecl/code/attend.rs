@@ -9,13 +9,14 @@ use super::{
     sums::Sums,
     tile::Tile,
 };
-use crate::spec::STATE_HEADER;
+use crate::device::cubecl::tiling::Tiling;
+use crate::{spec::{STATE_HEADER}};
 
 /// Matrix fragments are slow to scale, so a row's weights stay under an earlier maximum until a score
 /// is this much higher. They are then at most e⁵, which f16 holds.
 pub const SLACK: f32 = 5.0;
 
-/// Writes the [partial results](STATE_HEADER) of a kv_heads over a block, as `[split][row]`.
+/// Writes the [running states](STATE_HEADER) of a chunk of heads over a block, as `[split][row]`.
 ///
 /// Weights are multiplied by `damping`, a power of two, so that the sums of values cannot overflow.
 #[cube(launch)]
@@ -124,7 +125,7 @@ pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
     }
 
     let real = query < work.queries.count;
-    let rows = (grid.end_unit - grid.first_unit) * work.queries.count;
+    let rows = (grid.end_head - grid.first_head) * work.queries.count;
     let at = (work.split * rows + place) * comptime!(STATE_HEADER + tiling.value_dim);
     total = over_lanes(total, &mut lanes, tiling);
     applied = over_lanes(applied, &mut lanes, tiling);

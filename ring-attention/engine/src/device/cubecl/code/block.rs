@@ -2,29 +2,35 @@
 
 use cubecl::prelude::*;
 
+use super::strides::Strides;
 use crate::device::cubecl::tiling::Tiling;
 
-/// The words of a table for each unit: its first key, how many it has, and where the table has its
-/// queries' ranges, its keys' positions and its cubes' sweeps.
-pub const HEADER: usize = 5;
+/// The words of a table for each K/V head: its first row in the block, and how many it has; where the
+/// table has its queries' ranges, its keys' positions and its cubes' sweeps; and the vector at which
+/// its keys start, and its values.
+pub const HEADER: usize = 7;
 
-/// A launch over a block. Each unit has so many tiles, and each of those so many cubes.
+/// A launch over a block. Each K/V head has so many tiles, and each of those so many cubes.
 #[derive(CubeType, CubeLaunch)]
 pub struct Grid {
     pub table: Box<[u32]>,
-    pub first_unit: usize,
-    pub end_unit: usize,
+    pub first_head: usize,
+    pub end_head: usize,
     pub tiles: usize,
     pub splits: usize,
     /// Of one head.
     pub queries: usize,
-    /// The kv_heads's first row of queries, and the block's first of keys and of values.
+    /// The chunk's first row of queries.
     pub origin: usize,
-    pub first_key: usize,
-    pub first_value: usize,
+    /// In vectors, as are the next three.
+    pub q: Strides,
+    pub grad_out: Strides,
+    /// From one row to the next.
+    pub key_stride: usize,
+    pub value_stride: usize,
 }
 
-/// A unit's rows of an array. The heads of a query count as neighbours, so a tile has few queries.
+/// A K/V head's rows of an array. The heads of a query count as neighbours, so a tile has few queries.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub struct RowMap {
@@ -32,6 +38,10 @@ pub struct RowMap {
     pub count: usize,
     /// From one head to the next.
     pub stride: usize,
+    /// Where its first row is in memory, and from there to the next head and to the next token, in vectors.
+    pub base: usize,
+    pub head_stride: usize,
+    pub token_stride: usize,
     #[cube(comptime)]
     pub group: usize,
 }
@@ -43,7 +53,13 @@ impl RowMap {
         min(row, self.count - 1)
     }
 
-    /// The row's number in the array.
+    /// The vector at which the row starts in memory.
+    pub fn address(&self, row: usize) -> usize {
+        let row = self.within(row);
+        self.base + row % self.group * self.head_stride + row / self.group * self.token_stride
+    }
+
+    /// The row's number, in the order of the array's axes.
     pub fn locate(&self, row: usize) -> usize {
         let row = self.within(row);
         self.first + row % self.group * self.stride + row / self.group
@@ -54,12 +70,13 @@ impl RowMap {
 #[derive(CubeType)]
 pub struct CubeWork {
     pub queries: RowMap,
+    pub grads: RowMap,
     pub keys: RowMap,
     pub values: RowMap,
     /// The cube's first row.
     pub first: usize,
     pub split: usize,
-    /// Where the unit's header is.
+    /// Where the K/V head's header is.
     header: usize,
     tile: usize,
 }
@@ -67,38 +84,52 @@ pub struct CubeWork {
 #[cube]
 impl Grid {
     pub fn is_spare(&self) -> bool {
-        CUBE_POS >= (self.end_unit - self.first_unit) * self.tiles * self.splits
+        CUBE_POS >= (self.end_head - self.first_head) * self.tiles * self.splits
     }
 
     /// Under a causal mask the last queries have the most work, so with `backwards` they start first.
     pub fn work(&self, #[comptime] backwards: bool, #[comptime] tiling: Tiling) -> CubeWork {
-        let unit = self.first_unit + CUBE_POS / self.splits / self.tiles;
+        let kv_head = self.first_head + CUBE_POS / self.splits / self.tiles;
         let mut tile = CUBE_POS / self.splits % self.tiles;
         if comptime!(backwards) {
             tile = self.tiles - 1 - tile;
         }
-        let header = unit * HEADER;
-        let key = self.table[header] as usize;
-        let keys = self.table[header + 1] as usize;
-        let rows = self.queries * tiling.group;
+        let header = kv_head * HEADER;
+        let first = self.origin + kv_head * self.queries * tiling.group;
         CubeWork {
-            queries: RowMap {
-                first: self.origin + unit * rows,
-                count: rows,
-                stride: self.queries,
-                group: tiling.group,
-            },
-            keys: RowMap { first: self.first_key + key, count: keys, stride: keys, group: 1usize },
-            values: RowMap {
-                first: self.first_value + key,
-                count: keys,
-                stride: keys,
-                group: 1usize,
-            },
+            queries: self.query_rows(&self.q, first, tiling.group),
+            grads: self.query_rows(&self.grad_out, first, tiling.group),
+            keys: self.key_rows(header, self.table[header + 5] as usize, self.key_stride),
+            values: self.key_rows(header, self.table[header + 6] as usize, self.value_stride),
             first: tile * tiling.rows,
             split: CUBE_POS % self.splits,
             header,
             tile,
+        }
+    }
+
+    fn query_rows(&self, strides: &Strides, first: usize, #[comptime] group: usize) -> RowMap {
+        RowMap {
+            first,
+            count: self.queries * group,
+            stride: self.queries,
+            base: strides.start(first),
+            head_stride: strides.head,
+            token_stride: strides.token,
+            group,
+        }
+    }
+
+    fn key_rows(&self, header: usize, base: usize, stride: usize) -> RowMap {
+        let count = self.table[header + 1] as usize;
+        RowMap {
+            first: self.table[header] as usize,
+            count,
+            stride: count,
+            base,
+            head_stride: 0usize,
+            token_stride: stride,
+            group: 1usize,
         }
     }
 

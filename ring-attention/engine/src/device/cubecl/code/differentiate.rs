@@ -188,13 +188,13 @@ pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
             // Queries may share an element, so one thread adds for all of its key's. It adds up
             // neighbours that do so first, which keeps the error of a long sum small.
             if real && share(0usize, tiling) == 0 {
-                let mut element = scoring.facts(work.queries.locate(start) - grid.origin).bias;
+                let mut element = scoring.facts(work.queries.locate(start) - grid.origin).grad_bias;
                 let mut sum = 0.0f32;
                 for other in 0..min(tiling.span, end - start) {
                     let facts = scoring.facts(work.queries.locate(start + other) - grid.origin);
-                    if facts.bias != element {
+                    if facts.grad_bias != element {
                         target[element + own_position as usize] += sum;
-                        element = facts.bias;
+                        element = facts.grad_bias;
                         sum = 0.0f32;
                     }
                     sum += scratch[other * comptime!(tiling.pitch()) + row(tiling)];
@@ -211,17 +211,19 @@ pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
     }
 
     if comptime!(!of_bias) {
-        let origin = if comptime!(by_query) { grid.origin } else { grid.first_key };
+        let origin = if comptime!(by_query) { grid.origin } else { 0usize.runtime() };
         let factor = if comptime!(of_values) { scoring.boost } else { scoring.scale };
         let at = (own_rows.locate(own) - origin) * columns;
         sums.write(target, at, real, factor, true);
     }
 }
 
-/// The unit's rows of q and the output's gradient; or of k, or if `valued` of v.
+/// The K/V head's rows of q or of k; or if `valued`, of the output's gradient or of v.
 #[cube]
 fn rows(work: &CubeWork, #[comptime] of_queries: bool, #[comptime] valued: bool) -> RowMap {
-    if comptime!(of_queries) {
+    if comptime!(of_queries && valued) {
+        work.grads.clone()
+    } else if comptime!(of_queries) {
         work.queries.clone()
     } else if comptime!(valued) {
         work.values.clone()

@@ -19,5 +19,6 @@ mod products;
 pub(super) mod rows;
 pub(super) mod scores;
 mod squares;
+pub(super) mod strides;
 mod sums;
 mod tile;

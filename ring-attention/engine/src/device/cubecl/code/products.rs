@@ -14,7 +14,6 @@ use super::{
     tile::{ALIGNMENT, Tile},
 };
 use crate::device::cubecl::tiling::Tiling;
-use crate::spec::Sequence;
 
 /// An element for each row of the tile and, within that, each row of the cube.
 #[cube]
@@ -72,7 +71,7 @@ impl<T: Float, N: Size> Own<T, N> {
             stored.fill::<E>(source, rows, first, false);
             stored
         };
-        let start = rows.locate(first + row(tiling)) * comptime!(tile.columns / tiling.vector);
+        let start = rows.address(first + row(tiling));
         Own::<T, N> { fragments, stored, start }
     }
 

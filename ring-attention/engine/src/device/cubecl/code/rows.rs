@@ -1,17 +1,17 @@
-//! Kernels on [partial results](STATE_HEADER) and on each query's [`Softmax`], with a thread for each of
+//! Kernels on [running states](STATE_HEADER) and on each query's [`Softmax`], with a thread for each of
 //! `count` elements, or rows.
 
 use cubecl::prelude::*;
 
-use super::scores::is_hidden;
-use crate::spec::{STATE_HEADER, Softmax};
+use super::{scores::is_hidden, strides::Strides};
+use crate::{spec::{STATE_HEADER, Softmax}};
 
 /// What the backward kernel reads of a query: its maximum, its factor and δ. The last is the output
 /// times its gradient, for the host.
 pub const STATISTICS: usize = 4;
 const SOFTMAX: usize = Softmax::COLUMNS;
 
-/// Partial results over no keys.
+/// Running states over no keys.
 #[cube(launch)]
 pub fn blank(state: &mut [f32], count: usize, columns: usize) {
     if ABSOLUTE_POS < count {
@@ -19,13 +19,13 @@ pub fn blank(state: &mut [f32], count: usize, columns: usize) {
     }
 }
 
-/// The total of the partial result at `row`, under another maximum.
+/// The total of the running state at `row`, under another maximum.
 #[cube]
 fn total_under(partials: &[f32], row: usize, top: f32) -> f32 {
     partials[row + 1] * f32::exp(partials[row] - top)
 }
 
-/// Merges partial results: `own`, and those of the arrays in `parts` from number `first` to `end`.
+/// Merges running states: `own`, and those of the arrays in `parts` from number `first` to `end`.
 #[cube(launch)]
 pub fn merge(
     own: &[f32],
@@ -57,7 +57,7 @@ pub fn merge(
     }
 }
 
-/// Partial results over all the keys, for the rank's rows from `first`.
+/// Running states over all the keys, for the rank's rows from `first`.
 #[derive(CubeType, CubeLaunch)]
 pub struct Complete {
     pub state: Box<[f32]>,
@@ -112,6 +112,7 @@ fn finalize(rows: &Complete, row: usize) -> Finalized {
 pub fn output<E: Float>(
     rows: &Complete,
     out: &mut [E],
+    strides: &Strides,
     count: usize,
     #[define(E)] _element: ElemType,
 ) {
@@ -119,20 +120,20 @@ pub fn output<E: Float>(
         let row = ABSOLUTE_POS / rows.columns;
         let mean = rows.state[(row + 1) * STATE_HEADER + ABSOLUTE_POS];
         let share = finalize(rows, row).share;
-        out[rows.first * rows.columns + ABSOLUTE_POS] = E::cast_from(mean * share);
+        out[strides.start(rows.first + row) + ABSOLUTE_POS % rows.columns] = E::cast_from(mean * share);
     }
 }
 
 /// Writes each row's log-sum-exp, or else its `softmax`.
 #[cube(launch)]
-pub fn summary(rows: &Complete, target: &mut [f32], count: usize, #[comptime] softmax: bool) {
+pub fn summary(rows: &Complete, target: &mut [f32], strides: &Strides, count: usize, #[comptime] softmax: bool) {
     if ABSOLUTE_POS < count {
         let row = finalize(rows, ABSOLUTE_POS);
-        let at = rows.first + ABSOLUTE_POS;
+        let at = strides.start(rows.first + ABSOLUTE_POS);
         if comptime!(softmax) {
-            target[SOFTMAX * at] = row.max;
-            target[SOFTMAX * at + 1] = row.factor;
-            target[SOFTMAX * at + 2] = row.sink;
+            target[at] = row.max;
+            target[at + 1] = row.factor;
+            target[at + 2] = row.sink;
         } else {
             target[at] = row.lse;
         }
@@ -147,6 +148,9 @@ pub fn statistics<E: Float, N: Size>(
     grad_out: &[Vector<E, N>],
     grad_lse: &[f32],
     statistics: &mut [f32],
+    of_out: &Strides,
+    of_grad_out: &Strides,
+    of_grad_lse: &Strides,
     count: usize,
     vectors: usize,
     #[define(E)] _element: ElemType,
@@ -155,13 +159,15 @@ pub fn statistics<E: Float, N: Size>(
         // In the order of a value times the gradient, so that where one key has all the weight, the
         // two cancel.
         let mut product = 0.0f32;
-        for at in ABSOLUTE_POS * vectors..(ABSOLUTE_POS + 1) * vectors {
-            product += (out[at] * Vector::<f32, N>::cast_from(grad_out[at])).vector_sum();
+        let row = of_out.start(ABSOLUTE_POS);
+        let grad_row = of_grad_out.start(ABSOLUTE_POS);
+        for at in 0..vectors {
+            product += (out[row + at] * Vector::<f32, N>::cast_from(grad_out[grad_row + at])).vector_sum();
         }
         let at = STATISTICS * ABSOLUTE_POS;
         statistics[at] = softmax[SOFTMAX * ABSOLUTE_POS];
         statistics[at + 1] = softmax[SOFTMAX * ABSOLUTE_POS + 1];
-        statistics[at + 2] = product - grad_lse[ABSOLUTE_POS];
+        statistics[at + 2] = product - grad_lse[of_grad_lse.start(ABSOLUTE_POS)];
         statistics[at + 3] = product;
     }
 }

@@ -2,10 +2,11 @@
 
 use cubecl::prelude::*;
 
-use crate::spec::Dropout;
+use crate::{spec::{Dropout}};
+
 
 /// The words of [`Facts`].
-pub const FACTS: usize = 6;
+pub const FACTS: usize = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Switches {
@@ -24,7 +25,7 @@ impl Switches {
 
 #[derive(CubeType, CubeLaunch)]
 pub struct Scoring<B: Float, V: Int> {
-    /// For each row of queries in the kv_heads.
+    /// For each row of queries in the chunk of heads.
     pub facts: Box<[u32]>,
     pub bias: Box<[B]>,
     pub visible: Box<[V]>,
@@ -50,8 +51,10 @@ pub struct Facts {
     slope: f32,
     place: i32,
     /// Where its rows of the bias and the dense mask start.
-    pub bias: usize,
+    bias: usize,
     visible: usize,
+    /// The same in the gradient of the bias.
+    pub grad_bias: usize,
 }
 
 #[cube]
@@ -72,6 +75,7 @@ impl<B: Float, V: Int> Scoring<B, V> {
             high: self.fact(at + 1, on.dropout),
             slope: f32::reinterpret(self.fact(at + 2, on.alibi)),
             place: i32::reinterpret(self.fact(at + 3, on.alibi)),
+            grad_bias: self.fact(at + 6, on.bias) as usize,
             bias: self.fact(at + 4, on.bias) as usize,
             visible: self.fact(at + 5, on.visible) as usize,
         }

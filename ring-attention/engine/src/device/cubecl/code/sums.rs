@@ -11,7 +11,6 @@ use super::{
     tile::{ALIGNMENT, Tile},
 };
 use crate::device::cubecl::tiling::Tiling;
-use crate::spec::Sequence;
 
 /// For each of the cube's rows, an f32 sum of weighted rows of tiles.
 #[derive(CubeType)]

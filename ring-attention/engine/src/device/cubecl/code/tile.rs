@@ -61,7 +61,7 @@ impl<T: Float, N: Size> Tile<T, N> {
             let at = min(round * comptime!(tiling.threads()) + UNIT_POS as usize, all - 1);
             let row = at / padded;
             let column = at % padded;
-            let read = source[rows.locate(start + row) * given + min(column, given - 1)];
+            let read = source[rows.address(start + row) + min(column, given - 1)];
             let mut value = Vector::<T, N>::cast_from(read);
             if comptime!(padded > given) {
                 value = select(column < given, value, zero);

@@ -1,29 +1,21 @@
-//! Between Burn's dtypes and the kernel's.
+//! What is checked of Burn's tensors and devices before the engine sees them.
 
-use burn::{
-    backend::DispatchTensor,
-    tensor::{DType, Device, Tensor},
-};
+use burn::{backend::DispatchTensor, tensor::{DType, Device, Tensor}};
+use ring_attention_engine::{ElementType, Error, Result, support::require};
 
-use crate::{Error, Result, error::require, kernel::Precision};
-
-pub(crate) fn precision(name: &str, dtype: DType) -> Result<Precision> {
-    match dtype {
-        DType::F32 => Ok(Precision::F32),
-        DType::F16 => Ok(Precision::F16),
-        DType::BF16 => Ok(Precision::BF16),
-        other => {
-            Err(Error::InvalidInput(format!("{name} is {}, not f32, f16 or bf16", other.name())))
-        }
+/// Refuses, by name, a GPU that cannot run the kernels. Every call of attention makes this check, but a
+/// driver that fails it may crash on Burn's own operations too, so make it before any tensor.
+pub fn check_device(_device: &Device) -> Result<()> {
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    if let burn::backend::DispatchDevice::Cube(gpu) = _device.clone().without_autodiff().as_dispatch() {
+        return ring_attention_engine::Gpu::check(gpu);
     }
+    Ok(())
 }
 
-pub(crate) fn dtype(precision: Precision) -> DType {
-    match precision {
-        Precision::F32 => DType::F32,
-        Precision::F16 => DType::F16,
-        Precision::BF16 => DType::BF16,
-    }
+/// The engine's name for the dtype of the tensor of this `name`.
+pub(crate) fn element_type(name: &str, dtype: DType) -> Result<ElementType> {
+    dtype.try_into().map_err(|_| Error::InvalidInput(format!("{name} is quantised: dequantise it")))
 }
 
 /// The tensor's values, out of any graph.

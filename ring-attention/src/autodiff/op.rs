@@ -28,8 +28,6 @@ use burn::backend::{
 };
 use burn::tensor::Tensor;
 
-use super::probes::Visit;
-
 pub(super) const PARENTS: usize = 5;
 
 /// A node's parents, or their gradients.
@@ -42,55 +40,55 @@ pub(super) fn only(first: Option<DispatchTensor>) -> Parents {
 
 /// From the gradient of a value to those of its parents. It must give one for each that is tracked.
 #[derive(Clone)]
-pub(super) struct Rule(Arc<dyn Fn(DispatchTensor) -> Parents + Send + Sync>);
+pub(super) struct BackwardFn(Arc<dyn Fn(DispatchTensor) -> Parents + Send + Sync>);
 
-impl fmt::Debug for Rule {
+impl fmt::Debug for BackwardFn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Rule")
+        f.write_str("BackwardFn")
     }
 }
 
 #[backend_extension(Flex, Cube: cfg(any(feature = "cuda", feature = "wgpu")), Autodiff)]
-trait Graft: Backend {
+trait CustomOps: Backend {
     #[allow(clippy::too_many_arguments)]
-    fn graft(
+    fn custom_op(
         value: FloatTensor<Self>,
         a: FloatTensor<Self>,
         b: FloatTensor<Self>,
         c: FloatTensor<Self>,
         d: FloatTensor<Self>,
         e: FloatTensor<Self>,
-        rule: Rule,
+        backward: BackwardFn,
         witness: Option<FlexTensor>,
     ) -> FloatTensor<Self> {
-        drop((a, b, c, d, e, rule, witness));
+        drop((a, b, c, d, e, backward, witness));
         value
     }
 
-    /// Gives `value` back, and puts its node into words.
-    fn describe(value: FloatTensor<Self>, words: Arc<OnceLock<String>>) -> FloatTensor<Self> {
-        drop(words);
+    /// Gives `value` back, and writes its node as text.
+    fn describe(value: FloatTensor<Self>, text: Arc<OnceLock<String>>) -> FloatTensor<Self> {
+        drop(text);
         value
     }
 }
 
-impl Graft for Flex {}
+impl CustomOps for Flex {}
 
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
-impl Graft for Cube {}
+impl CustomOps for Cube {}
 
-impl<B: Backend, C: CheckpointStrategy> Graft for Autodiff<B, C>
+impl<B: Backend, C: CheckpointStrategy> CustomOps for Autodiff<B, C>
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
-    fn graft(
+    fn custom_op(
         value: FloatTensor<Self>,
         a: FloatTensor<Self>,
         b: FloatTensor<Self>,
         c: FloatTensor<Self>,
         d: FloatTensor<Self>,
         e: FloatTensor<Self>,
-        rule: Rule,
+        backward: BackwardFn,
         witness: Option<FlexTensor>,
     ) -> FloatTensor<Self> {
         let node = Node.prepare::<BalancedCheckpointing>([a, b, c, d, e].map(|x| x.node()));
@@ -105,13 +103,13 @@ where
             None => node.compute_bound(),
         };
         match node.stateful() {
-            OpsKind::Tracked(node) => node.finish(rule, value.into_primitive()),
+            OpsKind::Tracked(node) => node.finish(backward, value.into_primitive()),
             OpsKind::UnTracked(node) => node.finish(value.into_primitive()),
         }
     }
 
-    fn describe(value: FloatTensor<Self>, words: Arc<OnceLock<String>>) -> FloatTensor<Self> {
-        words.get_or_init(|| format!("{:?}", value.node()));
+    fn describe(value: FloatTensor<Self>, text: Arc<OnceLock<String>>) -> FloatTensor<Self> {
+        text.get_or_init(|| format!("{:?}", value.node()));
         value
     }
 }
@@ -131,9 +129,9 @@ impl<B: Backend> Backward<B, PARENTS> for Node
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
-    type State = Rule;
+    type State = BackwardFn;
 
-    fn backward(self, ops: Ops<Rule, PARENTS>, grads: &mut Gradients, _: &mut Checkpointer) {
+    fn backward(self, ops: Ops<BackwardFn, PARENTS>, grads: &mut Gradients, _: &mut Checkpointer) {
         let gradient = BackendTensor::<B>::Float(grads.consume::<B>(&ops.node));
         let gradients = (ops.state.0)(DispatchTensor::from_backend(gradient));
         for (parent, gradient) in ops.parents.into_iter().zip(gradients) {
@@ -148,23 +146,23 @@ where
 
 /// `value`, as a tensor that was computed from `parents`. If none of them uses autodiff, nor does it.
 ///
-/// With a `visit`, checkpointing cannot restore the value, so no gradient may depend on that.
-pub(super) fn graft<const D: usize>(
+/// A `witness` is dropped when a backward pass reaches the node. With one, checkpointing cannot restore the value, so no gradient may depend on that.
+pub(super) fn custom_op(
     value: DispatchTensor,
     parents: Parents,
-    visit: Option<&Visit>,
-    rule: impl Fn(DispatchTensor) -> Parents + Send + Sync + 'static,
-) -> Tensor<D> {
+    witness: Option<FlexTensor>,
+    backward: impl Fn(DispatchTensor) -> Parents + Send + Sync + 'static,
+) -> DispatchTensor {
     let [a, b, c, d, e] = parents.map(|parent| parent.unwrap_or_else(|| value.clone()));
-    let (rule, witness) = (Rule(Arc::new(rule)), visit.map(Visit::witness));
-    Tensor::from_dispatch(Dispatch::graft(value, a, b, c, d, e, rule, witness))
+    let backward = BackwardFn(Arc::new(backward));
+    Dispatch::custom_op(value, a, b, c, d, e, backward, witness)
 }
 
 /// The operations on the longest path to `tensor`, or 0 if it needs no gradient. Burn keeps that count
 /// in each node, and shows it only in the node's `Debug` text.
 pub(super) fn depth(tensor: &Tensor<1>) -> u64 {
-    let words = Arc::<OnceLock<String>>::default();
-    drop(Dispatch::describe(tensor.clone().into_dispatch(), words.clone()));
-    let read = |words: &String| words.split_once("order: ")?.1.split_once(',')?.0.parse().ok();
-    if tensor.is_tracked() { words.get().and_then(read).unwrap_or(1) } else { 0 }
+    let text = Arc::<OnceLock<String>>::default();
+    drop(Dispatch::describe(tensor.clone().into_dispatch(), text.clone()));
+    let read = |text: &String| text.split_once("order: ")?.1.split_once(',')?.0.parse().ok();
+    if tensor.is_tracked() { text.get().and_then(read).unwrap_or(1) } else { 0 }
 }

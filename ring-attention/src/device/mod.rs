@@ -1,0 +1,15 @@
+//! Between Burn's tensors and the engine's devices.
+
+mod checks;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod cube;
+mod flex;
+mod lender;
+mod read;
+
+pub use checks::check_device;
+pub(crate) use checks::{check_devices, detached, element_type};
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) use cube::cube_device;
+pub(crate) use lender::{Lender, Like};
+pub(crate) use read::read;
