@@ -1,3 +1,5 @@
+//! The sizes of a call.
+
 use super::kv::Kv;
 use crate::error::{Result, require};
 
@@ -63,7 +65,7 @@ impl Dimensions {
         Kv { k: self.head_dim, v: self.value_dim }
     }
 
-    /// The shape of an array with a row of so many `columns` for each query.
+    /// The shape of an array that has a row of `columns` elements for each query.
     pub(crate) fn per_query(&self, columns: usize) -> [usize; 4] {
         [self.batch, self.heads, self.queries, columns]
     }
@@ -73,7 +75,8 @@ impl Dimensions {
         self.heads / self.kv_heads
     }
 
-    /// K/V heads over the whole batch: the pairs (batch entry, K/V head), numbered in that order.
+    /// The number of K/V heads in the whole batch. Each is a pair of a batch entry and a K/V head,
+    /// and they are numbered entry by entry.
     pub(crate) fn all_kv_heads(&self) -> usize {
         self.batch * self.kv_heads
     }

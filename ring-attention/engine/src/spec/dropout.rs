@@ -1,8 +1,8 @@
 //! Which weights dropout drops.
 
-/// Whether a weight is dropped is a hash of the seed and of its entry, head, query and key, in global
-/// positions. Every kernel must use this one: with `[a, b]` from [`query`](Self::query) and `c` from
-/// [`key`](Self::key), in wrapping 32-bit arithmetic,
+/// Whether a weight is dropped is a hash of the seed and of its entry, head, query and key, in
+/// global positions. Every kernel must use this one: with `[a, b]` from [`query`](Self::query) and
+/// `c` from [`key`](Self::key), in wrapping 32-bit arithmetic,
 ///
 /// ```text
 /// x = a + c;  x = (x ^ x >> 16) * FACTORS[0];  x = x ^ b;  x = (x ^ x >> 15) * FACTORS[1]
@@ -24,6 +24,8 @@ impl Dropout {
     pub(crate) const SPREAD: u32 = 0x9e37_79b9;
     pub(crate) const FACTORS: [u32; 2] = [0x21f0_aaad, 0x735a_2d97];
 
+    /// The part of the hash that depends only on the query at `[entry, head, row]`, so that it can
+    /// be worked out once for all keys.
     pub(crate) fn query(&self, [entry, head, row]: [usize; 3]) -> [u32; 2] {
         let head = self.first_head + head;
         let hash =
@@ -31,6 +33,7 @@ impl Dropout {
         [hash as u32, (hash >> 32) as u32]
     }
 
+    /// The part of the hash that depends only on the key's global position.
     #[inline(always)]
     pub(crate) fn key(position: u32) -> u32 {
         let x = position.wrapping_mul(Self::SPREAD);

@@ -1,3 +1,5 @@
+//! The dtypes of a call, and of the rows of its arrays.
+
 use comm_core::ElementType;
 
 use crate::error::{Error, Result};
@@ -11,7 +13,7 @@ pub(crate) enum Precision {
 }
 
 impl Precision {
-    /// Refuses any other dtype, for the tensor of this `name`.
+    /// The precision of `dtype`. Any other dtype is an error, which calls the tensor `name`.
     pub(crate) fn of(name: &str, dtype: ElementType) -> Result<Self> {
         match dtype {
             ElementType::F32 => Ok(Self::F32),
@@ -42,7 +44,7 @@ impl RowType {
         Self { dtype: ElementType::F32, columns }
     }
 
-    /// The bytes in so many rows.
+    /// The bytes in `rows` such rows.
     pub(crate) fn bytes(self, rows: usize) -> usize {
         rows * self.columns * self.dtype.size()
     }

@@ -12,11 +12,15 @@ pub(crate) struct Global;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Local;
 
-/// Numbers tokens by their row in a block: some of a shard's rows, with the gaps closed.
+/// Numbers tokens by their row in a K/V block, which holds some of a shard's rows with the gaps
+/// between them closed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Packed;
 
 /// The tokens from `start` to just before `end`. All empty intervals are equal.
+///
+/// `N` is [`Global`], [`Local`] or [`Packed`], so that the compiler catches a mix-up of the three
+/// numberings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Interval<N> {
     start: u32,
@@ -83,7 +87,8 @@ impl<N: Copy> FromIterator<Interval<N>> for IntervalSet<N> {
             runs.extend(last);
             runs
         }
-        // The ranges of neighbouring queries mostly overlap, so little is left to sort.
+        // Merging comes before sorting, because the ranges of neighbouring queries mostly overlap,
+        // which leaves little to sort.
         let mut runs = merged(intervals.into_iter());
         runs.sort_unstable_by_key(|run| run.start);
         let with_offset = |before: &mut usize, run: Interval<N>| {
@@ -94,8 +99,9 @@ impl<N: Copy> FromIterator<Interval<N>> for IntervalSet<N> {
 }
 
 impl<N: Copy> IntervalSet<N> {
-    /// From rising intervals that do not overlap, and that make at `most` so many once those that touch
-    /// are joined. It is an error if so many do not fit in memory.
+    /// Builds a set from rising intervals that do not overlap. Once those that touch are joined,
+    /// there must be no more than `most`. Room for that many is reserved first, and it is an error
+    /// if that fails.
     pub(crate) fn from_rising(
         most: usize,
         intervals: impl Iterator<Item = Interval<N>>,
@@ -128,7 +134,8 @@ impl<N: Copy> IntervalSet<N> {
         last.map_or(0, |(run, before)| before + token.min(run.end()) - run.start())
     }
 
-    /// Where the tokens that the set has of `interval` lie, once its gaps are closed.
+    /// Renumbers the set's tokens within `interval` by their place in the set. That closes the
+    /// gaps, so they are again one interval.
     pub(crate) fn pack(&self, interval: Interval<N>) -> Interval<Packed> {
         Interval::new(self.count_below(interval.start()), self.count_below(interval.end()))
     }
@@ -151,7 +158,7 @@ impl<N: Copy> IntervalSet<N> {
         kept.into_iter().collect()
     }
 
-    /// A superset in at most `runs` intervals: this one with its narrowest gaps filled.
+    /// A superset with at most `runs` intervals, made by filling this set's narrowest gaps.
     pub(crate) fn coarse(self, runs: usize) -> Self {
         if self.runs.len() <= runs {
             return self;

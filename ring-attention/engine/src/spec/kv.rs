@@ -1,3 +1,5 @@
+//! Pairs, for code that treats keys and values alike.
+
 use crate::error::Result;
 
 /// One thing for the keys, and one for the values.
@@ -8,10 +10,12 @@ pub(crate) struct Kv<T> {
 }
 
 impl<T> Kv<T> {
+    #[inline(always)]
     pub(crate) fn as_ref(&self) -> Kv<&T> {
         Kv { k: &self.k, v: &self.v }
     }
 
+    #[inline(always)]
     pub(crate) fn as_mut(&mut self) -> Kv<&mut T> {
         Kv { k: &mut self.k, v: &mut self.v }
     }
@@ -30,11 +34,12 @@ impl<T> Kv<T> {
     }
 }
 
-/// The keys' comes first.
+/// Yields `k`, and then `v`.
 impl<T> IntoIterator for Kv<T> {
     type Item = T;
     type IntoIter = std::array::IntoIter<T, 2>;
 
+    #[inline(always)]
     fn into_iter(self) -> Self::IntoIter {
         [self.k, self.v].into_iter()
     }

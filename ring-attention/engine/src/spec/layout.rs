@@ -1,3 +1,5 @@
+//! The ways to partition tokens among the ranks.
+
 use std::fmt;
 
 /// Which tokens each rank holds. Each rank holds its own in rising order, and no two shards
@@ -5,25 +7,29 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Layout {
-    /// Whichever is predicted to be fastest for the lengths, documents, padding and workload. It never
-    /// depends on causality, windows, ranges or the strategy, so all of a model's layers get the same shards.
+    /// Whichever is predicted to be fastest for the lengths, documents, padding and workload. It
+    /// never depends on causality, windows, ranges or the strategy, so all of a model's layers get
+    /// the same shards.
     #[default]
     Auto,
-    /// One run each. Sends least under a window, or with short documents.
+    /// Each rank holds one run of tokens. This sends least under a window, or with short documents.
     Contiguous,
-    /// One run from the front and its mirror from the back. Evens out a causal mask.
+    /// Each rank holds one run from the front and its mirror image from the back. This evens out
+    /// the work under a causal mask.
     Zigzag,
-    /// One token at a time, in turn. Evens out any mask, and sends most.
+    /// The tokens go to the ranks round-robin. This evens out the work under any mask, but sends
+    /// most.
     Striped,
-    /// A few runs each, with equal work under the mask, cut between documents where possible. If
-    /// there are not as many keys as queries, the keys are contiguous. Layers with other masks take
-    /// these shards through [`Attention::with_mask`](crate::Attention::with_mask).
+    /// Each rank holds a few runs, which give it an equal share of the work under the mask and are
+    /// cut between documents where possible. If there are not as many keys as queries, the keys are
+    /// contiguous. Layers with other masks take these shards through
+    /// [`Attention::with_mask`](crate::Attention::with_mask).
     Balanced,
 }
 
 impl Layout {
-    /// The layouts that `Auto` chooses from, the preferred first. Under a window, striped shards would
-    /// send every key to every rank.
+    /// The layouts that `Auto` chooses from, the preferred first. `Striped` is left out because a
+    /// layer with a window would then send every key to every rank.
     pub(crate) const AUTO: [Self; 3] = [Self::Contiguous, Self::Zigzag, Self::Balanced];
     #[cfg(test)]
     pub(crate) const FIXED: [Self; 4] =

@@ -1,4 +1,5 @@
-//! From options to the one range of keys that each query sees.
+//! Turns a sequence's options into the keys that each query sees. Under every option, and so under
+//! all of them together, those keys are one range.
 
 use std::{
     fmt,
@@ -17,13 +18,21 @@ use crate::error::{Result, require};
 /// The most key ranges in a mask: its queries, times the batch size if it depends on the entry.
 const MAX_RANGES: usize = 1 << 30;
 
-/// The batch size that an option has fixed, if any, with that option's name.
+/// The batch size that a mask requires, if any of its options has a value for each batch entry.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct BatchSize(Option<(usize, &'static str)>);
+pub(crate) struct BatchSize(Option<FixedBatch>);
+
+#[derive(Clone, Copy, Debug)]
+struct FixedBatch {
+    size: usize,
+    /// The name of the option that fixed it, for error messages.
+    option: &'static str,
+}
 
 impl BatchSize {
     fn fix(&mut self, size: usize, option: &'static str) -> Result<()> {
-        let (fixed, by) = *self.0.get_or_insert((size, option));
+        let FixedBatch { size: fixed, option: by } =
+            *self.0.get_or_insert(FixedBatch { size, option });
         require!(
             size == fixed,
             "{option} is for a batch of {size}, but {by} is for one of {fixed}"
@@ -32,17 +41,17 @@ impl BatchSize {
     }
 
     pub(crate) fn check(self, batch: usize) -> Result<()> {
-        let (fixed, by) = self.0.unwrap_or((batch, ""));
+        let Some(FixedBatch { size: fixed, option: by }) = self.0 else { return Ok(()) };
         require!(batch == fixed, "{by} is for a batch of {fixed}, but q has a batch of {batch}");
         Ok(())
     }
 
-    /// How many different masks there are: one for each batch entry, or one for all.
+    /// The number of variants of the mask: one for each batch entry, or one that all entries share.
     pub(crate) fn variants(self) -> usize {
-        self.0.map_or(1, |(size, _)| size)
+        self.0.map_or(1, |fixed| fixed.size)
     }
 
-    /// Which of them a batch entry uses.
+    /// The variant that a batch entry uses.
     pub(crate) fn variant(self, entry: usize) -> usize {
         self.0.map_or(0, |_| entry)
     }
@@ -58,9 +67,15 @@ impl Sequence {
 /// A [`Sequence`] whose options have been checked.
 pub(crate) struct Mask<'a> {
     sequence: &'a Sequence,
-    /// The boundaries among the queries and among the keys.
-    documents: Option<(&'a [usize], &'a [usize])>,
+    documents: Option<Documents<'a>>,
     batch: BatchSize,
+}
+
+/// The boundaries of the documents, among the queries and among the keys.
+#[derive(Clone, Copy)]
+struct Documents<'a> {
+    q_ends: &'a [usize],
+    k_ends: &'a [usize],
 }
 
 impl<'a> Mask<'a> {
@@ -119,7 +134,8 @@ impl<'a> Mask<'a> {
         self.sequence.keys
     }
 
-    /// The key position of `query`.
+    /// The position among the keys at which `query` sits. Causality, windows and ALiBi are measured
+    /// from there.
     pub(crate) fn place(&self, variant: usize, query: usize) -> i128 {
         query as i128 + self.stretch(variant, query, 0).offset
     }
@@ -129,7 +145,8 @@ impl<'a> Mask<'a> {
         self.stretch(variant, query, 0).range(query)
     }
 
-    /// The same for many queries, in rising order, with little search for their documents.
+    /// The [range](Self::range) of each of many queries, which must rise. This is faster than
+    /// asking for each, because the search for a query's document starts from the previous one.
     pub(crate) fn ranges(
         &self,
         variant: usize,
@@ -144,13 +161,15 @@ impl<'a> Mask<'a> {
         })
     }
 
-    /// At least so many documents have `begun` at the query.
+    /// The stretch that holds `query`. At least `begun` document boundaries are known to lie at or
+    /// before it.
     fn stretch(&self, variant: usize, query: usize, begun: usize) -> Stretch<'a> {
         let sequence = self.sequence;
         let Sequence { queries, keys, ref query_offset, .. } = *sequence;
-        let begun = self.documents.map_or(0, |(q_ends, _)| count_up_to(q_ends, query, begun));
+        let begun =
+            self.documents.map_or(0, |documents| count_up_to(documents.q_ends, query, begun));
         let (queries, offset, own) = match (self.documents, query_offset) {
-            (Some((q_ends, k_ends)), _) => match begun {
+            (Some(Documents { q_ends, k_ends }), _) => match begun {
                 0 => (0..q_ends[0], 0, 0..0),
                 next if next == q_ends.len() => (q_ends[next - 1]..queries, 0, 0..0),
                 next => (
@@ -184,18 +203,21 @@ impl<'a> Mask<'a> {
     }
 }
 
-/// Neighbouring queries that see by one rule: a document, or all of them.
+/// Neighbouring queries whose visible keys follow from the same numbers: those of one document, or
+/// all the queries if there are no documents.
 #[derive(Default)]
 struct Stretch<'a> {
     queries: Range<usize>,
-    /// The boundaries up to the first of them.
+    /// How many document boundaries lie at or before its first query.
     begun: usize,
-    /// From a query to its key position.
+    /// What to add to a query's index to get its key position.
     offset: i128,
-    /// From a query to the first key of its window, and to just past the last.
+    /// What to add to a query's index to get the first key of its window, and the key just past the
+    /// last.
     reach: [isize; 2],
+    /// The keys of its document, without padding.
     keys: Range<usize>,
-    /// For every query of the sequence.
+    /// The user's `key_ranges`, indexed by the query's place in the whole sequence.
     ranges: Option<&'a [Range<usize>]>,
 }
 
@@ -211,8 +233,9 @@ impl Stretch<'_> {
     }
 }
 
-/// How many of the rising `ends` are at most `query`, given that at least `known` are. It looks near
-/// there first, as a search of the whole would miss the cache at every step.
+/// How many of the rising `ends` are at most `query`, given that at least `known` are. It searches
+/// onwards from there in growing jumps, because a binary search of the whole list would miss the
+/// cache at every probe.
 fn count_up_to(ends: &[usize], query: usize, mut known: usize) -> usize {
     let mut reach = 1;
     while ends.get(known + reach - 1).is_some_and(|&end| end <= query) {
@@ -221,7 +244,8 @@ fn count_up_to(ends: &[usize], query: usize, mut known: usize) -> usize {
     known + ends[known..ends.len().min(known + reach - 1)].partition_point(|&end| end <= query)
 }
 
-fn documents(sequence: &Sequence) -> Result<Option<(&[usize], &[usize])>> {
+/// Checks the document boundaries, if there are any.
+fn documents(sequence: &Sequence) -> Result<Option<Documents<'_>>> {
     let Some(q_ends) = &sequence.cu_seqlens else {
         require!(sequence.cu_seqlens_k.is_none(), "cu_seqlens_k is given without cu_seqlens");
         return Ok(None);
@@ -256,7 +280,7 @@ fn documents(sequence: &Sequence) -> Result<Option<(&[usize], &[usize])>> {
     }
     let (of_q, of_k) = (q_ends.len(), k_ends.len());
     require!(of_q == of_k, "cu_seqlens_k has {of_k} boundaries, but cu_seqlens has {of_q}");
-    Ok(Some((q_ends, k_ends)))
+    Ok(Some(Documents { q_ends, k_ends }))
 }
 
 /// A short text that stands for a list, in a signature that ranks compare.

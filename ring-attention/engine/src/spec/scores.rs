@@ -1,9 +1,12 @@
+//! The options that change scores and weights.
+
 use std::fmt;
 
 use super::{dimensions::Dimensions, mask::fingerprint};
 use crate::error::{Result, require};
 
-/// How one call turns queries and keys into weights, besides a [bias or a dense mask](crate::Inputs).
+/// How one call turns queries and keys into weights, besides a [bias or a dense
+/// mask](crate::Inputs).
 ///
 /// A score is q·k × scale, then the softcap, then plus the bias, then minus the ALiBi penalty. An
 /// option that is not set costs nothing.
@@ -14,16 +17,17 @@ pub struct ScoreOptions {
     pub scale: Option<f32>,
     /// Replaces a score s by cap · tanh(s / cap). The cap must be positive.
     pub softcap: Option<f32>,
-    /// Subtracts the head's slope times the distance from the query's position to the key. There is a
-    /// slope for each head, or a row of those for each batch entry.
+    /// Subtracts the head's slope times the distance from the query's position to the key. There is
+    /// a slope for each head, or a row of those for each batch entry.
     pub alibi_slopes: Option<Vec<f32>>,
     /// One more logit for each head, which has no value and counts in the log-sum-exp. Every rank
     /// passes the same.
     pub sinks: Option<Vec<f32>>,
-    /// The probability, from 0 to below 1, that a weight is zeroed. The rest are scaled up to match.
+    /// The probability, from 0 to below 1, that a weight is zeroed. The rest are scaled up to
+    /// match.
     pub dropout: f32,
-    /// With the global positions, it decides which weights are dropped. Without one, each call takes
-    /// the next from the [job's seed](crate::Builder::seed).
+    /// The seed of dropout. Together with the global positions, it decides which weights are
+    /// dropped. Without one, each call draws the next from the [job's seed](crate::Builder::seed).
     pub seed: Option<u64>,
 }
 
@@ -55,7 +59,8 @@ impl ScoreOptions {
         Ok(())
     }
 
-    /// The options as text, for ranks to compare. `job_seed` is the one that the job has got to.
+    /// The options as text, for the signature that ranks compare. `job_seed` is the job's current
+    /// seed, if it has one yet.
     pub(crate) fn signature(&self, head_dim: usize, job_seed: Option<u64>) -> impl fmt::Display {
         let bits = |values: &[f32]| fingerprint(&bytemuck::cast_slice::<_, u32>(values));
         let seed = move || match (self.seed, job_seed) {

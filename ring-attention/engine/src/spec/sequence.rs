@@ -1,3 +1,5 @@
+//! The user's description of a sequence and its mask.
+
 use std::ops::Range;
 
 use super::{layout::Layout, strategy::Strategy, workload::Workload};
@@ -5,8 +7,9 @@ use super::{layout::Layout, strategy::Strategy, workload::Workload};
 /// The tokens of a job, which keys each query sees, and how the tokens are split.
 ///
 /// Every rank describes the whole sequence, in global positions. Query `i` sits at key position
-/// `i + keys - queries`, so that the last query meets the last key, as in FlashAttention. A key is visible if every
-/// option that is given allows it. A query that sees no key has output 0 and a log-sum-exp of -inf.
+/// `i + keys - queries`, so that the last query meets the last key, as in FlashAttention. A key is
+/// visible if every option that is given allows it. A query that sees no key has output 0 and a
+/// log-sum-exp of -inf.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Sequence {
@@ -34,7 +37,7 @@ impl Sequence {
         Self { queries: tokens, keys: tokens, ..Self::default() }
     }
 
-    /// Another number of queries than of keys.
+    /// Sets the number of queries, where it differs from the number of keys.
     pub fn queries(mut self, queries: usize) -> Self {
         self.queries = queries;
         self
@@ -85,7 +88,8 @@ impl Sequence {
         self
     }
 
-    /// For each batch entry, the key position of its first query. Not with documents.
+    /// For each batch entry, the key position of its first query. It cannot be combined with
+    /// documents.
     pub fn query_offset(mut self, query_offset: impl Into<Vec<i64>>) -> Self {
         self.query_offset = Some(query_offset.into());
         self
@@ -109,8 +113,9 @@ impl Sequence {
         self
     }
 
-    /// The calls to expect, so that [`Layout::Auto`] can choose for them: the layout is fixed before
-    /// any tensor is seen. Calls of other shapes still work. The default is a single head of 64.
+    /// The calls to expect, so that [`Layout::Auto`] can choose for them: the layout is fixed
+    /// before any tensor is seen. Calls of other shapes still work. The default is a single head of
+    /// 64.
     pub fn workload(mut self, workload: Workload) -> Self {
         self.workload = Some(workload);
         self

@@ -13,13 +13,14 @@ pub enum Strategy {
     Ring,
     /// Each rank fetches all the keys and values that it sees, in one step.
     AllGather,
-    /// The ranks trade tokens for heads: each computes the whole sequence for some of the heads.
+    /// An all-to-all gives each rank the whole sequence for some of the heads.
     Ulysses,
-    /// Ulysses within groups of neighbouring ranks, and a ring between the groups. The size of a group
-    /// divides the rank count, and is the one predicted to be fastest.
+    /// Ulysses within groups of neighbouring ranks, and a ring between the groups. The size of a
+    /// group divides the rank count, and is the one predicted to be fastest.
     Hybrid,
-    /// Keys and values stay. The queries go to every rank and the partial results merge on their
-    /// way back, in log₂(ranks) rounds each. For a few queries and many keys; it has no gradients.
+    /// Keys and values stay where they are. The queries go to every rank, and their running softmax
+    /// states merge on the way back, in log₂(ranks) rounds each way. This suits a few queries
+    /// against many keys, and has no gradients.
     PassQ,
 }
 

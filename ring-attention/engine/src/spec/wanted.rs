@@ -1,3 +1,5 @@
+//! Which gradients a call is to make.
+
 use std::fmt;
 
 /// Which inputs need gradients. All ranks must want the same.

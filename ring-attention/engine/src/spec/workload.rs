@@ -1,3 +1,5 @@
+//! The shapes of the calls to expect.
+
 use comm_core::ElementType;
 
 /// The calls that a [`Sequence`](crate::Sequence) is expected to serve, for the cost model.
@@ -9,13 +11,13 @@ pub struct Workload {
     pub(crate) kv_heads: usize,
     pub(crate) head_dim: usize,
     pub(crate) value_dim: usize,
-    /// `None` for one that is no plain number.
+    /// It is `None` for a dtype that is not a plain number, such as a quantised one.
     pub(crate) dtype: Option<ElementType>,
     pub(crate) backward: bool,
 }
 
 impl Workload {
-    /// The forward pass in f32, for a batch of one with so many heads of this size.
+    /// The forward pass in f32, for a batch of one with `heads` heads of size `head_dim`.
     pub fn new(heads: usize, head_dim: usize) -> Self {
         let (kv_heads, value_dim) = (heads, head_dim);
         Self {
