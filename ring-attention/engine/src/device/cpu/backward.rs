@@ -1,8 +1,10 @@
-//! The backward pass: its state, its schedule, and its results.
+//! The backward pass: cuts each K/V block's work into (Q, KV) blocks, and hands those to the
+//! threads.
 //!
-//! A query's gradient sums over keys, and a key's over queries. So each unit is cut into a square of
-//! qk_blocks, which run in rounds in which no two share a query or a key. The square depends on the sizes
-//! alone, so every sum has a fixed order whatever the threads.
+//! A query's gradient sums over keys, and a key's over queries, so two threads must share neither.
+//! The queries and the keys of each K/V head are therefore cut into equally many parts, which makes
+//! a square grid of (Q, KV) blocks. Each round runs one wrapped diagonal of that grid. The grid
+//! depends on the sizes alone, so every sum has the same order with any number of threads.
 
 use std::{cmp::Reverse, ops::Range, sync::MutexGuard};
 
@@ -10,6 +12,7 @@ use super::{
     bias::BiasSums,
     blocking::{Blocking, MAX_TILES},
     epilogue::Target,
+    isa::WithScratch,
     params::{CpuParams, HeadBlock},
     qk_block::{self, QkBlock, SharedByBlocks},
     row_state::{RowEpilogue, RowPrologue, UpstreamFloats},
@@ -20,14 +23,16 @@ use crate::{
         Kernel, KernelGradients, KvBlock, KvGradients, Monitor, RowGradients, Upstream, View,
     },
     error::Result,
-    spec::Interval,
+    spec::{Interval, Kv},
 };
 
-/// The most qk_blocks along a side, and the fewest queries and keys in one. Each cell transposes its
-/// queries anew, so it needs enough keys to make that worth it.
-const SIDE: usize = 64;
-const BLOCK_QUERIES: usize = 256;
-const BLOCK_KEYS: usize = 768;
+/// The most (Q, KV) blocks along a side of the grid.
+const MAX_SIDE: usize = 64;
+/// The fewest queries in a (Q, KV) block, unless the grid has only one.
+const MIN_BLOCK_QUERIES: usize = 256;
+/// The fewest keys, likewise. Each (Q, KV) block transposes its queries anew, so it needs enough
+/// keys to make that worthwhile.
+const MIN_BLOCK_KEYS: usize = 768;
 
 pub(super) struct BackwardKernel<'a> {
     workspace: MutexGuard<'a, Workspace>,
@@ -35,9 +40,10 @@ pub(super) struct BackwardKernel<'a> {
     upstream: UpstreamFloats<'a>,
     kv_heads: Range<usize>,
     grad_q: Option<Target<'a>>,
-    /// Of a bias that has an element for each key.
+    /// The gradient of the bias, if it is wanted and the bias has an element for each key.
     bias: Option<BiasSums<'a>>,
-    /// Those that follow from each query's softmax alone, and are written at the end.
+    /// The gradients of the sinks and of a flat bias. They follow from each query's softmax alone,
+    /// and are written at the end.
     by_row: KernelGradients<'a, [u8]>,
 }
 
@@ -61,12 +67,22 @@ impl<'a> BackwardKernel<'a> {
     }
 }
 
-/// The first so many f32 values of `memory`, which is aligned for them if there are any.
+/// The first `count` f32 values of `memory`, which must be aligned for f32 unless `count` is 0.
 fn first_floats(memory: &mut [u8], count: usize) -> &mut [f32] {
     bytemuck::try_cast_slice_mut(&mut memory[..count * size_of::<f32>()]).unwrap_or_default()
 }
 
-/// Cuts `values`, rows of `len` each, into `side` parts at the bounds of [`part`].
+/// One K/V head's square grid of (Q, KV) blocks, with the memory that they add to.
+struct Grid<'a> {
+    head: HeadBlock<'a>,
+    /// For each row of the grid, the state of its tiles.
+    by_query: Vec<Option<&'a mut [f32]>>,
+    /// For each column, the gradients of its keys and of its values, where they are wanted.
+    by_key: Kv<Vec<Option<&'a mut [f32]>>>,
+}
+
+/// Cuts `values`, which has `rows` rows of `len` elements, into `side` parts at the bounds that
+/// [`part`] gives.
 fn cut(
     mut values: Option<&mut [f32]>,
     rows: usize,
@@ -78,6 +94,7 @@ fn cut(
         .collect()
 }
 
+/// The `index`th of `side` nearly equal parts of `0..count`.
 fn part(count: usize, side: usize, index: usize) -> Range<usize> {
     let bound = |index: usize| (count as u64 * index as u64 / side as u64) as usize;
     bound(index)..bound(index + 1)
@@ -95,14 +112,14 @@ impl Kernel<[u8]> for BackwardKernel<'_> {
             (params.tiling.tiles(), qk_block::state_len(params), &self.upstream);
         let state = state.get(self.kv_heads.len() * tiles * len)?;
         let tasks = state.chunks_exact_mut(len).enumerate().map(|(index, state)| {
-            let (unit, tile) = (self.kv_heads.start + index / tiles, index % tiles);
-            RowPrologue { params, upstream, unit, tile, state }
+            let (kv_head, tile) = (self.kv_heads.start + index / tiles, index % tiles);
+            RowPrologue { params, upstream, kv_head, tile, state }
         });
         workers.run(
             tasks.collect(),
             RowPrologue::scratch_lens(params).iter().sum(),
             |task, scratch| {
-                isa.run((task, scratch));
+                isa.run(WithScratch { task, scratch });
                 Ok(())
             },
         )
@@ -125,46 +142,47 @@ impl Kernel<[u8]> for BackwardKernel<'_> {
             monitor,
         };
         let mut state = state.get(self.kv_heads.len() * tiles * len)?;
-        let mut sums =
-            [gradients.k, gradients.v].map(|sums| sums.map(bytemuck::cast_slice_mut::<_, f32>));
-        let columns = [params.dims.head_dim, params.dims.value_dim];
+        let mut sums = gradients.map(|sums| sums.map(bytemuck::cast_slice_mut::<_, f32>));
+        let columns = params.dims.kv_columns();
 
         let scratch_len = qk_block::scratch_lens(params, shared.blocking).iter().sum();
 
-        let mut squares = Vec::new();
+        let mut grids = Vec::new();
         for head in HeadBlock::all(params, &self.kv_heads, block)? {
-            let keys = head.unit.rows.len();
-            let side =
-                (tiling.group * tiling.rows / BLOCK_QUERIES).min(keys / BLOCK_KEYS).clamp(1, SIDE);
+            let keys = head.head_rows.rows.len();
+            let side = (tiling.heads_per_kv * tiling.rows / MIN_BLOCK_QUERIES)
+                .min(keys / MIN_BLOCK_KEYS)
+                .clamp(1, MAX_SIDE);
             let by_query = cut(state.split_off_mut(..tiles * len), tiles, len, side);
-            let by_key = [0, 1].map(|array| {
-                let own =
-                    sums[array].as_mut().and_then(|all| all.split_off_mut(..keys * columns[array]));
-                cut(own, keys, columns[array], side)
+            let by_key = sums.as_mut().zip(columns).map(|(sums, columns)| {
+                let own = sums.as_mut().and_then(|all| all.split_off_mut(..keys * columns));
+                cut(own, keys, columns, side)
             });
-            squares.push((head, by_query, by_key));
+            grids.push(Grid { head, by_query, by_key });
         }
 
-        // Units may share elements of the bias, so with its gradient they take turns.
-        for squares in squares.chunks_mut(if self.bias.is_some() { 1 } else { usize::MAX }) {
-            for round in 0..squares.iter().map(|square| square.1.len()).max().unwrap_or(0) {
+        // K/V heads may share elements of the bias, so when its gradient is wanted they run one
+        // after another.
+        for grids in grids.chunks_mut(if self.bias.is_some() { 1 } else { usize::MAX }) {
+            for round in 0..grids.iter().map(|grid| grid.by_query.len()).max().unwrap_or(0) {
                 let mut qk_blocks = Vec::new();
-                for (head, by_query, [of_keys, of_values]) in squares.iter_mut() {
-                    let (head, unit, side) = (*head, head.unit, by_query.len());
+                for Grid { head, by_query, by_key } in grids.iter_mut() {
+                    let (head, head_rows, side) = (*head, head.head_rows, by_query.len());
                     let by_key =
-                        of_keys.iter_mut().zip(of_values).enumerate().filter(|_| round < side);
+                        by_key.k.iter_mut().zip(&mut by_key.v).enumerate().filter(|_| round < side);
                     let (wrapped, first) = by_query.split_at_mut(round % side);
                     for ((column, (of_keys, of_values)), state) in
                         by_key.zip(first.iter_mut().chain(wrapped))
                     {
                         let (tiles, keys) = (
                             part(tiles, side, (column + round) % side),
-                            part(unit.rows.len(), side, column),
+                            part(head_rows.rows.len(), side, column),
                         );
                         let keys = Interval::new(keys.start, keys.end);
-                        let pairs = tiling.pairs(tiles.clone(), unit.ranges, keys);
+                        let pairs = tiling.pairs(tiles.clone(), head_rows.ranges, keys);
                         if let Some(state) = state.as_deref_mut().filter(|_| pairs > 0) {
-                            let sums = [of_keys.as_deref_mut(), of_values.as_deref_mut()];
+                            let sums =
+                                Kv { k: of_keys.as_deref_mut(), v: of_values.as_deref_mut() };
                             qk_blocks.push((
                                 pairs,
                                 QkBlock { shared: &shared, head, tiles, keys, state, sums },
@@ -173,8 +191,9 @@ impl Kernel<[u8]> for BackwardKernel<'_> {
                     }
                 }
                 qk_blocks.sort_by_key(|&(pairs, _)| Reverse(pairs));
-                workers
-                    .run(qk_blocks, scratch_len, |(_, cell), scratch| isa.run((cell, scratch)))?;
+                workers.run(qk_blocks, scratch_len, |(_, task), scratch| {
+                    isa.run(WithScratch { task, scratch })
+                })?;
             }
         }
         Ok(())
@@ -199,7 +218,7 @@ impl Kernel<[u8]> for BackwardKernel<'_> {
             }
         }
         workers.run(tasks, len, |task, scratch| {
-            isa.run((task, scratch));
+            isa.run(WithScratch { task, scratch });
             Ok(())
         })
     }

@@ -8,14 +8,19 @@ use crate::{
     spec::Dimensions,
 };
 
-/// The most terms that are added one by one in f32. A million of them would be a percent off.
+/// The most terms that an element may sum in f32. Beyond that the sums are f64, because a million
+/// f32 terms would be a percent off.
 const NARROW_TERMS: usize = 128;
 
-/// The bits of each element's sum. Cells that run together add to different ones.
+/// The sum for each element of the bias, as the bits of a float.
+///
+/// (Q, KV) blocks that run at the same time add to different elements. So the atomics serve only to
+/// share the array among threads, and a plain load and store will do for an addition.
 pub(super) enum BiasSums<'a> {
-    /// In the result itself.
+    /// The sums are made in the result itself.
     F32(&'a [AtomicU32]),
-    /// For a bias that so many queries share that it is small beside their scores.
+    /// The sums are made in a separate array. Many queries share each element of such a bias, so
+    /// the array is small beside their scores.
     F64 { sums: Vec<AtomicU64>, result: &'a mut [f32] },
 }
 
@@ -30,7 +35,7 @@ impl<'a> BiasSums<'a> {
         Ok(Self::F64 { sums: zeroed(&shape)?.into_iter().map(AtomicU64::new).collect(), result })
     }
 
-    /// No other thread may be at the same element.
+    /// Adds `term` to one element. No other thread may be adding to the same one.
     #[inline(always)]
     pub(super) fn add(&self, index: usize, term: f32) {
         match self {

@@ -1,46 +1,52 @@
-//! How many keys and tiles are worked on together. It follows from the head sizes and the vector
-//! width alone, so the order of a sum depends on neither the length nor the threads.
+//! The sizes of a key chunk and of a Q block, chosen to fit the caches.
+//!
+//! They follow from the head sizes and the vector width alone, so the order of a sum depends on
+//! neither the sequence length nor the number of threads.
 
 use super::params::CpuParams;
 
-/// The most tiles in a band, and keys in a chunk. More gains nothing, and lengthens the f32 sums.
+/// The most tiles in a Q block. More would be no faster.
 pub(super) const MAX_TILES: usize = 32;
-pub(super) const MAX_CHUNK: usize = 192;
-/// A chunk is a multiple of this, which the rows of every instruction set's product divide.
-const STEP: usize = 24;
+/// The most keys in a key chunk. More would be no faster, and longer f32 sums lose accuracy.
+pub(super) const MAX_KEY_CHUNK: usize = 192;
+/// A key chunk's length is a multiple of this. The products take 4, 6 or 8 rows at once, depending
+/// on the instruction set, so a full chunk leaves no remainder on any of them.
+const CHUNK_MULTIPLE: usize = 24;
 
-/// Bytes for a tile's scores, which stay in the first-level cache beside what streams through it.
-const SCORES: usize = 12 << 10;
-/// Bytes for a chunk's keys and values, which every tile reads from the second level.
-const KEYS: usize = 192 << 10;
-/// Bytes for a band's queries and sums, which are read once for each chunk.
-const QUERIES: usize = 512 << 10;
+/// The budget for a tile's scores, which must stay in the L1 cache while keys and values stream
+/// through it.
+const SCORE_BYTES: usize = 12 << 10;
+/// The budget for a key chunk's keys and values, which every tile reads from the L2 cache.
+const KV_BYTES: usize = 192 << 10;
+/// The budget for a Q block's queries and accumulators, which are read once for each key chunk.
+const QUERY_BYTES: usize = 512 << 10;
 
 #[derive(Clone, Copy)]
 pub(super) struct Blocking {
-    /// Keys per chunk.
-    pub(super) chunk: usize,
-    /// The most tiles that share each chunk of keys while it is in the cache.
+    /// The keys that a Q block takes at a time.
+    pub(super) keys_per_chunk: usize,
+    /// The most tiles in a Q block. They share each key chunk while it is in the cache.
     pub(super) tiles_per_block: usize,
 }
 
 impl Blocking {
     pub(super) fn forward(params: &CpuParams) -> Self {
-        Self::new(params, SCORES)
+        Self::new(params, SCORE_BYTES)
     }
 
-    /// Each score has a gradient beside it.
+    /// The backward pass keeps dS beside each score, so only half as many scores fit.
     pub(super) fn backward(params: &CpuParams) -> Self {
-        Self::new(params, SCORES / 2)
+        Self::new(params, SCORE_BYTES / 2)
     }
 
-    fn new(params: &CpuParams, scores: usize) -> Self {
-        let (row, width) =
+    fn new(params: &CpuParams, score_bytes: usize) -> Self {
+        let (row_bytes, width) =
             (4 * (params.dims.head_dim + params.dims.value_dim), params.tiling.width);
-        let keys = (scores / (4 * width)).min(KEYS / row);
+        let keys = (score_bytes / (4 * width)).min(KV_BYTES / row_bytes);
         Self {
-            chunk: (keys / STEP * STEP).clamp(STEP, MAX_CHUNK),
-            tiles_per_block: (QUERIES / (row * width)).clamp(8, MAX_TILES),
+            keys_per_chunk: (keys / CHUNK_MULTIPLE * CHUNK_MULTIPLE)
+                .clamp(CHUNK_MULTIPLE, MAX_KEY_CHUNK),
+            tiles_per_block: (QUERY_BYTES / (row_bytes * width)).clamp(8, MAX_TILES),
         }
     }
 }

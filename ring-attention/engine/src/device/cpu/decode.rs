@@ -1,18 +1,20 @@
 //! The forward pass for a few queries against many keys, which is bound by memory.
 //!
-//! So few queries would leave most lanes idle, and not repay the packing of the values. So here the
-//! lanes of the two products hold the columns of a head. Keys and values are read where they lie, once
-//! for all the heads of a tile. Between the products, the scores are a tile like any other.
+//! In the usual kernel, so few queries would leave most lanes idle and would not repay the packing
+//! of the values. So here the lanes of the two products hold the columns of a head. Keys and values
+//! are read in place, once for all the heads of a tile. Between the products the scores form an
+//! ordinary tile, so both kernels share the masks, the softmax and the score options.
 //!
-//! The keys are split among the threads at fixed places, and the parts merge in order.
+//! The keys are split among the threads at fixed places, and the running states of the parts merge
+//! in order, so the thread count changes no bit of the result.
 
 use std::ops::Range;
 
 use super::{
-    blocking::MAX_CHUNK,
+    blocking::MAX_KEY_CHUNK,
     decode_products,
     floats::Floats,
-    isa::{MAX_WIDTH, Vectorised, width},
+    isa::{MAX_WIDTH, Vectorised, WithScratch, width},
     mask::TileMask,
     merge,
     params::{CpuParams, HeadArray, HeadBlock},
@@ -28,21 +30,22 @@ use super::{
 use crate::{
     device::Monitor,
     error::Result,
-    spec::{Dimensions, Interval, Packed},
+    spec::{Dimensions, Interval, Kv, Packed},
 };
 
-/// The most tiles in a unit for which this kernel is the faster.
+/// The most tiles of queries, for one K/V head, at which this kernel is faster than the usual one.
 pub(super) const TILES: usize = 2;
 /// Keys per task.
-const PART: usize = 2048;
-/// Keys per turn of the softmax.
-const CHUNK: usize = 64;
-/// About the bytes that a product reads in the time of one key's softmax.
+const KEYS_PER_PART: usize = 2048;
+/// The keys in one of this kernel's key chunks.
+const KEYS_PER_CHUNK: usize = 64;
+/// About how many bytes a product could read in the time that the softmax takes for one key.
 const SOFTMAX_BYTES: usize = 128;
 
-/// Folds a block into the running state of a `kv_heads`.
+/// Folds a K/V block, given as its `heads`, into the running state of the head chunk `kv_heads`.
+/// That state is reset first if it is `fresh`.
 pub(super) fn update<'a>(
-    Workspace { isa, workers, state, partials }: &mut Workspace,
+    Workspace { isa, workers, state, part_states }: &mut Workspace,
     params: &CpuParams,
     kv_heads: Range<usize>,
     fresh: bool,
@@ -52,22 +55,26 @@ pub(super) fn update<'a>(
     let (tiling, columns) = (&params.tiling, STATISTICS + params.dims.value_dim);
     let mut parts = Vec::new();
     for head in heads {
-        let ranges = head.unit.ranges.iter();
+        let ranges = head.head_rows.ranges.iter();
         let seen = ranges.fold(Interval::default(), |hull, &range| hull.hull(range));
-        for first in (seen.start() / PART * PART..seen.end()).step_by(PART) {
-            let span = Interval::new(first, first + PART).intersect(seen);
+        for first in
+            (seen.start() / KEYS_PER_PART * KEYS_PER_PART..seen.end()).step_by(KEYS_PER_PART)
+        {
+            let span = Interval::new(first, first + KEYS_PER_PART).intersect(seen);
             let part = |tile| Part { head, tile, span };
             parts.extend((0..tiling.tiles()).map(part));
         }
     }
 
     let len = tiling.count(0..1) * columns;
-    let partials = partials.get(parts.len() * len + columns)?;
-    let (row, partials) = partials.split_at_mut(columns);
-    let tasks = parts.iter().zip(partials.chunks_exact_mut(len)).collect();
-    workers.run(tasks, scratch_lens(params).iter().sum(), |(part, partials), scratch| {
-        isa.run((part, partials, scratch));
-        monitor(tiling.pairs(part.tile..part.tile + 1, part.head.unit.ranges, part.span))
+    let part_states = part_states.get(parts.len() * len + columns)?;
+    let (row, part_states) = part_states.split_at_mut(columns);
+    let tasks = parts.iter().zip(part_states.chunks_exact_mut(len));
+    let tasks = tasks.map(|(part, states)| PartTask { part, states }).collect();
+    workers.run(tasks, scratch_lens(params).iter().sum(), |task: PartTask, scratch| {
+        let part = task.part;
+        isa.run(WithScratch { task, scratch });
+        monitor(tiling.pairs(part.tile..part.tile + 1, part.head.head_rows.ranges, part.span))
     })?;
 
     let tiles = tiling.tiles();
@@ -75,12 +82,12 @@ pub(super) fn update<'a>(
     for state in state.chunks_exact_mut(state_len(params)).filter(|_| fresh) {
         softmax::reset(state, tiling.width);
     }
-    for (&Part { head: HeadBlock { number, .. }, tile, .. }, partials) in
-        parts.iter().zip(partials.chunks_exact(len))
+    for (&Part { head: HeadBlock { kv_head, .. }, tile, .. }, part_states) in
+        parts.iter().zip(part_states.chunks_exact(len))
     {
-        let state = &mut state[((number - kv_heads.start) * tiles + tile) * state_len(params)..];
+        let state = &mut state[((kv_head - kv_heads.start) * tiles + tile) * state_len(params)..];
         let count = tiling.count(tile..tile + 1);
-        for (lane, other) in partials.chunks_exact(columns).take(count).enumerate() {
+        for (lane, other) in part_states.chunks_exact(columns).take(count).enumerate() {
             let lanes = state.chunks_exact(tiling.width);
             row.iter_mut().zip(lanes).for_each(|(value, lanes)| *value = lanes[lane]);
             merge::merge(row, other);
@@ -94,27 +101,39 @@ pub(super) fn update<'a>(
 /// The parts of a task's scratch memory: queries, scores, statistics, means, and masked values.
 fn scratch_lens(params: &CpuParams) -> [usize; 5] {
     let (Dimensions { head_dim, value_dim, .. }, width) = (params.dims, params.tiling.width);
-    [width * head_dim, CHUNK * width, STATISTICS * width, width * value_dim, CHUNK * value_dim]
+    [
+        width * head_dim,
+        KEYS_PER_CHUNK * width,
+        STATISTICS * width,
+        width * value_dim,
+        KEYS_PER_CHUNK * value_dim,
+    ]
 }
 
-/// One tile of a unit, and some neighbouring keys.
+/// One tile of a K/V head's queries, and at most [`KEYS_PER_PART`] neighbouring keys.
 struct Part<'a> {
     head: HeadBlock<'a>,
     tile: usize,
     span: Interval<Packed>,
 }
 
-/// A part, the partial result for each of its queries, and scratch memory.
-impl Vectorised for (&Part<'_>, &mut [f32], &mut [f32]) {
+/// One thread's task.
+struct PartTask<'a> {
+    part: &'a Part<'a>,
+    /// Receives a row for each query: its running state over the part's keys.
+    states: &'a mut [f32],
+}
+
+impl Vectorised for WithScratch<'_, PartTask<'_>> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(self, simd: S) {
-        let (part, partials, scratch) = self;
+        let WithScratch { task: PartTask { part, states }, scratch } = self;
         match (part.head.arrays.k.elements, part.head.arrays.v.elements) {
-            (Floats::F16(k), Floats::F16(v)) => part.attend(simd, [k, v], partials, scratch),
-            (Floats::BF16(k), Floats::BF16(v)) => part.attend(simd, [k, v], partials, scratch),
-            (Floats::F32(k), Floats::F32(v)) => part.attend(simd, [k, v], partials, scratch),
+            (Floats::F16(k), Floats::F16(v)) => part.attend(simd, Kv { k, v }, states, scratch),
+            (Floats::BF16(k), Floats::BF16(v)) => part.attend(simd, Kv { k, v }, states, scratch),
+            (Floats::F32(k), Floats::F32(v)) => part.attend(simd, Kv { k, v }, states, scratch),
             _ => unreachable!("a block with rows has one precision"),
         }
     }
@@ -125,30 +144,31 @@ impl Part<'_> {
     fn attend<'t, S: Simd, T: Stored>(
         &self,
         simd: S,
-        [keys, values]: [&'t [T]; 2],
-        partials: &mut [f32],
+        Kv { k: keys, v: values }: Kv<&'t [T]>,
+        states: &mut [f32],
         scratch: &mut [f32],
     ) {
-        let Self { head: head @ HeadBlock { params, number, unit, .. }, tile, span } = *self;
+        let Self { head: head @ HeadBlock { params, kv_head, head_rows, .. }, tile, span } = *self;
         let (Dimensions { head_dim, value_dim, .. }, tiling) = (params.dims, &params.tiling);
         let (width, count) = (width::<S>(), tiling.count(tile..tile + 1));
         let [queries, scores, statistics, means, masked] = carve(scratch, scratch_lens(params));
         let (queries, means) = (&mut queries[..count * head_dim], &mut means[..count * value_dim]);
-        for (query, row) in queries.chunks_exact_mut(head_dim).zip(tiling.queries(number, tile)) {
+        for (query, row) in queries.chunks_exact_mut(head_dim).zip(tiling.queries(kv_head, tile)) {
             params.q.scale(simd, row, params.options.scale, query);
         }
         let (ranges, mut hidden) =
-            (TileRanges::new(tiling, tile, unit.ranges, span), [0; MAX_CHUNK]);
+            (TileRanges::new(tiling, tile, head_rows.ranges, span), [0; MAX_KEY_CHUNK]);
         softmax::reset(statistics, width);
         scores.fill(0.0);
         means.fill(0.0);
-        // Memory must not lie idle during the softmax, so that too is upstream a part of the fetching.
+        // The prefetcher is paced by the bytes that the products read. Memory should stay busy
+        // during the softmax too, so the softmax counts as a read of `SOFTMAX_BYTES` for each key.
         let row_bytes = (head_dim + value_dim) * size_of::<T>();
         let reads = count.div_ceil(decode_products::QUERIES) as f32
             + SOFTMAX_BYTES as f32 / row_bytes as f32;
 
-        for first in (span.start()..span.end()).step_by(CHUNK) {
-            let seen = ranges.within(Interval::new(first, first + CHUNK));
+        for first in (span.start()..span.end()).step_by(KEYS_PER_CHUNK) {
+            let seen = ranges.within(Interval::new(first, first + KEYS_PER_CHUNK));
             if seen.is_empty() {
                 continue;
             }
@@ -160,7 +180,8 @@ impl Part<'_> {
             };
             let (keys, values) = (from_seen(keys, head.arrays.k), from_seen(values, head.arrays.v));
             let score_tile = ScoreTile::new(head, tile, seen);
-            let next = Interval::new(seen.start() + CHUNK, seen.start() + 2 * CHUNK);
+            let next =
+                Interval::new(seen.start() + KEYS_PER_CHUNK, seen.start() + 2 * KEYS_PER_CHUNK);
             let prefetcher = &mut StreamPrefetcher::new(head.regions(next), reads);
 
             decode_products::scores(simd, keys, queries, scores, prefetcher);
@@ -176,23 +197,23 @@ impl Part<'_> {
             );
             score_tile.drop_out(simd, scores);
 
-            // Where a weight of 0 would not hide a value, each query gets its own copy of the values.
+            // A weight of 0 does not hide a NaN or an infinity. If a masked value may hold one,
+            // each query works on its own copy of the values, without those that it does not see.
             let together = mask.zero_hides(values);
             let lanes = if together { count } else { 1 };
-            for (number, means) in means.chunks_exact_mut(lanes * value_dim).enumerate() {
+            for (lane, means) in means.chunks_exact_mut(lanes * value_dim).enumerate() {
                 let values = match together {
                     true => values,
-                    false => seen_by(simd, &mask, number, values, masked),
+                    false => seen_by(simd, &mask, lane, values, masked),
                 };
-                let weights = (&*scores, number);
-                decode_products::weighted(simd, values, weights, (means, blend), prefetcher);
+                decode_products::weighted(simd, values, scores, lane, means, blend, prefetcher);
             }
         }
 
-        let rows = partials.chunks_exact_mut(STATISTICS + value_dim);
-        for (lane, (partial, means)) in rows.zip(means.chunks_exact(value_dim)).enumerate() {
-            partial[..STATISTICS].copy_from_slice(&[statistics[lane], statistics[width + lane]]);
-            partial[STATISTICS..].copy_from_slice(means);
+        let rows = states.chunks_exact_mut(STATISTICS + value_dim);
+        for (lane, (state, means)) in rows.zip(means.chunks_exact(value_dim)).enumerate() {
+            state[..STATISTICS].copy_from_slice(&[statistics[lane], statistics[width + lane]]);
+            state[STATISTICS..].copy_from_slice(means);
         }
     }
 }

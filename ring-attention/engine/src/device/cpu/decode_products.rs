@@ -15,8 +15,9 @@ pub(super) const QUERIES: usize = 4;
 /// Vectors of a key that a dot product takes at once.
 const RUN: usize = 4;
 
-/// Calls `$work::<S, T, QUERIES, OTHERS>(simd, first, ..., prefetcher)` on all of `$count` queries, a few at a
-/// time. `QUERIES × OTHERS` sums fit in the registers.
+/// Calls `$work::<S, T, Q, N>(simd, first, ..., prefetcher)` for all `$count` queries, `Q` at a
+/// time. `N` is how many keys, or vectors of columns, go with them, so that `Q × N` sums fit in the
+/// registers. The prefetcher is passed by value and returned, so that it can stay in registers too.
 macro_rules! by_queries {
     ($simd:ident, $prefetcher:ident, $count:expr, $work:ident($($argument:expr),*)) => {
         for first in (0..$count).step_by(QUERIES) {
@@ -44,7 +45,8 @@ pub(super) fn scores<S: Simd, T: Stored>(
         simd: S,
         first: usize,
         keys: StoredRows<T>,
-        (queries, out): (&[f32], &mut [f32]),
+        queries: &[f32],
+        out: &mut [f32],
         mut prefetcher: StreamPrefetcher,
     ) -> StreamPrefetcher {
         let columns = keys.columns;
@@ -52,23 +54,25 @@ pub(super) fn scores<S: Simd, T: Stored>(
         let count = out.len() / width;
         for key in (0..count - count % K).step_by(K) {
             let out = &mut out[key * width + first..];
-            dots::<S, T, Q, K>(simd, keys, key, (queries, out), &mut prefetcher);
+            dots::<S, T, Q, K>(simd, keys, key, queries, out, &mut prefetcher);
         }
         for key in count - count % K..count {
             let out = &mut out[key * width + first..];
-            dots::<S, T, Q, 1>(simd, keys, key, (queries, out), &mut prefetcher);
+            dots::<S, T, Q, 1>(simd, keys, key, queries, out, &mut prefetcher);
         }
         prefetcher
     }
-    by_queries!(simd, prefetcher, queries.len() / keys.columns, all(keys, (queries, out)));
+    by_queries!(simd, prefetcher, queries.len() / keys.columns, all(keys, queries, out));
 }
 
+/// The dot products of `Q` queries with `K` keys, from `first_key` on.
 #[inline(always)]
 fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
     simd: S,
     keys: StoredRows<T>,
     first_key: usize,
-    (queries, out): (&[f32], &mut [f32]),
+    queries: &[f32],
+    out: &mut [f32],
     prefetcher: &mut StreamPrefetcher,
 ) {
     let (len, zero) = (S::LEN, S::Vector::splat(simd, 0.0));
@@ -81,14 +85,15 @@ fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
         query_rows[q] = &queries[q * columns..][..columns];
     }
     let (keys, queries, mut sums) = (key_rows, query_rows, [[zero; Q]; K]);
-    // Several vectors a turn, so that the loop and the prefetching cost little beside the products.
+    // Each iteration takes several vectors, so that the loop and the prefetching cost little beside
+    // the products.
     let mut column = 0;
     while columns - column >= RUN * len {
-        terms::<S, T, Q, K, RUN>(simd, (keys, queries, column), &mut sums, prefetcher);
+        terms::<S, T, Q, K, RUN>(simd, keys, queries, column, &mut sums, prefetcher);
         column += RUN * len;
     }
     while columns - column >= len {
-        terms::<S, T, Q, K, 1>(simd, (keys, queries, column), &mut sums, prefetcher);
+        terms::<S, T, Q, K, 1>(simd, keys, queries, column, &mut sums, prefetcher);
         column += len;
     }
     for k in 0..K {
@@ -108,7 +113,9 @@ fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
 #[inline(always)]
 fn terms<S: Simd, T: Stored, const Q: usize, const K: usize, const V: usize>(
     simd: S,
-    (keys, queries, column): ([&[T]; K], [&[f32]; Q], usize),
+    keys: [&[T]; K],
+    queries: [&[f32]; Q],
+    column: usize,
     sums: &mut [[S::Vector; Q]; K],
     prefetcher: &mut StreamPrefetcher,
 ) {
@@ -129,14 +136,32 @@ fn terms<S: Simd, T: Stored, const Q: usize, const K: usize, const V: usize>(
     }
 }
 
-/// Blends `Σ_key weights[key][lane] · values[key]` into `sums[query]`, where the lanes of the queries
-/// start at `lane`.
+/// The weights of some neighbouring queries, within those of their tile.
+#[derive(Clone, Copy)]
+struct Weights<'a> {
+    /// As `[key][lane]`.
+    tile: &'a [f32],
+    /// The lane of the first query.
+    lane: usize,
+}
+
+/// A [`Blend`] as plain numbers, so that each query's can be read alone.
+#[derive(Clone, Copy)]
+struct BlendFactors<F> {
+    keep: F,
+    take: F,
+}
+
+/// Blends `Σ_key weights[key][lane] · values[key]` into `sums[query]`, where the lanes of the
+/// queries start at `lane`.
 #[inline(always)]
 pub(super) fn weighted<S: Simd, T: Stored>(
     simd: S,
     values: StoredRows<T>,
-    (weights, lane): (&[f32], usize),
-    (sums, blend): (&mut [f32], Blend<S>),
+    weights: &[f32],
+    lane: usize,
+    sums: &mut [f32],
+    blend: Blend<S>,
     prefetcher: &mut StreamPrefetcher,
 ) {
     #[inline(always)]
@@ -144,53 +169,62 @@ pub(super) fn weighted<S: Simd, T: Stored>(
         simd: S,
         first: usize,
         values: StoredRows<T>,
-        (weights, lane): (&[f32], usize),
-        (sums, factors): (&mut [f32], &[[f32; MAX_WIDTH]; 2]),
+        Weights { tile, lane }: Weights,
+        sums: &mut [f32],
+        factors: &BlendFactors<[f32; MAX_WIDTH]>,
         mut prefetcher: StreamPrefetcher,
     ) -> StreamPrefetcher {
-        let (len, columns, weights) = (S::LEN, values.columns, (weights, lane + first));
+        let (len, columns, lane) = (S::LEN, values.columns, lane + first);
         let sums = &mut sums[first * columns..][..Q * columns];
-        let blend @ [keep, take] = [&factors[0][weights.1..][..Q], &factors[1][weights.1..][..Q]];
+        let (keep, take) = (&factors.keep[lane..][..Q], &factors.take[lane..][..Q]);
+        let (weights, blend) = (Weights { tile, lane }, BlendFactors { keep, take });
         let mut column = 0;
         while column + V * len <= columns {
-            strip::<S, T, Q, V>(simd, values, column, weights, (sums, blend), &mut prefetcher);
+            strip::<S, T, Q, V>(simd, values, column, weights, sums, blend, &mut prefetcher);
             column += V * len;
         }
         while column + len <= columns {
-            strip::<S, T, Q, 1>(simd, values, column, weights, (sums, blend), &mut prefetcher);
+            strip::<S, T, Q, 1>(simd, values, column, weights, sums, blend, &mut prefetcher);
             column += len;
         }
         for rest in column..columns {
             for q in 0..Q {
-                let rows = weights.0.chunks_exact(width::<S>()).enumerate();
-                let sum: f32 = rows
-                    .map(|(key, lanes)| lanes[weights.1 + q] * values.row(key)[rest].wide())
-                    .sum();
+                let rows = tile.chunks_exact(width::<S>()).enumerate();
+                let sum: f32 =
+                    rows.map(|(key, lanes)| lanes[lane + q] * values.row(key)[rest].wide()).sum();
                 sums[q * columns + rest] = sums[q * columns + rest] * keep[q] + sum * take[q];
             }
         }
         prefetcher
     }
-    let (count, mut factors) = (sums.len() / values.columns, [[0.0; MAX_WIDTH]; 2]);
-    store::<S>(blend.keep, &mut factors[0]);
-    store::<S>(blend.take, &mut factors[1]);
-    by_queries!(simd, prefetcher, count, all(values, (weights, lane), (sums, &factors)));
+    let count = sums.len() / values.columns;
+    let mut factors = BlendFactors { keep: [0.0; MAX_WIDTH], take: [0.0; MAX_WIDTH] };
+    store::<S>(blend.keep, &mut factors.keep);
+    store::<S>(blend.take, &mut factors.take);
+    by_queries!(
+        simd,
+        prefetcher,
+        count,
+        all(values, Weights { tile: weights, lane }, sums, &factors)
+    );
 }
 
-/// `V` vectors of columns, from `column` on, of the sums of `Q` queries.
+/// Computes one strip of the weighted sums of `Q` queries: `V` vectors of columns, from `column`
+/// on.
 #[inline(always)]
 fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
     simd: S,
     StoredRows { elements, columns, stride }: StoredRows<T>,
     column: usize,
-    (weights, lane): (&[f32], usize),
-    (out, [keep, take]): (&mut [f32], [&[f32]; 2]),
+    Weights { tile, lane }: Weights,
+    out: &mut [f32],
+    BlendFactors { keep, take }: BlendFactors<&[f32]>,
     prefetcher: &mut StreamPrefetcher,
 ) {
     let (len, zero) = (S::LEN, S::Vector::splat(simd, 0.0));
     let mut sums = [[zero; V]; Q];
     let mut start = column;
-    for weights in weights.chunks_exact(width::<S>()) {
+    for weights in tile.chunks_exact(width::<S>()) {
         prefetcher.follow(simd, V * len * size_of::<T>());
         let (weights, row) = (&weights[lane..lane + Q], &elements[start..start + V * len]);
         start += stride;

@@ -12,7 +12,8 @@ use super::{
 };
 use crate::{device::ViewMut, error::Result, spec::Precision};
 
-/// A result of `[batch, heads, queries, columns]`, whose Q blocks are handed out in rising order.
+/// An output array of `[batch, heads, queries, columns]`. It hands out an [`Epilogue`] for each Q
+/// block, in rising order, so that threads can write their own rows at the same time.
 pub(super) struct Target<'a> {
     rows: SharedRows<'a>,
     precision: Precision,
@@ -27,28 +28,29 @@ pub(super) struct Epilogue<'a> {
 impl<'a> Target<'a> {
     pub(super) fn new(view: ViewMut<'a>, tiling: &QueryTiles) -> Result<Self> {
         let precision = Precision::of("an output", view.dtype())?;
-        Ok(Self { rows: SharedRows::new(view, tiling.group)?, precision })
+        Ok(Self { rows: SharedRows::new(view, tiling.heads_per_kv)?, precision })
     }
 
-    /// For some `tiles` of the queries of a K/V head, which is numbered through the whole batch.
+    /// Claims the rows of some `tiles` of a K/V head, which is numbered through the whole batch.
     pub(super) fn epilogue(
         &mut self,
         tiling: &QueryTiles,
         kv_head: usize,
         tiles: Range<usize>,
     ) -> Epilogue<'a> {
-        let first = kv_head * tiling.group * tiling.rows + tiles.start * tiling.width;
+        let first = kv_head * tiling.heads_per_kv * tiling.rows + tiles.start * tiling.width;
         let rows = self.rows.claim(first..first + tiling.count(tiles));
         Epilogue { rows, precision: self.precision }
     }
 }
 
 impl Epilogue<'_> {
-    /// Writes the next tile, from `lanes[column][lane]`. `scratch` has room for as many values.
+    /// Transposes the next tile from `lanes[column][lane]` to rows, rounds them and writes them.
+    /// `scratch` must be at least as long as `lanes`.
     #[inline(always)]
     pub(super) fn write<S: Simd>(&mut self, simd: S, lanes: &[f32], scratch: &mut [f32]) {
         let (columns, precision) = (self.rows.row_type().columns, self.precision);
-        transpose(simd, lanes, [columns, width::<S>()], scratch);
+        transpose(simd, lanes, columns, width::<S>(), scratch);
         let mut rows = scratch.chunks_exact(columns);
         self.rows.write(
             width::<S>(),

@@ -14,6 +14,7 @@ use crate::{
     spec::Precision,
 };
 
+/// A slice of any of the three dtypes.
 #[derive(Clone, Copy)]
 pub(super) enum Floats<'a> {
     F32(&'a [f32]),
@@ -37,7 +38,8 @@ impl<'a> Floats<'a> {
         }
     }
 
-    /// Without the first so many elements. An array with no rows may start past the end of its memory.
+    /// Drops the first `count` elements. That may be more than there are, because an array with no
+    /// rows may start past the end of its memory.
     pub(super) fn skip(self, count: usize) -> Self {
         match self {
             Self::F32(values) => Self::F32(values.get(count..).unwrap_or_default()),
@@ -65,7 +67,8 @@ impl<'a> Floats<'a> {
         }
     }
 
-    /// The elements in `range`: where they lie if they are f32, else widened into `scratch`.
+    /// Returns the elements in `range`. They are borrowed in place if they are f32, and otherwise
+    /// widened into `scratch`.
     #[inline(always)]
     pub(super) fn widen<'s, S: Simd>(
         self,
@@ -142,7 +145,8 @@ pub(super) fn narrow(values: &[f32], precision: Precision, target: &mut [u8]) {
     match precision {
         Precision::F32 => cast_slice_mut(target).copy_from_slice(values),
         Precision::F16 => cast_slice_mut::<_, f16>(target).convert_from_f32_slice(values),
-        // To the nearest, and to even on a tie. Unlike `half`'s, this vectorises.
+        // This rounds to the nearest, and to even on a tie. Unlike the conversion in `half`, it
+        // vectorises.
         Precision::BF16 => {
             for (narrow, value) in cast_slice_mut::<_, u16>(target).iter_mut().zip(values) {
                 let bits = value.to_bits();

@@ -1,4 +1,4 @@
-//! The forward pass: its state, its schedule, and its results.
+//! The forward pass: cuts each K/V block's work into Q blocks, and hands those to the threads.
 
 use std::{cmp::Reverse, ops::Range, sync::MutexGuard};
 
@@ -6,6 +6,7 @@ use super::{
     blocking::Blocking,
     decode,
     epilogue::Target,
+    isa::WithScratch,
     params::{CpuParams, HeadArray, HeadBlock},
     q_block::{self, QBlock, state_len},
     workers::Workspace,
@@ -18,16 +19,16 @@ use crate::{
 
 pub(super) struct ForwardKernel<'a> {
     params: CpuParams<'a>,
-    /// Whether the decode kernel takes the blocks.
+    /// Whether the K/V blocks go to the decode kernel.
     decodes: bool,
     progress: Progress<'a>,
 }
 
-/// What changes as the blocks go by.
+/// The part of the kernel that changes from one K/V block to the next.
 struct Progress<'a> {
     workspace: MutexGuard<'a, Workspace>,
     kv_heads: Range<usize>,
-    /// Whether the results of the chunk are written.
+    /// Whether the results of the current head chunk have been written.
     done: bool,
     /// Whether the running state still has to be reset.
     fresh: bool,
@@ -36,7 +37,7 @@ struct Progress<'a> {
 }
 
 impl<'a> ForwardKernel<'a> {
-    /// The decode kernel takes jobs in which a K/V head has at most `decode_tiles` tiles of queries.
+    /// The decode kernel is used if a K/V head has at most `decode_tiles` tiles of queries.
     pub(super) fn new(
         workspace: MutexGuard<'a, Workspace>,
         params: CpuParams<'a>,
@@ -44,7 +45,8 @@ impl<'a> ForwardKernel<'a> {
         outputs: Outputs<ViewMut<'a>>,
         decode_tiles: usize,
     ) -> Result<Self> {
-        // The decode kernel adds a score's terms in another order than the backward pass does.
+        // Training needs both passes to round each score alike, and the decode kernel adds a
+        // score's terms in another order than the backward pass does.
         let decodes = (1..=decode_tiles).contains(&params.tiling.tiles()) && goal != Goal::Training;
         let targets = outputs.try_map(|output| Target::new(output, &params.tiling))?;
         let progress =
@@ -54,7 +56,8 @@ impl<'a> ForwardKernel<'a> {
 }
 
 impl<'a> Progress<'a> {
-    /// Takes every tile of the kv_heads through its `heads`, and writes the results if they are the `last`.
+    /// Folds one K/V block, given as its `heads`, into the running state of every tile of the head
+    /// chunk. If it is the `last` block, this also writes the results.
     fn sweep<'v>(
         &mut self,
         params: &CpuParams,
@@ -65,23 +68,25 @@ impl<'a> Progress<'a> {
         let Workspace { isa, workers, state, .. } = &mut *self.workspace;
         let (tiling, tiles, len) = (&params.tiling, params.tiling.tiles(), state_len(params));
         let (fresh, blocking) = (std::mem::take(&mut self.fresh), Blocking::forward(params));
+        // If this is the only block, the running state never leaves each thread's scratch memory.
         let kept = (!(fresh && last)).then(|| state.get(self.kv_heads.len() * tiles * len));
         let mut kept = kept.transpose()?;
         self.done = last;
 
-        // Narrower q_blocks, where wide ones would be too few to share out evenly.
-        let shares = if workers.threads() > 1 { 4 * workers.threads() } else { 1 };
-        let per_block = (self.kv_heads.len() * tiles / shares).clamp(1, blocking.tiles_per_block);
+        // Q blocks are made smaller if full ones would be too few to keep all threads evenly busy.
+        let least_blocks = if workers.threads() > 1 { 4 * workers.threads() } else { 1 };
+        let per_block =
+            (self.kv_heads.len() * tiles / least_blocks).clamp(1, blocking.tiles_per_block);
         let mut q_blocks = Vec::new();
         for head in heads {
             for first in (0..tiles).step_by(per_block) {
                 let tiles = first..tiles.min(first + per_block);
                 let state = kept.as_mut().and_then(|all| all.split_off_mut(..tiles.len() * len));
                 let epilogue =
-                    |target: &mut Target<'a>| target.epilogue(tiling, head.number, tiles.clone());
+                    |target: &mut Target<'a>| target.epilogue(tiling, head.kv_head, tiles.clone());
                 let epilogues = last.then(|| self.targets.as_mut().map(epilogue));
-                let keys = Interval::new(0, head.unit.rows.len());
-                let pairs = tiling.pairs(tiles.clone(), head.unit.ranges, keys);
+                let keys = Interval::new(0, head.head_rows.rows.len());
+                let pairs = tiling.pairs(tiles.clone(), head.head_rows.ranges, keys);
                 if fresh || last || pairs > 0 {
                     q_blocks.push((
                         pairs,
@@ -91,11 +96,12 @@ impl<'a> Progress<'a> {
             }
         }
         if workers.threads() > 1 {
+            // The largest tasks start first, so that the threads finish at about the same time.
             q_blocks.sort_by_key(|&(pairs, _)| Reverse(pairs));
         }
         let scratch = q_block::scratch_lens(params, blocking).iter().sum();
-        workers.run(q_blocks, scratch, |(pairs, band), scratch| {
-            isa.run((band, scratch));
+        workers.run(q_blocks, scratch, |(pairs, task), scratch| {
+            isa.run(WithScratch { task, scratch });
             monitor(pairs)
         })
     }
@@ -140,11 +146,17 @@ impl Kernel<[u8]> for ForwardKernel<'_> {
         if progress.done {
             return Ok(());
         }
-        // The results are written after a last block, so it is given one without keys.
+        // Only the sweep over a last block writes the results. There has been none, so sweep over
+        // an empty block.
         let (params, arrays) = (&*params, Kv { k: HeadArray::EMPTY, v: HeadArray::EMPTY });
-        let unit = &HeadRows { rows: 0..0, starts: Kv::default(), ranges: &[], positions: &[] };
-        let heads =
-            progress.kv_heads.clone().map(|number| HeadBlock { params, number, unit, arrays });
+        let head_rows =
+            &HeadRows { rows: 0..0, starts: Kv::default(), ranges: &[], positions: &[] };
+        let heads = progress.kv_heads.clone().map(|kv_head| HeadBlock {
+            params,
+            kv_head,
+            head_rows,
+            arrays,
+        });
         progress.sweep(params, heads, true, &|_| Ok(()))
     }
 }

@@ -1,13 +1,15 @@
 //! The exponential and the hyperbolic tangent.
 //!
-//! Each is a long chain of dependent steps. So they take several vectors, and do each step on all.
+//! Each is a long chain of dependent operations. To hide their latency, the functions take several
+//! vectors and do each operation on all of them.
 #![allow(clippy::needless_range_loop)]
 
 use std::f32::consts::{LN_2, LOG2_E};
 
 use super::simd::{Simd, Vector};
 
-/// Adding it rounds to a whole number, and leaves that plus the exponent bias in the low bits.
+/// Adding this to a small f32 rounds it to a whole number, because the sum has no bits left for a
+/// fraction. The low bits of the sum then hold that number plus the exponent bias, 127.
 const ROUNDER: f32 = 12_582_912.0 + 127.0;
 
 /// The value of a polynomial at each `x`. The highest power comes first.
@@ -49,7 +51,7 @@ pub(super) fn scaled_exp<S: Simd, const N: usize>(
     let (log2_e, rounder) = (S::Vector::splat(simd, LOG2_E), S::Vector::splat(simd, ROUNDER));
     let mut powers = x;
     for i in 0..N {
-        // At this floor the exponent's bits are all 0.
+        // At -88 the bits of the power's exponent are all 0, so the result is exactly 0.
         x[i] = S::Vector::splat(simd, -88.0).max(x[i]);
         let rounded = x[i].mul_add(log2_e, rounder);
         x[i] = x[i].mul_sub(log2_e, rounded - rounder);
@@ -66,7 +68,8 @@ pub(super) fn scaled_exp<S: Simd, const N: usize>(
     powers
 }
 
-/// tanh(x · factor), accurate relative to its own size, so that a large cap does not magnify its error.
+/// tanh(x · factor), accurate relative to its own size, so that a large cap does not magnify its
+/// error.
 ///
 /// It is m / (m + 2) with m = 2^z - 1 and z = 2 · x · factor · log₂(e). Nothing in that cancels.
 #[inline(always)]

@@ -24,8 +24,8 @@ use crate::{
     spec::Precision,
 };
 
-/// A rank's compute threads, as the device of calls on host memory. [`Rank::cpu`](crate::Rank::cpu)
-/// gives it.
+/// A rank's compute threads, which are the device for calls on host memory. Get it from
+/// [`Rank::cpu`](crate::Rank::cpu).
 #[derive(Clone)]
 pub struct Cpu {
     isa: Isa,
@@ -64,7 +64,7 @@ impl Cpu {
     }
 }
 
-/// All can use each other's memory.
+/// Any two are equal, because each can use the other's memory.
 impl PartialEq for Cpu {
     fn eq(&self, _: &Self) -> bool {
         true

@@ -26,16 +26,24 @@ pub(crate) enum Isa {
     Scalar,
 }
 
-/// Work that is generic over the instruction set. `ROWS × VECTORS` accumulators fit in its registers.
+/// Work that is generic over the instruction set. `ROWS` is chosen so that `ROWS × VECTORS`
+/// accumulators fit in that set's registers.
 ///
-/// `run` and all that it calls must be `#[inline(always)]`, to be compiled for that set.
+/// `run` and all that it calls must be `#[inline(always)]`, or they would not be compiled with that
+/// instruction set enabled.
 pub(super) trait Vectorised {
     type Output;
     fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Self::Output;
 }
 
+/// A task, with the scratch memory of the thread that runs it.
+pub(super) struct WithScratch<'a, T> {
+    pub(super) task: T,
+    pub(super) scratch: &'a mut [f32],
+}
+
 impl Isa {
-    /// Those that this machine has, the fastest first.
+    /// The instruction sets that this machine has, the fastest first.
     pub(crate) fn available() -> Vec<Self> {
         let _level = Level::new();
         let all = [
@@ -66,6 +74,7 @@ impl Isa {
         }
     }
 
+    /// Runs `work` with this instruction set, and with subnormal numbers flushed to zero.
     pub(super) fn run<W: Vectorised>(self, work: W) -> W::Output {
         fn on<S: Simd, const ROWS: usize, W: Vectorised>(simd: S, work: W) -> W::Output {
             simd.vectorize(

@@ -3,7 +3,7 @@
 use std::{hint::select_unpredictable, ops::Range};
 
 use super::{
-    blocking::MAX_CHUNK,
+    blocking::MAX_KEY_CHUNK,
     isa::{VECTORS, width},
     simd::{Simd, Vector},
     stored::{Stored, StoredRows},
@@ -11,20 +11,22 @@ use super::{
 };
 use crate::spec::{Interval, Packed};
 
-/// For each key of a chunk, a bit for each lane from which a dense mask or a bias of -inf hides it.
-pub(super) type HiddenLanes = [u32; MAX_CHUNK];
+/// One word for each key of a key chunk. A lane's bit is set if a dense mask, or a bias of -inf,
+/// hides the key from that lane.
+pub(super) type HiddenLanes = [u32; MAX_KEY_CHUNK];
 
+/// All that hides some `keys` from the lanes of one tile.
 pub(super) struct TileMask<'a> {
     pub(super) ranges: &'a TileRanges,
     pub(super) keys: Interval<Packed>,
-    /// The [`HiddenLanes`] of those keys. It is empty if the params has no dense mask and no bias.
+    /// The [`HiddenLanes`] of those keys. It is empty if the call has no dense mask and no bias.
     pub(super) dense: &'a [u32],
 }
 
 impl TileMask<'_> {
     /// The keys that may be hidden from some lane, counted from the first.
     #[inline(always)]
-    fn doubtful(&self) -> [Range<usize>; 2] {
+    fn maybe_hidden(&self) -> [Range<usize>; 2] {
         let hides = |&lanes: &u32| lanes != 0;
         let edges = self.ranges.edges(self.keys);
         let Some(first) = self.dense.iter().position(hides) else { return edges };
@@ -38,12 +40,12 @@ impl TileMask<'_> {
     /// Sets `tile[key][lane]` to `value` wherever the lane does not see the key.
     #[inline(always)]
     pub(super) fn hide<S: Simd>(&self, simd: S, tile: &mut [f32], value: f32) {
-        for index in self.doubtful().into_iter().flatten() {
+        for index in self.maybe_hidden().into_iter().flatten() {
             self.hide_key(simd, index, &mut tile[index * width::<S>()..][..width::<S>()], value);
         }
     }
 
-    /// The same for the `row` of one key.
+    /// Does the same for one `row` of a tile, which is that of the `index`th key.
     #[inline(always)]
     pub(super) fn hide_key<S: Simd>(&self, simd: S, index: usize, row: &mut [f32], value: f32) {
         self.ranges.hide_key(simd, self.keys.start() + index, row, value);
@@ -64,7 +66,7 @@ impl TileMask<'_> {
     #[inline(always)]
     pub(super) fn zero_hides<T: Stored>(&self, rows: StoredRows<T>) -> bool {
         let mut finite = true;
-        for keys in self.doubtful().into_iter().filter(|keys| !keys.is_empty()) {
+        for keys in self.maybe_hidden().into_iter().filter(|keys| !keys.is_empty()) {
             // Rows with no gaps are checked as one, which is faster where they are short.
             let together = if rows.stride == rows.columns { keys.len() } else { 1 };
             for key in keys.step_by(together) {

@@ -1,4 +1,4 @@
-//! The register-level pieces: the matrix products.
+//! The matrix products, which keep their sums in registers.
 // Indexed loops over arrays of constant length unroll, and keep the vectors in registers.
 #![allow(clippy::needless_range_loop)]
 
@@ -10,14 +10,14 @@ use super::{
     simd::{Simd, Vector},
 };
 
-/// Terms of a sum per turn of its loop. Fewer instructions per product matter most on a core that
-/// is shared with another hardware thread.
+/// The terms that one iteration of a product's loop adds to each sum. Unrolling saves instructions,
+/// which matters most on a core that is shared with another hardware thread.
 const UNROLL: usize = 4;
 
 /// One value for each lane of a tile.
 pub(super) type Lanes<S> = [<S as Simd>::Vector; VECTORS];
 
-/// How each lane's new sums join what it has: `old · keep + new · take`.
+/// How each lane's new sums are combined with its old ones: `old · keep + new · take`.
 #[derive(Clone, Copy)]
 pub(super) struct Blend<S: Simd> {
     pub(super) keep: Lanes<S>,
@@ -25,7 +25,7 @@ pub(super) struct Blend<S: Simd> {
 }
 
 impl<S: Simd> Blend<S> {
-    /// They are simply added.
+    /// The blend that simply adds the new sums to the old.
     #[inline(always)]
     pub(super) fn add(simd: S) -> Self {
         Self { keep: splat(simd, 1.0), take: splat(simd, 1.0) }
@@ -98,7 +98,8 @@ pub(super) trait Product<S: Simd> {
     /// Makes `count` rows: `ROWS` at a time, then the rest in ever smaller groups.
     #[inline(always)]
     fn make<const ROWS: usize>(&mut self, simd: S, count: usize) {
-        // Two rows have too few sums to hide the latency, so 6 + 2 is slower than 4 + 4.
+        // A group of two rows has too few independent sums to hide the latency of a multiply-add.
+        // So if two rows would be left over, the last eight are made as 4 + 4 and not as 6 + 2.
         let spare = if ROWS == 6 && count > ROWS && count % ROWS == 2 { 8 } else { 0 };
         let done = self.groups::<ROWS>(simd, 0, count - spare);
         let done = self.groups::<4>(simd, done, count);
@@ -106,6 +107,8 @@ pub(super) trait Product<S: Simd> {
         self.groups::<1>(simd, done, count);
     }
 
+    /// Makes as many groups of `N` rows as fit in `from..count`, and returns the first row that is
+    /// left.
     #[inline(always)]
     fn groups<const N: usize>(&mut self, simd: S, from: usize, count: usize) -> usize {
         let to = count - (count - from) % N;
@@ -135,27 +138,32 @@ pub(super) fn multiply<S: Simd, const ROWS: usize>(
     out: &mut [f32],
     prefetcher: &mut BlockPrefetcher,
 ) {
-    struct ByRow<'a>(&'a [f32], &'a [f32], &'a mut [f32], &'a mut BlockPrefetcher);
+    struct ByRow<'a> {
+        matrix: &'a [f32],
+        tile: &'a [f32],
+        out: &'a mut [f32],
+        prefetcher: &'a mut BlockPrefetcher,
+    }
 
     impl<S: Simd> Product<S> for ByRow<'_> {
         #[inline(always)]
         fn rows<const N: usize>(&mut self, simd: S, rows: Range<usize>) {
-            let (tile, width) = (self.1, width::<S>());
+            let (tile, width) = (self.tile, width::<S>());
             let columns = tile.len() / width;
-            let mut matrix = &self.0[rows.start * columns..];
-            for out in lanes_of(self.2, rows, width).chunks_exact_mut(N * width) {
-                self.3.turn(simd);
+            let mut matrix = &self.matrix[rows.start * columns..];
+            for out in lanes_of(self.out, rows, width).chunks_exact_mut(N * width) {
+                self.prefetcher.advance(simd);
                 let mut rows = [&matrix[..columns]; N];
                 for row in &mut rows {
                     (*row, matrix) = matrix.split_at(columns);
                 }
                 let mut sums = [splat(simd, 0.0); N];
                 let whole = columns / UNROLL;
-                for (step, lanes) in (0..whole).zip(tile.chunks_exact(UNROLL * width)) {
+                for (iteration, lanes) in (0..whole).zip(tile.chunks_exact(UNROLL * width)) {
                     for u in 0..UNROLL {
                         let lanes = load(simd, &lanes[u * width..]);
                         for r in 0..N {
-                            let factor = rows[r].as_chunks::<UNROLL>().0[step][u];
+                            let factor = rows[r].as_chunks::<UNROLL>().0[iteration][u];
                             accumulate(simd, &mut sums[r], factor, lanes);
                         }
                     }
@@ -173,11 +181,12 @@ pub(super) fn multiply<S: Simd, const ROWS: usize>(
         }
     }
     let count = out.len() / width::<S>();
-    ByRow(matrix, tile, out, prefetcher).make::<ROWS>(simd, count);
+    ByRow { matrix, tile, out, prefetcher }.make::<ROWS>(simd, count);
 }
 
-/// A matrix in strips of as many columns as a product takes at once, each strip in one kv_heads. Read
-/// down its columns in place, a matrix with long rows would fall into a few sets of the cache.
+/// A matrix packed into contiguous strips, each of as many columns as a product takes at once. If a
+/// matrix with long rows were read down its columns in place, its elements would compete for a few
+/// sets of the cache.
 #[derive(Clone, Copy)]
 pub(super) struct Strips<'a> {
     values: &'a [f32],
@@ -192,16 +201,20 @@ impl<'a> Strips<'a> {
         columns: usize,
         scratch: &'a mut [f32],
     ) -> Self {
-        /// Rows that are dealt out to all the strips while they are in the nearest cache.
+        /// The rows that are copied to all the strips together, while they are in the L1 cache.
         const RUN: usize = 8;
-        struct Pack<'a>(&'a [f32], usize, &'a mut [f32]);
+        struct Pack<'a> {
+            matrix: &'a [f32],
+            columns: usize,
+            out: &'a mut [f32],
+        }
 
         impl<S: Simd> Product<S> for Pack<'_> {
             #[inline(always)]
             fn rows<const N: usize>(&mut self, _: S, span: Range<usize>) {
-                let (matrix, columns) = (self.0, self.1);
+                let (matrix, columns) = (self.matrix, self.columns);
                 let rows = matrix.len() / columns;
-                let out = lanes_of(self.2, span.clone(), rows).as_chunks_mut::<N>().0;
+                let out = lanes_of(self.out, span.clone(), rows).as_chunks_mut::<N>().0;
                 let row = |row: usize| matrix[row * columns..][span.clone()].as_chunks::<N>().0;
                 let strips = span.len() / N;
                 for first in (0..rows / RUN).map(|run| run * RUN) {
@@ -216,7 +229,7 @@ impl<'a> Strips<'a> {
                 }
             }
         }
-        Pack(matrix, columns, scratch).make::<ROWS>(simd, columns);
+        Pack { matrix, columns, out: scratch }.make::<ROWS>(simd, columns);
         Self { values: scratch, rows: matrix.len() / columns }
     }
 }
@@ -225,19 +238,26 @@ impl<'a> Strips<'a> {
 #[inline(always)]
 pub(super) fn multiply_transposed<S: Simd, const ROWS: usize>(
     simd: S,
-    (matrix, skip): (Strips, usize),
+    matrix: Strips,
+    skip: usize,
     tile: &[f32],
     blend: Blend<S>,
     out: &mut [f32],
 ) {
-    struct ByColumn<'a, S: Simd>(Strips<'a>, usize, &'a [f32], Blend<S>, &'a mut [f32]);
+    struct ByColumn<'a, S: Simd> {
+        matrix: Strips<'a>,
+        skip: usize,
+        tile: &'a [f32],
+        blend: Blend<S>,
+        out: &'a mut [f32],
+    }
 
     impl<S: Simd> Product<S> for ByColumn<'_, S> {
         #[inline(always)]
         fn rows<const N: usize>(&mut self, simd: S, columns: Range<usize>) {
-            let (matrix, skip, tile, width) = (self.0, self.1, self.2, width::<S>());
+            let (matrix, skip, tile, width) = (self.matrix, self.skip, self.tile, width::<S>());
             let mut strips = matrix.values[columns.start * matrix.rows..].as_chunks::<N>().0;
-            for out in lanes_of(self.4, columns, width).chunks_exact_mut(N * width) {
+            for out in lanes_of(self.out, columns, width).chunks_exact_mut(N * width) {
                 let strip;
                 (strip, strips) = strips.split_at(matrix.rows);
                 let (strip, rest) = strip[skip..][..tile.len() / width].as_chunks::<UNROLL>();
@@ -259,13 +279,13 @@ pub(super) fn multiply_transposed<S: Simd, const ROWS: usize>(
                     }
                 }
                 for c in 0..N {
-                    self.3.apply(simd, sums[c], &mut out[c * width..]);
+                    self.blend.apply(simd, sums[c], &mut out[c * width..]);
                 }
             }
         }
     }
     let count = out.len() / width::<S>();
-    ByColumn(matrix, skip, tile, blend, out).make::<ROWS>(simd, count);
+    ByColumn { matrix, skip, tile, blend, out }.make::<ROWS>(simd, count);
 }
 
 /// `out[r] += Σ_t Σ_lane tiles[t][r][lane] · panel[t][lane]`: sums over the lanes of several tiles,
@@ -273,17 +293,23 @@ pub(super) fn multiply_transposed<S: Simd, const ROWS: usize>(
 #[inline(always)]
 pub(super) fn multiply_across<S: Simd, const ROWS: usize>(
     simd: S,
-    (tiles, stride): (&[f32], usize),
+    tiles: &[f32],
+    stride: usize,
     panel: &[f32],
     out: &mut [f32],
 ) {
-    struct KvGradient<'a>(&'a [f32], usize, &'a [f32], &'a mut [f32]);
+    struct AcrossLanes<'a> {
+        tiles: &'a [f32],
+        stride: usize,
+        panel: &'a [f32],
+        out: &'a mut [f32],
+    }
 
-    impl<S: Simd> Product<S> for KvGradient<'_> {
+    impl<S: Simd> Product<S> for AcrossLanes<'_> {
         #[inline(always)]
         fn rows<const N: usize>(&mut self, simd: S, rows: Range<usize>) {
-            let (tiles, stride, panel, width) = (self.0, self.1, self.2, width::<S>());
-            let groups = lanes_of(self.3, rows.clone(), width).chunks_exact_mut(N * width);
+            let (tiles, stride, panel, width) = (self.tiles, self.stride, self.panel, width::<S>());
+            let groups = lanes_of(self.out, rows.clone(), width).chunks_exact_mut(N * width);
             for (out, first) in groups.zip((rows.start * width..).step_by(N * width)) {
                 let mut sums = [splat(simd, 0.0); N];
                 for r in 0..N {
@@ -291,9 +317,9 @@ pub(super) fn multiply_across<S: Simd, const ROWS: usize>(
                 }
                 for (t, panel) in panel.chunks_exact(width * width).enumerate() {
                     let factors = &tiles[t * stride + first..][..N * width];
-                    for step in 0..width / UNROLL {
+                    for iteration in 0..width / UNROLL {
                         for u in 0..UNROLL {
-                            let lane = step * UNROLL + u;
+                            let lane = iteration * UNROLL + u;
                             let columns = load(simd, &panel[lane * width..]);
                             for r in 0..N {
                                 accumulate(simd, &mut sums[r], factors[r * width + lane], columns);
@@ -308,10 +334,11 @@ pub(super) fn multiply_across<S: Simd, const ROWS: usize>(
         }
     }
     let count = out.len() / width::<S>();
-    KvGradient(tiles, stride, panel, out).make::<ROWS>(simd, count);
+    AcrossLanes { tiles, stride, panel, out }.make::<ROWS>(simd, count);
 }
 
-/// Multiplies each row of `tile` by `factors`. Left to the compiler, this would go down the columns.
+/// Multiplies each row of `tile` by `factors`. It is written with vectors because the compiler
+/// would vectorise a plain loop down the columns.
 #[inline(always)]
 pub(super) fn scale<S: Simd>(simd: S, tile: &mut [f32], factors: Lanes<S>) {
     for row in tile.chunks_exact_mut(width::<S>()) {

@@ -1,4 +1,4 @@
-//! [Running states](STATE_HEADER): merging two, and turning the last into the output.
+//! Merges [running states](STATE_HEADER), and finalizes them into the output.
 
 use super::floats;
 use crate::{
@@ -7,11 +7,11 @@ use crate::{
     spec::{Precision, STATE_HEADER, Softmax},
 };
 
-/// Folds `other` into `own`.
+/// Folds the running state `other` into `own`. They belong to one query, and cover different keys.
 #[inline(always)]
 pub(super) fn merge(own: &mut [f32], other: &[f32]) {
     let max = own[0].max(other[0]);
-    let totals = [&*own, other].map(|partial| partial[1] * (partial[0] - max).exp());
+    let totals = [&*own, other].map(|state| state[1] * (state[0] - max).exp());
     let total = totals[0] + totals[1];
     let [keep, take] = totals.map(|part| if total == 0.0 { 0.0 } else { part / total });
     own[..STATE_HEADER].copy_from_slice(&[max, total]);
@@ -20,7 +20,8 @@ pub(super) fn merge(own: &mut [f32], other: &[f32]) {
     }
 }
 
-/// Writes the output and the log-sum-exp, from `states` over all the keys and a sink for each head.
+/// Writes the output and the log-sum-exp, from running `states` that cover all the keys. `sinks`
+/// has one logit for each head.
 pub(super) fn finalize(
     states: &[u8],
     sinks: Option<&[f32]>,

@@ -1,9 +1,21 @@
 //! The CPU, and its fused kernel.
 //!
-//! Queries lie in the vector lanes. A tile of queries is transposed and scaled once; keys and values
-//! are then broadcast an element at a time, and row maxima, sums and masks are plain vertical
-//! operations. The query heads that share a K/V head share a tile. Where they fill only a few tiles,
-//! as in decoding, a kernel of [another shape](decode) takes over.
+//! Queries lie in the vector lanes. A tile of queries is transposed and scaled once; keys and
+//! values are then broadcast an element at a time, so row maxima, sums and masks never have to
+//! combine lanes. The query heads that share a K/V head share a tile. Where they fill only a few
+//! tiles, as in decoding, the [`decode`] kernel takes over.
+//!
+//! The work is cut up as follows.
+//!
+//! | Term | Meaning |
+//! | --- | --- |
+//! | K/V head | One pair of a batch entry and a K/V head, with all the query heads that use it. |
+//! | head chunk | The K/V heads that go round the ring together. |
+//! | K/V block | A head chunk's keys and values at one ring step. |
+//! | tile | As many queries of one K/V head as two vectors have lanes. |
+//! | Q block | Neighbouring tiles that go through a K/V block together. |
+//! | key chunk | The keys that a Q block takes at a time, so that they stay in the cache. |
+//! | (Q, KV) block | Some tiles and some keys, which are one task of the backward pass. |
 
 mod backward;
 mod bias;

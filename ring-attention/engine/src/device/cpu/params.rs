@@ -17,6 +17,7 @@ use crate::{
 
 /// What the forward and the backward pass have in common.
 pub(super) struct CpuParams<'a> {
+    /// The arguments in the form that every device receives.
     pub(super) given: Params<'a, [u8]>,
     pub(super) dims: Dimensions,
     pub(super) options: &'a ScoreTables,
@@ -43,7 +44,7 @@ impl<'a> CpuParams<'a> {
 /// A K/V head's keys, or its values, in one block.
 #[derive(Clone, Copy)]
 pub(super) struct HeadArray<'a> {
-    /// From its first row on.
+    /// The memory from the head's first row onwards.
     pub(super) elements: Floats<'a>,
     pub(super) columns: usize,
     /// The elements from one row to the next.
@@ -53,7 +54,7 @@ pub(super) struct HeadArray<'a> {
 impl<'a> HeadArray<'a> {
     pub(super) const EMPTY: Self = Self { elements: Floats::F32(&[]), columns: 1, stride: 1 };
 
-    /// Where some of its `rows` lie.
+    /// The memory that holds `rows`, for prefetching.
     #[inline(always)]
     pub(super) fn region(&self, rows: Interval<Packed>) -> Region {
         let (bytes, size) = self.elements.bytes();
@@ -66,7 +67,8 @@ impl<'a> HeadArray<'a> {
         }
     }
 
-    /// Those rows in f32 with no gaps: where they lie if they are stored so, and else in `scratch`.
+    /// Returns `rows` as contiguous f32 values. They are borrowed in place if they are stored that
+    /// way, and otherwise copied into `scratch`.
     #[inline(always)]
     pub(super) fn widen<'s, S: Simd>(
         &self,
@@ -89,18 +91,19 @@ impl<'a> HeadArray<'a> {
     }
 }
 
-/// A K/V head of a batch entry, with its keys and values in one block.
+/// One K/V head's part of a K/V block.
 #[derive(Clone, Copy)]
 pub(super) struct HeadBlock<'a> {
     pub(super) params: &'a CpuParams<'a>,
-    /// The head's number in the whole batch.
-    pub(super) number: usize,
-    pub(super) unit: &'a HeadRows<'a>,
+    /// The K/V head, numbered through the whole batch.
+    pub(super) kv_head: usize,
+    /// Which rows of the block are this head's, and which of them each query sees.
+    pub(super) head_rows: &'a HeadRows<'a>,
     pub(super) arrays: Kv<HeadArray<'a>>,
 }
 
 impl<'a> HeadBlock<'a> {
-    /// One for each of a chunk's `kv_heads`.
+    /// Splits a K/V block into one part for each of the head chunk's `kv_heads`.
     pub(super) fn all(
         params: &'a CpuParams<'a>,
         kv_heads: &Range<usize>,
@@ -115,18 +118,18 @@ impl<'a> HeadBlock<'a> {
                     stride: rows.stride,
                 })
             })?;
-        Ok(kv_heads.clone().zip(&block.heads).map(move |(number, unit)| {
+        Ok(kv_heads.clone().zip(&block.heads).map(move |(kv_head, head_rows)| {
             let from = |(array, start): (HeadArray<'a>, usize)| HeadArray {
                 elements: array.elements.skip(start),
                 ..array
             };
-            Self { params, number, unit, arrays: whole.zip(unit.starts).map(from) }
+            Self { params, kv_head, head_rows, arrays: whole.zip(head_rows.starts).map(from) }
         }))
     }
 
-    /// Where some of its keys lie, and their values.
+    /// The memory that holds the keys and the values of `rows`, for prefetching.
     #[inline(always)]
-    pub(super) fn regions(&self, rows: Interval<Packed>) -> [Region; 2] {
-        [self.arrays.k.region(rows), self.arrays.v.region(rows)]
+    pub(super) fn regions(&self, rows: Interval<Packed>) -> Kv<Region> {
+        Kv { k: self.arrays.k.region(rows), v: self.arrays.v.region(rows) }
     }
 }

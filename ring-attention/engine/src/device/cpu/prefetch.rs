@@ -1,6 +1,8 @@
-//! Prefetching. It does nothing except on x86-64.
+//! Prefetchers, which ask for memory a little at a time while a product runs. They do nothing
+//! except on x86-64.
 
 use super::simd::Simd;
+use crate::spec::Kv;
 
 /// Bytes in a cache line.
 const LINE: usize = 64;
@@ -37,7 +39,7 @@ impl Region {
         (self.start.addr() % LINE + self.row_bytes).div_ceil(LINE)
     }
 
-    /// The cache lines that all the rows do.
+    /// The cache lines that all the rows touch.
     #[inline(always)]
     fn lines(&self) -> usize {
         if self.is_contiguous() {
@@ -80,44 +82,57 @@ impl Walk {
     }
 }
 
-/// Parts of an array that are fetched side by side, because a core gets more from several streams.
+/// How many parts of an array are fetched side by side. A core gets more bandwidth from several
+/// streams than from one.
 const STREAMS: usize = 2;
 
-/// For decoding: asks for the next chunk of keys and of values, little by little, while this one is
-/// worked on.
+/// The streams through one array.
+#[derive(Clone, Copy)]
+struct Streams {
+    /// The walk of the first stream.
+    walk: Walk,
+    /// The bytes from one stream to the next.
+    spacing: usize,
+}
+
+/// The decode kernel's prefetcher. It asks for the next key chunk's keys and values, little by
+/// little, while the current chunk is worked on.
 #[derive(Clone, Copy)]
 pub(super) struct StreamPrefetcher {
-    /// For each array, the walk of its first stream, and the bytes from stream to stream.
-    arrays: [(Walk, usize); 2],
-    /// The bytes that the products read between two bursts, and that are left until the next.
+    /// Those of the keys, and then those of the values.
+    arrays: [Streams; 2],
+    /// The bytes that the products read between two bursts of prefetches, and how many of them are
+    /// left until the next burst.
     period: isize,
     left: isize,
 }
 
 impl StreamPrefetcher {
-    /// For the `next` chunk. In the course of the current one, [`follow`](Self::follow) will be told of
-    /// its bytes so many times over.
+    /// Prepares to fetch the `next` key chunk. During the current chunk, the calls of
+    /// [`follow`](Self::follow) will add up to `reads` times that chunk's bytes.
     #[inline(always)]
-    pub(super) fn new(next: [Region; 2], reads: f32) -> Self {
-        let share =
-            (next[0].bytes() + next[1].bytes()) as f32 / (next[0].lines() + next[1].lines()) as f32;
+    pub(super) fn new(next: Kv<Region>, reads: f32) -> Self {
+        let bytes_per_line =
+            (next.k.bytes() + next.v.bytes()) as f32 / (next.k.lines() + next.v.lines()) as f32;
         Self {
-            arrays: next
-                .map(|region| (Walk::new(region, LINE), region.rows / STREAMS * region.stride)),
-            period: (((2 * STREAMS) as f32 * share * reads) as isize).max(1),
+            arrays: [next.k, next.v].map(|region| Streams {
+                walk: Walk::new(region, LINE),
+                spacing: region.rows / STREAMS * region.stride,
+            }),
+            period: (((2 * STREAMS) as f32 * bytes_per_line * reads) as isize).max(1),
             left: 0,
         }
     }
 
-    /// Keeps pace with a product that reads so many bytes.
+    /// Reports that a product has read `bytes` more, and prefetches enough to keep pace.
     #[inline(always)]
     pub(super) fn follow<S: Simd>(&mut self, simd: S, bytes: usize) {
         self.left -= bytes as isize;
         while self.left < 0 {
             self.left += self.period;
-            for (walk, apart) in &mut self.arrays {
+            for Streams { walk, spacing } in &mut self.arrays {
                 for stream in 0..STREAMS {
-                    prefetch(simd, walk.next.wrapping_add(stream * *apart).cast());
+                    prefetch(simd, walk.next.wrapping_add(stream * *spacing).cast());
                 }
                 walk.advance();
             }
@@ -125,26 +140,28 @@ impl StreamPrefetcher {
     }
 }
 
-/// Asks for memory that a Q block needs next, a little at each turn of a product.
+/// Asks for memory that a Q block needs next, a little at each iteration of a product's loop.
 #[derive(Clone, Copy)]
 pub(super) struct BlockPrefetcher {
     walks: [Walk; 2],
-    /// Lines of each region per turn.
+    /// The cache lines to fetch from each region in one iteration.
     lines: usize,
 }
 
 impl BlockPrefetcher {
-    /// Spreads the regions over so many turns. Any further turns go on past their ends.
+    /// Spreads the fetching of both regions over `iterations`. Any further iterations fetch past
+    /// their ends, which is harmless.
     #[inline(always)]
-    pub(super) fn new(regions: [Region; 2], turns: usize) -> Self {
-        let lines = regions[0].lines().max(regions[1].lines()).div_ceil(turns.max(1)).min(16);
-        let hops = (lines * turns).max(1);
+    pub(super) fn new(regions: Kv<Region>, iterations: usize) -> Self {
+        let lines = regions.k.lines().max(regions.v.lines()).div_ceil(iterations.max(1)).min(16);
+        let hops = (lines * iterations).max(1);
         let walk = |region: Region| Walk::new(region, region.bytes().div_ceil(hops).min(LINE));
-        Self { walks: regions.map(walk), lines }
+        Self { walks: [regions.k, regions.v].map(walk), lines }
     }
 
+    /// Fetches one iteration's share.
     #[inline(always)]
-    pub(super) fn turn<S: Simd>(&mut self, simd: S) {
+    pub(super) fn advance<S: Simd>(&mut self, simd: S) {
         for _ in 0..self.lines {
             for walk in &mut self.walks {
                 prefetch(simd, walk.next.cast());

@@ -1,11 +1,12 @@
-//! The forward pass over one tiles_per_block: neighbouring tiles sweep over a block's keys, a chunk at a time.
+//! The forward pass over one Q block: a run of neighbouring tiles, which goes through the keys of a
+//! K/V block one key chunk at a time.
 
 use std::ops::Range;
 
 use super::{
-    blocking::{Blocking, MAX_CHUNK, MAX_TILES},
+    blocking::{Blocking, MAX_KEY_CHUNK, MAX_TILES},
     epilogue::Epilogue,
-    isa::{MAX_WIDTH, Vectorised, width},
+    isa::{MAX_WIDTH, Vectorised, WithScratch, width},
     mask::TileMask,
     math,
     params::{CpuParams, HeadBlock},
@@ -13,7 +14,7 @@ use super::{
     score_options::ScoreTile,
     simd::Simd,
     softmax::{self, KeyChunk, STATISTICS},
-    tile::TileRanges,
+    tile::{TileBuffers, TileRanges},
     workers::carve,
 };
 use crate::{
@@ -21,53 +22,57 @@ use crate::{
     spec::{Dimensions, Finalized, Interval, Packed, Softmax},
 };
 
-/// Values in one tile's running state.
+/// The number of f32 values in one tile's running state.
 pub(super) fn state_len(params: &CpuParams) -> usize {
     (STATISTICS + params.dims.value_dim) * params.tiling.width
 }
 
-/// In the order in which a [`QBlock`] carves them.
+/// The lengths of the parts of a [`QBlock`]'s scratch memory.
 pub(super) fn scratch_lens(
     params: &CpuParams,
-    Blocking { chunk, tiles_per_block: band }: Blocking,
+    Blocking { keys_per_chunk, tiles_per_block }: Blocking,
 ) -> [usize; 7] {
     let (Dimensions { head_dim, value_dim, .. }, width) = (params.dims, params.tiling.width);
     [
-        band * head_dim * width,
-        band * state_len(params),
-        chunk * width,
-        state_len(params).max(head_dim * width),
-        chunk * head_dim,
-        chunk * value_dim,
-        chunk * value_dim,
+        tiles_per_block * head_dim * width,      // queries
+        tiles_per_block * state_len(params),     // scratch_state
+        keys_per_chunk * width,                  // scores
+        state_len(params).max(head_dim * width), // rows
+        keys_per_chunk * head_dim,               // wide_keys
+        keys_per_chunk * value_dim,              // wide_values
+        keys_per_chunk * value_dim,              // strips
     ]
 }
 
+/// One thread's task in the forward pass: some tiles of a K/V head's queries, against that head's
+/// keys in one K/V block.
 pub(super) struct QBlock<'a> {
     pub(super) head: HeadBlock<'a>,
     pub(super) blocking: Blocking,
     pub(super) tiles: Range<usize>,
     /// Whether the running state still has to be reset.
     pub(super) fresh: bool,
-    /// `None` if it need not outlast this block.
+    /// The running state of the tiles. It is `None` if this is the only K/V block, because scratch
+    /// memory will then do.
     pub(super) state: Option<&'a mut [f32]>,
     pub(super) goal: Goal,
-    /// `None` before the last block.
+    /// Where the results go. It is `None` until the last K/V block.
     pub(super) epilogues: Option<Outputs<Epilogue<'a>>>,
 }
 
-impl Vectorised for (QBlock<'_>, &mut [f32]) {
+impl Vectorised for WithScratch<'_, QBlock<'_>> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(self, simd: S) {
-        let (QBlock { head, blocking, tiles, fresh, state, goal, epilogues }, scratch) = self;
-        let HeadBlock { params, number, unit, .. } = head;
+        let WithScratch { task, scratch } = self;
+        let QBlock { head, blocking, tiles, fresh, state, goal, epilogues } = task;
+        let HeadBlock { params, kv_head, head_rows, .. } = head;
         let (head_dim, tiling) = (params.dims.head_dim, &params.tiling);
         let (width, state_len) = (width::<S>(), state_len(params));
-        let [queries, passing, scores, rows, wide_keys, wide_values, strips] =
+        let [queries, scratch_state, scores, rows, wide_keys, wide_values, strips] =
             carve(scratch, scratch_lens(params, blocking));
-        let state = state.unwrap_or(passing);
+        let state = state.unwrap_or(scratch_state);
 
         let mut tile_ranges = [TileRanges::empty(); MAX_TILES];
         let mut span = Interval::<Packed>::default();
@@ -76,26 +81,44 @@ impl Vectorised for (QBlock<'_>, &mut [f32]) {
                 softmax::reset(&mut state[index * state_len..][..state_len], width);
             }
             let ranges = &mut tile_ranges[index];
-            *ranges = TileRanges::new(tiling, tile, unit.ranges, Interval::new(0, unit.rows.len()));
+            *ranges = TileRanges::new(
+                tiling,
+                tile,
+                head_rows.ranges,
+                Interval::new(0, head_rows.rows.len()),
+            );
             span = span.hull(ranges.any);
             if !ranges.any.is_empty() {
                 let queries = &mut queries[index * head_dim * width..][..head_dim * width];
                 let factor = |lane| ranges.sees_any(lane).then_some(params.options.scale);
-                tiling.load(simd, params.q, (number, tile), factor, [rows, queries]);
+                tiling.load(
+                    simd,
+                    params.q,
+                    kv_head,
+                    tile,
+                    factor,
+                    TileBuffers { rows, lanes: queries },
+                );
             }
         }
 
-        // Chunks lie on a fixed grid, so a row's sums do not depend on the tiles' q_blocks.
-        let (size, mut hidden) = (blocking.chunk, [0; MAX_CHUNK]);
+        // Key chunks start at multiples of their size. So a query's sums do not depend on which Q
+        // block its tile is in, and the thread count changes no bit of the result.
+        let (size, mut hidden) = (blocking.keys_per_chunk, [0; MAX_KEY_CHUNK]);
         for first in (span.start() / size * size..span.end()).step_by(size) {
             let chunk = Interval::new(first, first + size).intersect(span);
             let keys = head.arrays.k.widen(simd, chunk, wide_keys);
             let values = head.arrays.v.widen(simd, chunk, wide_values);
-            let values = (values, params.dims.value_dim);
-            let values = KeyChunk::new::<S, ROWS>(simd, values, chunk.start(), strips);
+            let values = KeyChunk::new::<S, ROWS>(
+                simd,
+                values,
+                params.dims.value_dim,
+                chunk.start(),
+                strips,
+            );
             let next = Interval::new(first + size, first + 2 * size).intersect(span);
-            let turns = TileRanges::rows(&tile_ranges[..tiles.len()], chunk) / ROWS;
-            let prefetcher = &mut BlockPrefetcher::new(head.regions(next), turns);
+            let iterations = TileRanges::rows(&tile_ranges[..tiles.len()], chunk) / ROWS;
+            let prefetcher = &mut BlockPrefetcher::new(head.regions(next), iterations);
 
             for (index, tile) in tiles.clone().enumerate() {
                 let (ranges, seen) = (&tile_ranges[index], tile_ranges[index].within(chunk));
@@ -115,7 +138,7 @@ impl Vectorised for (QBlock<'_>, &mut [f32]) {
                 mask.hide(simd, scores, f32::NEG_INFINITY);
                 let blend = softmax::weigh(simd, scores, statistics, drop);
                 score_tile.drop_out(simd, scores);
-                softmax::add_weighted::<S, ROWS>(simd, &mask, (&values, scores), blend, means);
+                softmax::add_weighted::<S, ROWS>(simd, &mask, &values, scores, blend, means);
             }
         }
 
@@ -123,7 +146,7 @@ impl Vectorised for (QBlock<'_>, &mut [f32]) {
         for (tile, state) in tiles.zip(state.chunks_exact_mut(state_len)) {
             match goal {
                 Goal::State => epilogues.out.write(simd, state, rows),
-                _ => finalize(simd, (head, tile), state, &mut epilogues, rows),
+                _ => finalize(simd, head, tile, state, &mut epilogues, rows),
             }
         }
     }
@@ -133,20 +156,21 @@ impl Vectorised for (QBlock<'_>, &mut [f32]) {
 #[inline(always)]
 fn finalize<S: Simd>(
     simd: S,
-    (HeadBlock { params, number, .. }, tile): (HeadBlock, usize),
+    HeadBlock { params, kv_head, .. }: HeadBlock,
+    tile: usize,
     state: &mut [f32],
     epilogues: &mut Outputs<Epilogue>,
     scratch: &mut [f32],
 ) {
     let (width, sinks) = (width::<S>(), params.options.sinks.as_ref());
     let (statistics, out) = state.split_at_mut(STATISTICS * width);
-    let (mut shares, mut logs) = ([0.0; MAX_WIDTH], [0.0; MAX_WIDTH]);
+    let (mut shares, mut lses) = ([0.0; MAX_WIDTH], [0.0; MAX_WIDTH]);
     let mut saved = [0.0; Softmax::COLUMNS * MAX_WIDTH];
-    for (lane, [_, head, _]) in params.tiling.queries(number, tile).enumerate() {
+    for (lane, [_, head, _]) in params.tiling.queries(kv_head, tile).enumerate() {
         let sink = sinks.map(|sinks| sinks[head]);
         let Finalized { softmax: Softmax { max, factor, sink }, share, lse } =
             Softmax::finalize(statistics[lane], statistics[width + lane], sink);
-        (shares[lane], logs[lane]) = (share, lse);
+        (shares[lane], lses[lane]) = (share, lse);
         (saved[lane], saved[width + lane], saved[2 * width + lane]) = (max, factor, sink);
     }
     // Without a sink, the keys have all of the weight.
@@ -155,7 +179,7 @@ fn finalize<S: Simd>(
     }
     let saved = &saved[..Softmax::COLUMNS * width];
     let arrays =
-        Outputs { out: &*out, lse: &logs[..width], softmax: Some(saved), unrounded: Some(&*out) };
+        Outputs { out: &*out, lse: &lses[..width], softmax: Some(saved), unrounded: Some(&*out) };
     let Outputs { out, lse, softmax, unrounded } = epilogues.as_mut().zip(arrays);
     for (epilogue, lanes) in [Some(out), Some(lse), softmax, unrounded].into_iter().flatten() {
         epilogue.write(simd, lanes, scratch);

@@ -1,25 +1,27 @@
-//! The backward pass over one cell: some tiles of queries against some keys.
+//! The backward pass over one (Q, KV) block: some tiles of queries against some keys.
 //!
-//! The weights P are recomputed from each row's [`Softmax`](crate::kernel::Softmax). With δ = dO·O - dlse for each row,
+//! The weights P are recomputed from each query's [`Softmax`](crate::spec::Softmax). With δ = dO·O
+//! - dlse for each query, the gradient of the scores, dS, and those of the inputs are
 //!
 //! ```text
 //! dP = dO Vᵀ    dS = P ∘ (dP - δ)    dQ = dS K    dK = dSᵀ Q    dV = Pᵀ dO
 //! ```
 //!
-//! A row's factor goes into its dO and δ, once, and not into each of its weights.
+//! The softmax's normalising factor is multiplied into a query's dO and δ once, which saves
+//! multiplying each of its weights by it.
 //!
-//! The first three have queries in the lanes, as the forward pass has. The last two sum over queries,
-//! so they take a few tiles at once and have a head's columns in the lanes.
+//! The scores, dP, dS and dQ have queries in the lanes, as in the forward pass. dK and dV sum over
+//! queries, so their products take a group of tiles at once and have a head's columns in the lanes.
 #![allow(clippy::needless_range_loop)]
 
 use std::ops::Range;
 
 use super::{
     bias::BiasSums,
-    blocking::{Blocking, MAX_CHUNK, MAX_TILES},
+    blocking::{Blocking, MAX_KEY_CHUNK, MAX_TILES},
     floats::FloatView,
     functions::exp,
-    isa::{PAIR, VECTORS, Vectorised, width},
+    isa::{PAIR, VECTORS, Vectorised, WithScratch, width},
     kv_gradients::KvGradient,
     mask::{HiddenLanes, TileMask},
     math::{self, Blend, load, put, vectors},
@@ -28,52 +30,53 @@ use super::{
     score_options::ScoreTile,
     simd::Simd,
     softmax::{self, KeyChunk},
-    tile::TileRanges,
+    tile::{TileBuffers, TileRanges},
     workers::carve,
 };
 use crate::{
     device::Monitor,
     error::Result,
-    spec::{Dimensions, Interval, Packed},
+    spec::{Dimensions, Interval, Kv, Packed},
 };
 
-/// Tiles whose weights are summed into the keys' gradients in one product.
-const GROUP: usize = 4;
+/// The most tiles in a group, whose terms one product adds to dK or dV.
+const TILES_PER_GROUP: usize = 4;
 
-/// Rows of a tile's state before the gradient of its queries: the maximum, δ and the factor.
+/// A tile's state starts with this many rows, each with a value for every lane: the maximum, δ and
+/// the factor. The tile's dQ follows.
 pub(super) const STATISTICS: usize = 3;
 
-/// Values in one tile's state.
+/// The number of f32 values in one tile's state.
 pub(super) fn state_len(params: &CpuParams) -> usize {
     (STATISTICS + params.dims.head_dim) * params.tiling.width
 }
 
-/// In the order in which [`QkBlock`] carves them.
+/// The lengths of the parts of a [`QkBlock`]'s scratch memory.
 pub(super) fn scratch_lens(
     params: &CpuParams,
-    Blocking { chunk, tiles_per_block: band }: Blocking,
+    Blocking { keys_per_chunk, tiles_per_block }: Blocking,
 ) -> [usize; 13] {
     let (Dimensions { head_dim, value_dim, .. }, width) = (params.dims, params.tiling.width);
-    let [of_keys, of_values] = [head_dim, value_dim].map(|columns| columns.next_multiple_of(width));
-    let (lanes, weights) = (band * width, GROUP * chunk * width);
+    let padded = params.dims.kv_columns().map(|columns| columns.next_multiple_of(width));
+    let (lanes, weights) = (tiles_per_block * width, TILES_PER_GROUP * keys_per_chunk * width);
     [
-        lanes * head_dim,
-        lanes * value_dim,
-        lanes * of_keys,
-        lanes * of_values,
-        chunk * of_keys,
-        chunk * of_values,
-        weights,
-        weights,
-        chunk * width,
-        width * head_dim.max(value_dim),
-        chunk * head_dim,
-        chunk * value_dim,
-        chunk * head_dim,
+        lanes * head_dim,                // queries
+        lanes * value_dim,               // grad_out
+        lanes * padded.k,                // q_panels
+        lanes * padded.v,                // grad_panels
+        keys_per_chunk * padded.k,       // k_chunk_sums
+        keys_per_chunk * padded.v,       // v_chunk_sums
+        weights,                         // weights
+        weights,                         // grad_scores
+        keys_per_chunk * width,          // softcap
+        width * head_dim.max(value_dim), // rows
+        keys_per_chunk * head_dim,       // wide_keys
+        keys_per_chunk * value_dim,      // wide_values
+        keys_per_chunk * head_dim,       // strips
     ]
 }
 
-/// What all the qk_blocks of a block have in common.
+/// What all the (Q, KV) blocks of one K/V block have in common.
 pub(super) struct SharedByBlocks<'a> {
     pub(super) blocking: Blocking,
     pub(super) grad_out: FloatView<'a>,
@@ -82,150 +85,174 @@ pub(super) struct SharedByBlocks<'a> {
     pub(super) monitor: Monitor<'a>,
 }
 
+/// One thread's task in the backward pass. It goes through its tiles one Q block at a time, and
+/// each Q block goes through its keys one key chunk at a time.
 pub(super) struct QkBlock<'a> {
     pub(super) shared: &'a SharedByBlocks<'a>,
     pub(super) head: HeadBlock<'a>,
     pub(super) tiles: Range<usize>,
     pub(super) keys: Interval<Packed>,
-    /// Of the cell's tiles.
+    /// The [`STATISTICS`] and dQ of each of the tiles.
     pub(super) state: &'a mut [f32],
-    /// The gradients of the cell's keys, and of its values.
-    pub(super) sums: [Option<&'a mut [f32]>; 2],
+    /// The gradients of the keys and of their values, where they are wanted.
+    pub(super) sums: Kv<Option<&'a mut [f32]>>,
 }
 
-/// What a cell holds for one band of tiles.
+/// The Q block that a [`QkBlock`] is working on, in scratch memory.
 struct LoadedQueries<'a> {
     shared: &'a SharedByBlocks<'a>,
     head: HeadBlock<'a>,
     tiles: Range<usize>,
     tile_ranges: [TileRanges; MAX_TILES],
-    /// Q and dO, transposed.
+    /// Q and dO, as `[tile][column][lane]`.
     queries: &'a mut [f32],
-    grads: &'a mut [f32],
+    grad_out: &'a mut [f32],
     /// P and dS for a group of tiles, as `[tile][key of the chunk][lane]`.
     weights: &'a mut [f32],
-    slopes: &'a mut [f32],
+    grad_scores: &'a mut [f32],
     /// The derivative of the softcap, for one tile.
     softcap: &'a mut [f32],
     hidden: HiddenLanes,
-    /// The next chunk's keys and values, and this chunk's sums.
-    prefetcher: [BlockPrefetcher; 2],
+    /// Fetches the next key chunk while the scores are computed.
+    next_chunk: BlockPrefetcher,
+    /// Fetches this key chunk's rows of dK and dV while dP is computed.
+    chunk_gradients: BlockPrefetcher,
 }
 
-/// A chunk's keys and values.
-type Keys<'a> = (Interval<Packed>, &'a KeyChunk<'a>, &'a [f32]);
+/// Some rows of a key chunk.
+#[derive(Clone, Copy)]
+struct ChunkRows<'a> {
+    keys: Interval<Packed>,
+    /// The keys of the whole chunk.
+    k: &'a KeyChunk<'a>,
+    /// The values, starting with that of the first of `keys`.
+    v: &'a [f32],
+}
 
-impl Vectorised for (QkBlock<'_>, &mut [f32]) {
+impl Vectorised for WithScratch<'_, QkBlock<'_>> {
     type Output = Result<()>;
 
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Result<()> {
-        let (QkBlock { shared, head, tiles, keys, state, sums: [of_k, of_v] }, scratch) = self;
+        let WithScratch { task: QkBlock { shared, head, tiles, keys, state, sums }, scratch } =
+            self;
         let (params, Dimensions { head_dim, value_dim, .. }) = (head.params, head.params.dims);
         let blocking = shared.blocking;
-        let [queries, grads, q_panels, grad_panels, k_partial, v_partial, rest @ ..] =
+        let [queries, grad_out, q_panels, grad_panels, k_chunk_sums, v_chunk_sums, rest @ ..] =
             carve(scratch, scratch_lens(params, blocking));
-        let [weights, slopes, softcap, rows, wide_keys, wide_values, strips] = rest;
-        k_partial.fill(0.0);
-        v_partial.fill(0.0);
-        let mut kv_gradient = [
-            of_k.map(|sums| KvGradient {
+        let [weights, grad_scores, softcap, rows, wide_keys, wide_values, strips] = rest;
+        k_chunk_sums.fill(0.0);
+        v_chunk_sums.fill(0.0);
+        let mut gradients = Kv {
+            k: sums.k.map(|sums| KvGradient {
                 blocking,
                 columns: head_dim,
                 panels: q_panels,
-                partial: k_partial,
+                chunk_sums: k_chunk_sums,
                 sums,
             }),
-            of_v.map(|sums| KvGradient {
+            v: sums.v.map(|sums| KvGradient {
                 blocking,
                 columns: value_dim,
                 panels: grad_panels,
-                partial: v_partial,
+                chunk_sums: v_chunk_sums,
                 sums,
             }),
-        ];
+        };
         let tile_ranges = [TileRanges::empty(); MAX_TILES];
-        let mut band = LoadedQueries {
+        let idle = BlockPrefetcher::new(Kv { k: Region::of(&[]), v: Region::of(&[]) }, 0);
+        let mut q_block = LoadedQueries {
             shared,
             head,
             tiles: 0..0,
             tile_ranges,
             queries,
-            grads,
+            grad_out,
             weights,
-            slopes,
+            grad_scores,
             softcap,
-            hidden: [0; MAX_CHUNK],
-            prefetcher: [BlockPrefetcher::new([Region::of(&[]); 2], 0); 2],
+            hidden: [0; MAX_KEY_CHUNK],
+            next_chunk: idle,
+            chunk_gradients: idle,
         };
 
         let states = state.chunks_mut(blocking.tiles_per_block * state_len(params));
         for (first, state) in tiles.clone().step_by(blocking.tiles_per_block).zip(states) {
-            let own = first..tiles.end.min(first + blocking.tiles_per_block);
-            let span = band.load(simd, (own, state), keys, &mut kv_gradient, rows);
-            for start in (span.start()..span.end()).step_by(blocking.chunk) {
-                let chunk = Interval::new(start, start + blocking.chunk).intersect(span);
+            let block_tiles = first..tiles.end.min(first + blocking.tiles_per_block);
+            let span = q_block.load(simd, block_tiles, state, keys, &mut gradients, rows);
+            for start in (span.start()..span.end()).step_by(blocking.keys_per_chunk) {
+                let chunk = Interval::new(start, start + blocking.keys_per_chunk).intersect(span);
                 let k = head.arrays.k.widen(simd, chunk, wide_keys);
                 let v = head.arrays.v.widen(simd, chunk, wide_values);
-                let k = KeyChunk::new::<S, ROWS>(simd, (k, head_dim), start, strips);
-                let own = start - keys.start()..chunk.end() - keys.start();
-                let next = Interval::new(chunk.end(), chunk.end() + blocking.chunk).intersect(span);
-                let sums =
-                    kv_gradient.each_ref().map(|a| a.as_ref().map_or(&[][..], |a| a.bytes(&own)));
-                let turns = TileRanges::rows(&band.tile_ranges[..band.tiles.len()], chunk) / ROWS;
-                band.prefetcher = [
-                    BlockPrefetcher::new(head.regions(next), turns),
-                    BlockPrefetcher::new(sums.map(Region::of), turns),
-                ];
-                for first in (0..band.tiles.len()).step_by(GROUP) {
-                    let group = first..band.tiles.len().min(first + GROUP);
-                    band.group::<S, ROWS>(simd, group, (chunk, &k, v), state, &mut kv_gradient);
+                let k = KeyChunk::new::<S, ROWS>(simd, k, head_dim, start, strips);
+                let chunk_rows = start - keys.start()..chunk.end() - keys.start();
+                let next = Interval::new(chunk.end(), chunk.end() + blocking.keys_per_chunk)
+                    .intersect(span);
+                let sums = gradients
+                    .as_ref()
+                    .map(|a| a.as_ref().map_or(&[][..], |a| a.bytes(&chunk_rows)));
+                let iterations =
+                    TileRanges::rows(&q_block.tile_ranges[..q_block.tiles.len()], chunk) / ROWS;
+                q_block.next_chunk = BlockPrefetcher::new(head.regions(next), iterations);
+                q_block.chunk_gradients = BlockPrefetcher::new(sums.map(Region::of), iterations);
+                for first in (0..q_block.tiles.len()).step_by(TILES_PER_GROUP) {
+                    let group = first..q_block.tiles.len().min(first + TILES_PER_GROUP);
+                    let chunk = ChunkRows { keys: chunk, k: &k, v };
+                    q_block.group::<S, ROWS>(simd, group, chunk, state, &mut gradients);
                 }
-                for kv_gradient in kv_gradient.iter_mut().flatten() {
-                    kv_gradient.flush(simd, own.clone());
+                for gradient in gradients.as_mut().into_iter().flatten() {
+                    gradient.flush(simd, chunk_rows.clone());
                 }
             }
-            (shared.monitor)(params.tiling.pairs(band.tiles.clone(), head.unit.ranges, keys))?;
+            (shared.monitor)(params.tiling.pairs(
+                q_block.tiles.clone(),
+                head.head_rows.ranges,
+                keys,
+            ))?;
         }
         Ok(())
     }
 }
 
 impl LoadedQueries<'_> {
-    /// Takes on `tiles` with their `state`, and returns the span of what they see among `keys`.
+    /// Makes `tiles` the current Q block, by loading their Q and dO. Returns the shortest interval
+    /// that holds all that they see of `keys`.
     #[inline(always)]
     fn load<S: Simd>(
         &mut self,
         simd: S,
-        (tiles, state): (Range<usize>, &[f32]),
+        tiles: Range<usize>,
+        state: &[f32],
         keys: Interval<Packed>,
-        kv_gradient: &mut [Option<KvGradient>; 2],
+        gradients: &mut Kv<Option<KvGradient>>,
         rows: &mut [f32],
     ) -> Interval<Packed> {
-        let HeadBlock { params, number, unit, .. } = self.head;
+        let HeadBlock { params, kv_head, head_rows, .. } = self.head;
         let mut span = Interval::default();
         for (tile, ranges) in tiles.clone().zip(&mut self.tile_ranges) {
-            *ranges = TileRanges::new(&params.tiling, tile, unit.ranges, keys);
+            *ranges = TileRanges::new(&params.tiling, tile, head_rows.ranges, keys);
             span = span.hull(ranges.any);
         }
         let queries = self.queries.chunks_exact_mut(params.dims.head_dim * width::<S>());
         let transposed =
-            queries.zip(self.grads.chunks_exact_mut(params.dims.value_dim * width::<S>()));
+            queries.zip(self.grad_out.chunks_exact_mut(params.dims.value_dim * width::<S>()));
         let busy = trim(0..tiles.len(), |index| self.tile_ranges[index].any);
-        for (index, (queries, grads)) in transposed.enumerate().take(busy.end).skip(busy.start) {
-            let (tile, ranges) = ((number, tiles.start + index), &self.tile_ranges[index]);
+        for (index, (queries, grad_out)) in transposed.enumerate().take(busy.end).skip(busy.start) {
+            let (tile, ranges) = (tiles.start + index, &self.tile_ranges[index]);
             let factors = &state[index * state_len(params) + (STATISTICS - 1) * width::<S>()..];
+            // dK is made from Q times the scale, and dV from dO times each query's factor.
             let arrays = [
                 (params.q, Some(params.options.scale), queries),
-                (self.shared.grad_out, None, grads),
+                (self.shared.grad_out, None, grad_out),
             ];
-            for (kv_gradient, (array, scale, lanes)) in kv_gradient.iter_mut().zip(arrays) {
-                // A query that gives these keys no weight must not reach them, whatever it holds.
+            for (gradient, (array, scale, lanes)) in gradients.as_mut().into_iter().zip(arrays) {
+                // A query that gives these keys no weight is loaded as zeros, so that a NaN in it
+                // cannot reach their gradients.
                 let takes_part = |lane: usize| ranges.sees_any(lane) && factors[lane] != 0.0;
                 let factor = |lane| takes_part(lane).then(|| scale.unwrap_or(factors[lane]));
-                params.tiling.load(simd, array, tile, factor, [rows, lanes]);
-                if let Some(kv_gradient) = kv_gradient {
-                    kv_gradient.load::<S>(index, rows);
+                params.tiling.load(simd, array, kv_head, tile, factor, TileBuffers { rows, lanes });
+                if let Some(gradient) = gradient {
+                    gradient.load::<S>(index, rows);
                 }
             }
         }
@@ -233,17 +260,17 @@ impl LoadedQueries<'_> {
         span
     }
 
-    /// All five products, for a group of the band's tiles.
+    /// Runs all five products for a group of the Q block's tiles and one key chunk.
     #[inline(always)]
     fn group<S: Simd, const ROWS: usize>(
         &mut self,
         simd: S,
         group: Range<usize>,
-        (chunk, k, v): Keys,
+        ChunkRows { keys: chunk, k, v }: ChunkRows,
         state: &mut [f32],
-        kv_gradient: &mut [Option<KvGradient>; 2],
+        gradients: &mut Kv<Option<KvGradient>>,
     ) {
-        let mut seen = [Interval::default(); GROUP];
+        let mut seen = [Interval::default(); TILES_PER_GROUP];
         for (seen, ranges) in seen.iter_mut().zip(&self.tile_ranges[group.clone()]) {
             *seen = ranges.within(chunk);
         }
@@ -255,11 +282,12 @@ impl LoadedQueries<'_> {
         let seen = &seen[busy.start - group.start..];
         let rows =
             |keys: Interval<Packed>| keys.start() - chunk.start()..keys.end() - chunk.start();
-        let (len, size) = (state_len(self.head.params), self.shared.blocking.chunk);
+        let (len, size) = (state_len(self.head.params), self.shared.blocking.keys_per_chunk);
         for (place, index) in busy.clone().enumerate() {
             let offset = |row: usize| (place * size + row) * width::<S>();
             let values = |keys| offset(rows(keys).start)..offset(rows(keys).end);
-            // The products kv_gradient the group run over its hull, with zeros where a tile is empty.
+            // The products for dK and dV run over all the keys that any tile of the group sees. So
+            // each tile needs zeros in P and dS for the keys that it skips.
             let seen = seen[place];
             let empty = match seen.is_empty() {
                 true => [hull, seen],
@@ -268,41 +296,45 @@ impl LoadedQueries<'_> {
             };
             for keys in empty.into_iter().filter(|keys| !keys.is_empty()) {
                 self.weights[values(keys)].fill(0.0);
-                self.slopes[values(keys)].fill(0.0);
+                self.grad_scores[values(keys)].fill(0.0);
             }
             if !seen.is_empty() {
                 let v = &v[rows(seen).start * self.head.params.dims.value_dim..];
                 self.tile::<S, ROWS>(
                     simd,
                     index,
-                    (seen, k, v),
+                    ChunkRows { keys: seen, k, v },
                     values(seen),
                     &mut state[index * len..][..len],
                 );
             }
         }
-        for (kv_gradient, factors) in kv_gradient.iter_mut().zip([&*self.slopes, &*self.weights]) {
-            if let Some(kv_gradient) = kv_gradient {
-                kv_gradient.multiply::<S, ROWS>(simd, factors, busy.clone(), rows(hull));
+        for (gradient, factors) in
+            gradients.as_mut().into_iter().zip([&*self.grad_scores, &*self.weights])
+        {
+            if let Some(gradient) = gradient {
+                gradient.multiply::<S, ROWS>(simd, factors, busy.clone(), rows(hull));
             }
         }
     }
 
-    /// Leaves one tile's P and dS at `place`, and adds to its dQ.
+    /// Computes one tile's P and dS into the elements `place` of their buffers, and adds to the
+    /// tile's dQ.
     #[inline(always)]
     fn tile<S: Simd, const ROWS: usize>(
         &mut self,
         simd: S,
         index: usize,
-        (seen, k, v): Keys,
+        ChunkRows { keys: seen, k, v }: ChunkRows,
         place: Range<usize>,
         state: &mut [f32],
     ) {
         let (params, ranges) = (self.head.params, &self.tile_ranges[index]);
         let (q_len, grad_len) =
             (params.dims.head_dim * width::<S>(), params.dims.value_dim * width::<S>());
-        let (weights, slopes) = (&mut self.weights[place.clone()], &mut self.slopes[place]);
-        let (statistics, of_queries) = state.split_at_mut(STATISTICS * width::<S>());
+        let (weights, grad_scores) =
+            (&mut self.weights[place.clone()], &mut self.grad_scores[place]);
+        let (statistics, grad_q) = state.split_at_mut(STATISTICS * width::<S>());
         let score_tile = ScoreTile::new(self.head, self.tiles.start + index, seen);
 
         math::multiply::<S, ROWS>(
@@ -310,37 +342,35 @@ impl LoadedQueries<'_> {
             k.rows(seen),
             &self.queries[index * q_len..][..q_len],
             weights,
-            &mut self.prefetcher[0],
+            &mut self.next_chunk,
         );
         math::multiply::<S, ROWS>(
             simd,
             v,
-            &self.grads[index * grad_len..][..grad_len],
-            slopes,
-            &mut self.prefetcher[1],
+            &self.grad_out[index * grad_len..][..grad_len],
+            grad_scores,
+            &mut self.chunk_gradients,
         );
         let dense = score_tile.adjust(simd, weights, self.softcap, &mut self.hidden);
         let mask = TileMask { ranges, keys: seen, dense };
-        score_tile.drop_out(simd, slopes);
-        differentiate(simd, statistics, weights, slopes);
+        // Up to here, `weights` holds the scores and `grad_scores` holds dP.
+        score_tile.drop_out(simd, grad_scores);
+        differentiate(simd, statistics, weights, grad_scores);
         score_tile.drop_out(simd, weights);
         mask.hide(simd, weights, 0.0);
-        mask.hide(simd, slopes, 0.0);
+        mask.hide(simd, grad_scores, 0.0);
         if let Some(sums) = self.shared.bias {
-            score_tile.add_to_bias(slopes, sums);
+            score_tile.add_to_bias(grad_scores, sums);
         }
         if params.options.softcap.is_some() {
-            slopes.iter_mut().zip(&*self.softcap).for_each(|(slope, inner)| *slope *= inner);
-            mask.hide(simd, slopes, 0.0);
+            grad_scores
+                .iter_mut()
+                .zip(&*self.softcap)
+                .for_each(|(grad, derivative)| *grad *= derivative);
+            mask.hide(simd, grad_scores, 0.0);
         }
         if self.shared.wants_q {
-            softmax::add_weighted::<S, ROWS>(
-                simd,
-                &mask,
-                (k, slopes),
-                Blend::add(simd),
-                of_queries,
-            );
+            softmax::add_weighted::<S, ROWS>(simd, &mask, k, grad_scores, Blend::add(simd), grad_q);
         }
     }
 }
@@ -352,24 +382,29 @@ fn trim(tiles: Range<usize>, seen: impl Fn(usize) -> Interval<Packed>) -> Range<
     busy.next().map_or(0..0, |first| first..busy.next_back().unwrap_or(first) + 1)
 }
 
-/// Turns scores into weights, and the gradients of the weights into those of the scores.
+/// In place, turns the scores in `weights` into P, and the dP in `grad_scores` into dS.
 #[inline(always)]
-fn differentiate<S: Simd>(simd: S, statistics: &[f32], weights: &mut [f32], slopes: &mut [f32]) {
+fn differentiate<S: Simd>(
+    simd: S,
+    statistics: &[f32],
+    weights: &mut [f32],
+    grad_scores: &mut [f32],
+) {
     #[inline(always)]
-    fn rows<S: Simd, const N: usize>(simd: S, statistics: &[f32], [p, dp]: [&mut [f32]; 2]) {
+    fn rows<S: Simd, const N: usize>(simd: S, statistics: &[f32], p: &mut [f32], dp: &mut [f32]) {
         let (max, delta) = (load(simd, statistics), load(simd, &statistics[width::<S>()..]));
         let len = N * S::LEN;
-        for (weights, slopes) in p.chunks_exact_mut(len).zip(dp.chunks_exact_mut(len)) {
+        for (weights, grad_scores) in p.chunks_exact_mut(len).zip(dp.chunks_exact_mut(len)) {
             let mut scores = vectors::<S, N>(simd, weights);
             for i in 0..N {
                 scores[i] = scores[i] - max[i % VECTORS];
             }
-            let (weight, mut slope) = (exp(simd, scores), vectors::<S, N>(simd, slopes));
+            let (weight, mut grad) = (exp(simd, scores), vectors::<S, N>(simd, grad_scores));
             for i in 0..N {
-                slope[i] = weight[i] * (slope[i] - delta[i % VECTORS]);
+                grad[i] = weight[i] * (grad[i] - delta[i % VECTORS]);
             }
             put::<S, N>(weight, weights);
-            put::<S, N>(slope, slopes);
+            put::<S, N>(grad, grad_scores);
         }
     }
     let paired = weights.len() - weights.len() % (2 * width::<S>());
@@ -377,8 +412,13 @@ fn differentiate<S: Simd>(simd: S, statistics: &[f32], weights: &mut [f32], slop
         simd,
         #[inline(always)]
         || {
-            rows::<S, PAIR>(simd, statistics, [weights, slopes]);
-            rows::<S, VECTORS>(simd, statistics, [&mut weights[paired..], &mut slopes[paired..]]);
+            rows::<S, PAIR>(simd, statistics, weights, grad_scores);
+            rows::<S, VECTORS>(
+                simd,
+                statistics,
+                &mut weights[paired..],
+                &mut grad_scores[paired..],
+            );
         },
     );
 }

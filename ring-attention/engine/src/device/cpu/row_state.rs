@@ -1,15 +1,16 @@
-//! What the backward pass does for each tile before its first block, and after its last.
+//! What the backward pass does for each tile before the first K/V block, and after the last.
 
 use std::array;
 
 use super::{
     epilogue::Epilogue,
     floats::FloatView,
-    isa::{Vectorised, width},
+    isa::{Vectorised, WithScratch, width},
     math,
     params::CpuParams,
     qk_block::{STATISTICS, state_len},
     simd::Simd,
+    tile::TileBuffers,
     workers::carve,
 };
 use crate::{
@@ -35,7 +36,8 @@ impl<'a> UpstreamFloats<'a> {
         Softmax::from_row(array::from_fn(|column| self.softmax.get(query, column)))
     }
 
-    /// For the query at `[entry, head, row]`.
+    /// What the gradients of the sinks and of a flat bias need to know of the query at
+    /// `[entry, head, row]`.
     pub(super) fn terms(&self, query: [usize; 3]) -> RowTerms {
         let term =
             |at| f64::from(self.out.get(query, at)) * f64::from(self.grad_out.get(query, at));
@@ -44,11 +46,11 @@ impl<'a> UpstreamFloats<'a> {
     }
 }
 
-/// Makes a tile's state: its [`STATISTICS`], and a gradient of zero.
+/// Prepares a tile's state for the backward pass: its [`STATISTICS`], and a dQ of zero.
 pub(super) struct RowPrologue<'a> {
     pub(super) params: &'a CpuParams<'a>,
     pub(super) upstream: &'a UpstreamFloats<'a>,
-    pub(super) unit: usize,
+    pub(super) kv_head: usize,
     pub(super) tile: usize,
     pub(super) state: &'a mut [f32],
 }
@@ -59,18 +61,20 @@ impl RowPrologue<'_> {
     }
 }
 
-impl Vectorised for (RowPrologue<'_>, &mut [f32]) {
+impl Vectorised for WithScratch<'_, RowPrologue<'_>> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(self, simd: S) {
-        let (RowPrologue { params, upstream, unit, tile, state }, scratch) = self;
+        let WithScratch { task: RowPrologue { params, upstream, kv_head, tile, state }, scratch } =
+            self;
         let [rows, out, grad_out] = carve(scratch, RowPrologue::scratch_lens(params));
         state.fill(0.0);
         let [maxima, deltas, factors] = carve(state, [width::<S>(); STATISTICS]);
-        // Under a maximum of +inf, every weight of a row that has none is 0.
+        // A query that gives no key any weight keeps this maximum, which makes every weight that is
+        // recomputed for it 0.
         maxima.fill(f32::INFINITY);
-        for (lane, row) in params.tiling.queries(unit, tile).enumerate() {
+        for (lane, row) in params.tiling.queries(kv_head, tile).enumerate() {
             let Softmax { max, factor, .. } = upstream.softmax(row);
             if factor != 0.0 {
                 (maxima[lane], factors[lane]) = (max, factor);
@@ -78,27 +82,29 @@ impl Vectorised for (RowPrologue<'_>, &mut [f32]) {
             }
         }
         let factor = |lane: usize| Some(factors[lane]).filter(|&factor| factor != 0.0);
-        let (tiling, place) = (&params.tiling, (unit, tile));
-        tiling.load(simd, upstream.out, place, |lane| factor(lane).and(Some(1.0)), [rows, out]);
-        tiling.load(simd, upstream.grad_out, place, factor, [rows, grad_out]);
-        // It is rounded just as dP is. So where one key has all the weight, the two cancel exactly.
+        let (tiling, unscaled) = (&params.tiling, |lane| factor(lane).and(Some(1.0)));
+        tiling.load(simd, upstream.out, kv_head, tile, unscaled, TileBuffers { rows, lanes: out });
+        let buffers = TileBuffers { rows, lanes: grad_out };
+        tiling.load(simd, upstream.grad_out, kv_head, tile, factor, buffers);
+        // The product dO·O in δ is rounded just as dP is. So where one key has all the weight, dP -
+        // δ cancels exactly.
         math::Blend::add(simd).apply(simd, math::dot(simd, out, grad_out), deltas);
     }
 }
 
-/// Writes the gradient of the queries of some tiles.
+/// Scales the finished dQ of some tiles, and writes it to the caller's array.
 pub(super) struct RowEpilogue<'a> {
     pub(super) params: &'a CpuParams<'a>,
     pub(super) epilogue: Epilogue<'a>,
     pub(super) state: &'a mut [f32],
 }
 
-impl Vectorised for (RowEpilogue<'_>, &mut [f32]) {
+impl Vectorised for WithScratch<'_, RowEpilogue<'_>> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(self, simd: S) {
-        let (RowEpilogue { params, mut epilogue, state }, scratch) = self;
+        let WithScratch { task: RowEpilogue { params, mut epilogue, state }, scratch } = self;
         for state in state.chunks_exact_mut(state_len(params)) {
             let sums = &mut state[STATISTICS * width::<S>()..];
             sums.iter_mut().for_each(|sum| *sum *= params.options.scale);

@@ -1,4 +1,5 @@
-//! The score options, on one tile's scores for a run of keys. One that is off costs one test per run.
+//! Applies the score options to one tile's scores for a key chunk. An option that is off costs one
+//! branch for each tile and chunk.
 
 use std::hint::select_unpredictable;
 
@@ -13,11 +14,11 @@ use super::{
 };
 use crate::spec::{Interval, Packed};
 
-/// Where some scores, `[key][lane]`, lie in the whole job.
+/// Which queries and keys a tile of scores, `[key][lane]`, belongs to.
 #[derive(Clone, Copy)]
 pub(super) struct ScoreTile<'a> {
     params: &'a CpuParams<'a>,
-    unit: usize,
+    kv_head: usize,
     tile: usize,
     /// The keys' global positions, if any option uses them.
     keys: &'a [u32],
@@ -26,23 +27,26 @@ pub(super) struct ScoreTile<'a> {
 impl<'a> ScoreTile<'a> {
     #[inline(always)]
     pub(super) fn new(head: HeadBlock<'a>, tile: usize, keys: Interval<Packed>) -> Self {
-        let keys = head.unit.positions.get(keys.start()..keys.end()).unwrap_or_default();
-        Self { params: head.params, unit: head.number, tile, keys }
+        let keys = head.head_rows.positions.get(keys.start()..keys.end()).unwrap_or_default();
+        Self { params: head.params, kv_head: head.kv_head, tile, keys }
     }
 
     #[inline(always)]
     fn lanes(&self) -> impl Iterator<Item = (usize, [usize; 3])> {
-        self.params.tiling.queries(self.unit, self.tile).enumerate()
+        self.params.tiling.queries(self.kv_head, self.tile).enumerate()
     }
 
-    /// Applies the softcap, the bias and ALiBi. If `slopes` is not empty, it gets the softcap's
-    /// derivative. Returns the part of `hidden` that a [mask](super::mask::TileMask) needs.
+    /// Applies the softcap, the bias and ALiBi to `scores`. If `derivatives` is not empty, it
+    /// receives the softcap's derivative at each score.
+    ///
+    /// The keys that a dense mask or a bias of -inf hides are recorded in `hidden`. Returns the
+    /// part of that which a [`TileMask`](super::mask::TileMask) needs.
     #[inline(always)]
     pub(super) fn adjust<'h, S: Simd>(
         &self,
         simd: S,
         scores: &mut [f32],
-        slopes: &mut [f32],
+        derivatives: &mut [f32],
         hidden: &'h mut HiddenLanes,
     ) -> &'h [u32] {
         let (options, width) = (self.params.options, width::<S>());
@@ -56,18 +60,18 @@ impl<'a> ScoreTile<'a> {
                 simd,
                 #[inline(always)]
                 || {
-                    squash::<S, PAIR>(simd, cap, scores, slopes);
-                    let slopes = slopes.get_mut(paired..).unwrap_or_default();
-                    squash::<S, VECTORS>(simd, cap, &mut scores[paired..], slopes);
+                    softcap::<S, PAIR>(simd, cap, scores, derivatives);
+                    let derivatives = derivatives.get_mut(paired..).unwrap_or_default();
+                    softcap::<S, VECTORS>(simd, cap, &mut scores[paired..], derivatives);
                 },
             );
         }
         if let (Some(dense), Some(bias)) = (&given.bias, self.params.bias) {
             for (lane, query) in self.lanes() {
-                let (first, step) = (dense.start(query), dense.key_step());
+                let (first, key_stride) = (dense.start(query), dense.key_step());
                 let keys = self.keys.iter().zip(&mut *hidden);
                 for (row, (&key, lanes)) in scores.chunks_exact_mut(width).zip(keys) {
-                    let term = bias.get(first + key as usize * step);
+                    let term = bias.get(first + key as usize * key_stride);
                     row[lane] += term;
                     *lanes |= u32::from(term == f32::NEG_INFINITY) << lane;
                 }
@@ -82,22 +86,22 @@ impl<'a> ScoreTile<'a> {
             apart(
                 simd,
                 #[inline(always)]
-                || penalise(simd, (slopes, places), self.keys, scores),
+                || add_alibi(simd, slopes, places, self.keys, scores),
             );
         }
         if let Some(dense) = &given.visible {
             let visible = dense.view.memory;
             for (lane, query) in self.lanes() {
-                let (first, step) = (dense.start(query), dense.key_step());
+                let (first, key_stride) = (dense.start(query), dense.key_step());
                 for (&key, lanes) in self.keys.iter().zip(&mut *hidden) {
-                    *lanes |= u32::from(visible[first + key as usize * step] == 0) << lane;
+                    *lanes |= u32::from(visible[first + key as usize * key_stride] == 0) << lane;
                 }
             }
         }
         hidden
     }
 
-    /// Zeroes what dropout drops, and boosts the rest.
+    /// Zeroes the weights that dropout drops, and scales up the rest.
     #[inline(always)]
     pub(super) fn drop_out<S: Simd>(&self, simd: S, weights: &mut [f32]) {
         let Some(dropout) = &self.params.options.dropout else { return };
@@ -121,7 +125,7 @@ impl<'a> ScoreTile<'a> {
         }
     }
 
-    /// Adds the gradients of the scores to that of the bias. No other thread may be at the same keys.
+    /// Adds dS to the gradient of the bias. No other thread may be working on the same keys.
     #[inline(always)]
     pub(super) fn add_to_bias(&self, gradients: &[f32], sums: &BiasSums) {
         let Some(dense) = &self.params.given.bias else { return };
@@ -134,11 +138,13 @@ impl<'a> ScoreTile<'a> {
     }
 }
 
-/// ALiBi: adds each lane's slope times the distance from its place to each key.
+/// Adds each lane's slope times the distance from its query's key position, in `places`, to each
+/// key. The `slopes` must already be negated.
 #[inline(always)]
-fn penalise<S: Simd>(
+fn add_alibi<S: Simd>(
     simd: S,
-    (slopes, places): ([f32; MAX_WIDTH], [i32; MAX_WIDTH]),
+    slopes: [f32; MAX_WIDTH],
+    places: [i32; MAX_WIDTH],
     keys: &[u32],
     scores: &mut [f32],
 ) {
@@ -157,10 +163,16 @@ fn penalise<S: Simd>(
     }
 }
 
-/// The softcap, on as many of `scores` as come in `N` vectors. `slopes`, if any, get its derivative.
+/// Applies the softcap to `scores`, `N` vectors at a time, and leaves any remainder alone. If
+/// `derivatives` is not empty, it receives the derivative at each score.
 #[inline(always)]
-fn squash<S: Simd, const N: usize>(simd: S, cap: f32, scores: &mut [f32], slopes: &mut [f32]) {
-    let mut slopes = slopes.chunks_exact_mut(N * S::LEN);
+fn softcap<S: Simd, const N: usize>(
+    simd: S,
+    cap: f32,
+    scores: &mut [f32],
+    derivatives: &mut [f32],
+) {
+    let mut derivatives = derivatives.chunks_exact_mut(N * S::LEN);
     for scores in scores.chunks_exact_mut(N * S::LEN) {
         let mut squashed = tanh(simd, vectors::<S, N>(simd, scores), cap.recip());
         let mut capped = squashed;
@@ -168,12 +180,12 @@ fn squash<S: Simd, const N: usize>(simd: S, cap: f32, scores: &mut [f32], slopes
             *vector = *vector * S::Vector::splat(simd, cap);
         }
         put::<S, N>(capped, scores);
-        if let Some(slopes) = slopes.next() {
+        if let Some(derivatives) = derivatives.next() {
             for vector in &mut squashed {
                 let negative = *vector * S::Vector::splat(simd, -1.0);
                 *vector = negative.mul_add(*vector, S::Vector::splat(simd, 1.0));
             }
-            put::<S, N>(squashed, slopes);
+            put::<S, N>(squashed, derivatives);
         }
     }
 }

@@ -17,11 +17,11 @@ use crate::{
 /// Rows are numbered as tiles take them: by K/V head, then by query, and then by the query heads
 /// that share the K/V head.
 pub(super) struct SharedRows<'a> {
-    /// Its range is what has not been claimed.
+    /// The rows that have not been claimed yet.
     rest: ClaimedRows<'a>,
 }
 
-/// Some of those rows, which nothing else can reach.
+/// A range of the rows of a [`SharedRows`], which nothing else can reach.
 pub(super) struct ClaimedRows<'a> {
     memory: NonNull<u8>,
     geometry: Geometry,
@@ -53,7 +53,8 @@ impl<'a> SharedRows<'a> {
         })
     }
 
-    /// Hands out those of the `numbers` that lie in the array and after all that were claimed before.
+    /// Hands out those of the `numbers` that lie in the array and after all that were claimed
+    /// before.
     pub(super) fn claim(&mut self, numbers: Range<usize>) -> ClaimedRows<'a> {
         let rest = &mut self.rest.numbers;
         let start = numbers.start.clamp(rest.start, rest.end);
@@ -67,7 +68,8 @@ impl ClaimedRows<'_> {
         self.geometry.row_type()
     }
 
-    /// Gives up the first so many of its rows, and calls `write` with the bytes of each in order.
+    /// Calls `write` with the bytes of each of its first `count` rows in order, and removes those
+    /// rows from the claim.
     #[inline(always)]
     pub(super) fn write(&mut self, count: usize, mut write: impl FnMut(&mut [u8])) {
         let (first, count) = (self.numbers.start, count.min(self.numbers.len()));
@@ -77,22 +79,23 @@ impl ClaimedRows<'_> {
         self.numbers.start += count;
         let ([_, heads, queries, _], per_kv) = (self.geometry.shape, self.heads_per_kv);
         let (size, bytes) = (self.geometry.dtype.size(), self.row_type().bytes(1));
-        let lead = first / per_kv / queries * per_kv;
-        let (mut entry, mut lead) = (lead / heads, lead % heads);
+        let first_head = first / per_kv / queries * per_kv;
+        let (mut entry, mut first_head) = (first_head / heads, first_head % heads);
         let (mut query, mut head) = (first / per_kv % queries, first % per_kv);
         for _ in 0..count {
-            let start = self.geometry.start([entry, lead + head, query]) * size;
-            // SAFETY: the number is in this claim and so in the array, and the indices follow from it
-            // one to one. `SharedRows::new` has checked that such a row lies in the borrowed memory and
-            // overlaps no other. Each number is claimed once, and the slice does not outlive `write`.
+            let start = self.geometry.start([entry, first_head + head, query]) * size;
+            // SAFETY: the number is in this claim and so in the array, and the indices follow from
+            // it one to one. `SharedRows::new` has checked that such a row lies in the borrowed
+            // memory and overlaps no other. Each number is claimed once, and the slice does not
+            // outlive `write`.
             write(unsafe { slice::from_raw_parts_mut(self.memory.as_ptr().add(start), bytes) });
             head += 1;
             if head == per_kv {
                 (head, query) = (0, query + 1);
                 if query == queries {
-                    (query, lead) = (0, lead + per_kv);
-                    if lead == heads {
-                        (lead, entry) = (0, entry + 1);
+                    (query, first_head) = (0, first_head + per_kv);
+                    if first_head == heads {
+                        (first_head, entry) = (0, entry + 1);
                     }
                 }
             }
@@ -100,7 +103,7 @@ impl ClaimedRows<'_> {
     }
 }
 
-/// The bits of f32 values, for threads that add to different ones.
+/// Views f32 values as atomic words, so that several threads can each add to different ones.
 pub(super) fn atomic(values: &mut [f32]) -> &[AtomicU32] {
     // SAFETY: `AtomicU32` has the size and alignment of `f32`, any bits are valid for both, and the
     // values stay borrowed exclusively for as long as the result lives.

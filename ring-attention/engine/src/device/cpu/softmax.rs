@@ -1,8 +1,8 @@
-//! The online softmax of one tile over one chunk of keys.
+//! The online softmax of one tile over one key chunk.
 #![allow(clippy::needless_range_loop)]
 
 use super::{
-    blocking::MAX_CHUNK,
+    blocking::MAX_KEY_CHUNK,
     functions::{exp, scaled_exp},
     isa::{MAX_WIDTH, PAIR, VECTORS, width},
     mask::TileMask,
@@ -12,28 +12,33 @@ use super::{
 };
 use crate::spec::{Interval, Packed, STATE_HEADER};
 
-/// Rows of a tile's running state before its mean of the values: the maximum and the total.
+/// A tile's running state starts with this many rows, each with a value for every lane: the maximum
+/// score and the total weight. The mean of the values follows.
 pub(super) const STATISTICS: usize = STATE_HEADER;
 
-/// A chunk's weights are divided by this, so that they add up to less than 1, and the sum of the
-/// values under them cannot overflow.
-const HEADROOM: f32 = MAX_CHUNK.next_power_of_two() as f32;
+/// A key chunk's weights are divided by this. They then add up to less than 1, so the weighted sum
+/// of the values cannot overflow.
+const HEADROOM: f32 = MAX_KEY_CHUNK.next_power_of_two() as f32;
 
 /// Makes `state` that of a tile that has seen no key.
 pub(super) fn reset(state: &mut [f32], width: usize) {
     state.fill(0.0);
-    // Finite, so that a hidden score minus it is -inf and not NaN. No real score is lower.
+    // The maximum starts finite, so that a hidden score minus it is -inf and not NaN. No real score
+    // is lower.
     state[..width].fill(f32::MIN);
 }
 
-/// Turns `scores` into weights under the new maximum, and updates the [`STATISTICS`]. Returns how the
-/// values' sum under those weights joins the mean so far. `meanwhile` is told of the rows as they go.
+/// Turns `scores` into weights under the new maximum, and updates the [`STATISTICS`]. Returns the
+/// blend that folds the weighted sum of the values into their mean so far.
+///
+/// `on_rows` is called with each count of rows that is about to be done, so that the decode kernel
+/// can keep prefetching.
 #[inline(always)]
 pub(super) fn weigh<S: Simd>(
     simd: S,
     scores: &mut [f32],
     statistics: &mut [f32],
-    mut meanwhile: impl FnMut(usize),
+    mut on_rows: impl FnMut(usize),
 ) -> Blend<S> {
     #[inline(always)]
     fn weigh_rows<S: Simd, const N: usize>(
@@ -41,10 +46,10 @@ pub(super) fn weigh<S: Simd>(
         scores: &mut [f32],
         max: Lanes<S>,
         total: &mut Lanes<S>,
-        meanwhile: &mut impl FnMut(usize),
+        on_rows: &mut impl FnMut(usize),
     ) {
         for scores in scores.chunks_exact_mut(N * S::LEN) {
-            meanwhile(N / VECTORS);
+            on_rows(N / VECTORS);
             let mut weights = vectors::<S, N>(simd, scores);
             for i in 0..N {
                 weights[i] = weights[i] - max[i % VECTORS];
@@ -80,8 +85,8 @@ pub(super) fn weigh<S: Simd>(
         #[inline(always)]
         || {
             let mut sum = splat(simd, 0.0);
-            weigh_rows::<S, PAIR>(simd, scores, max, &mut sum, &mut meanwhile);
-            weigh_rows::<S, VECTORS>(simd, &mut scores[paired..], max, &mut sum, &mut meanwhile);
+            weigh_rows::<S, PAIR>(simd, scores, max, &mut sum, &mut on_rows);
+            weigh_rows::<S, VECTORS>(simd, &mut scores[paired..], max, &mut sum, &mut on_rows);
             total = sum;
         },
     );
@@ -98,8 +103,9 @@ pub(super) fn weigh<S: Simd>(
     blend
 }
 
-/// Neighbouring rows of a block's keys or values, in f32, both as they lie and in strips.
+/// The keys or the values of one key chunk in f32, both row by row and packed into [`Strips`].
 pub(super) struct KeyChunk<'a> {
+    /// The row of the K/V block at which the chunk starts.
     first: usize,
     columns: usize,
     values: &'a [f32],
@@ -110,7 +116,8 @@ impl<'a> KeyChunk<'a> {
     #[inline(always)]
     pub(super) fn new<S: Simd, const ROWS: usize>(
         simd: S,
-        (values, columns): (&'a [f32], usize),
+        values: &'a [f32],
+        columns: usize,
         first: usize,
         scratch: &'a mut [f32],
     ) -> Self {
@@ -130,20 +137,28 @@ impl<'a> KeyChunk<'a> {
 
 /// Blends `Σ weights · rows` into `sums`, where a hidden key's weight is 0.
 ///
-/// Where that does not [hide](TileMask::zero_hides) a row, the rows are masked too. That is slow, and
-/// gives the same bits.
+/// A weight of 0 does not [hide](TileMask::zero_hides) a row that holds a NaN or an infinity. In
+/// that case a slower loop masks the rows too, and gives the same bits.
 #[inline(always)]
 pub(super) fn add_weighted<S: Simd, const ROWS: usize>(
     simd: S,
     mask: &TileMask,
-    (chunk, weights): (&KeyChunk, &[f32]),
+    chunk: &KeyChunk,
+    weights: &[f32],
     blend: Blend<S>,
     sums: &mut [f32],
 ) {
     let (columns, rows) = (chunk.columns, chunk.rows(mask.keys));
     if mask.zero_hides(StoredRows::contiguous(rows, columns)) {
-        let strips = (chunk.strips, mask.keys.start() - chunk.first);
-        return math::multiply_transposed::<S, ROWS>(simd, strips, weights, blend, sums);
+        let skip = mask.keys.start() - chunk.first;
+        return math::multiply_transposed::<S, ROWS>(
+            simd,
+            chunk.strips,
+            skip,
+            weights,
+            blend,
+            sums,
+        );
     }
     for (column, out) in sums.chunks_exact_mut(width::<S>()).enumerate() {
         let mut sum = splat(simd, 0.0);

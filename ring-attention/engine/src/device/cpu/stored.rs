@@ -7,7 +7,7 @@ use half::{bf16, f16};
 pub(super) trait Stored: bytemuck::Pod + Sync {
     fn wide(self) -> f32;
 
-    /// As many elements as a vector has lanes.
+    /// Loads and widens as many elements as a vector has lanes.
     #[inline(always)]
     fn load<S: Simd>(simd: S, elements: &[Self]) -> S::Vector {
         S::Vector::from_fn(
@@ -59,7 +59,7 @@ impl Stored for bf16 {
 }
 
 impl Stored for f16 {
-    /// With no branch and no subnormal on the way, so that it vectorises.
+    /// The conversion uses no branch and no subnormal intermediate, so that it vectorises.
     #[inline(always)]
     fn wide(self) -> f32 {
         let bits = u32::from(self.to_bits());

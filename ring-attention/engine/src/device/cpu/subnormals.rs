@@ -1,14 +1,17 @@
 //! Arithmetic without subnormal numbers.
 //!
-//! The weights of unlikely keys, and their products with small gradients, fall below 2⁻¹²⁶. Many x86
-//! cores take a hundred times as long over each instruction that meets such a number. Arm's do not.
+//! The weights of unlikely keys, and their products with small gradients, fall below 2⁻¹²⁶. Many
+//! x86 cores take a hundred times as long over each instruction that meets such a number. Arm's do
+//! not.
 
-/// Runs `work` with subnormal numbers as zeros, and then puts back the thread's floating-point mode.
+/// Runs `work` with subnormal numbers as zeros, and then puts back the thread's floating-point
+/// mode.
 #[inline(always)]
 pub(super) fn flushed<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
     let _restore = x86::Mode::FLUSH.enter();
-    // The compiler does not know of the mode, and must not move arithmetic kv_gradient its changes.
+    // The compiler does not know about the mode, so the work is hidden from it. Otherwise it could
+    // move arithmetic to before the mode is set, or to after it is restored.
     std::hint::black_box(apart(work))
 }
 
@@ -30,8 +33,8 @@ mod x86 {
     pub(super) struct Restore(Mode);
 
     impl Mode {
-        /// Rounds to the nearest and raises no exception, as Rust expects (0x1f80), but with zeros for
-        /// subnormal results (0x8000) and operands (0x40).
+        /// Rounds to the nearest and raises no exception, as Rust expects (0x1f80), but with zeros
+        /// for subnormal results (0x8000) and operands (0x40).
         pub(super) const FLUSH: Self = Self(0x1f80 | 0x8000 | 0x40);
 
         pub(super) fn current() -> Self {
@@ -49,8 +52,9 @@ mod x86 {
 
         fn set(self) {
             // SAFETY: the value is `FLUSH` or one that the register has held, so no reserved bit is
-            // set. Under `FLUSH` only the kernel runs. What the compiler folds there may differ from
-            // what the core computes by a subnormal number, and no index or length depends on one.
+            // set. Under `FLUSH` only the kernel runs. What the compiler folds there may differ
+            // from what the core computes by a subnormal number, and no index or length depends on
+            // one.
             unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const self.0, options(nostack)) };
         }
     }

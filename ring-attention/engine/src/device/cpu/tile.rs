@@ -1,7 +1,8 @@
 //! A tile: as many queries as there are lanes, and the keys that they see.
 //!
-//! The queries of a unit are numbered row by row, and within a row head by head. So the heads that
-//! share a key read it once, and a tile spans as few rows as it can.
+//! The queries of a K/V head are numbered row by row, and within a row by query head. So the query
+//! heads that share a key read it once, and a tile spans as few rows as it can, which keeps its
+//! visible keys close together.
 
 use std::{hint::select_unpredictable, ops::Range};
 
@@ -13,48 +14,62 @@ use super::{
 };
 use crate::spec::{Dimensions, Interval, Packed};
 
-/// How the queries of each unit fall into tiles.
+/// How the queries of each K/V head fall into tiles.
 #[derive(Clone, Copy)]
 pub(super) struct QueryTiles {
     /// K/V heads per batch entry.
     kv_heads: usize,
     /// Query heads per K/V head.
-    pub(super) group: usize,
+    pub(super) heads_per_kv: usize,
     /// Queries per head.
     pub(super) rows: usize,
     /// Lanes per tile.
     pub(super) width: usize,
 }
 
+/// Room for a tile's part of an array, in both orientations.
+pub(super) struct TileBuffers<'a> {
+    /// As `[lane][column]`. It may be longer than the tile needs.
+    pub(super) rows: &'a mut [f32],
+    /// As `[column][lane]`.
+    pub(super) lanes: &'a mut [f32],
+}
+
 impl QueryTiles {
     pub(super) fn new(dims: &Dimensions, width: usize) -> Self {
-        Self { kv_heads: dims.kv_heads, group: dims.heads_per_kv(), rows: dims.queries, width }
+        Self {
+            kv_heads: dims.kv_heads,
+            heads_per_kv: dims.heads_per_kv(),
+            rows: dims.queries,
+            width,
+        }
     }
 
+    /// The number of tiles for each K/V head.
     pub(super) fn tiles(&self) -> usize {
-        (self.group * self.rows).div_ceil(self.width)
+        (self.heads_per_kv * self.rows).div_ceil(self.width)
     }
 
-    /// The queries in `tiles`.
+    /// The number of queries in `tiles`. Only a K/V head's last tile may have empty lanes.
     #[inline(always)]
     pub(super) fn count(&self, tiles: Range<usize>) -> usize {
         (tiles.end * self.width)
-            .min(self.group * self.rows)
+            .min(self.heads_per_kv * self.rows)
             .saturating_sub(tiles.start * self.width)
     }
 
-    /// The head within the unit, and the row, of each lane of `tiles` that holds a query.
+    /// The row of each query in `tiles`, in lane order, as `(query head within the K/V head, row)`.
     #[inline(always)]
     pub(super) fn lanes(&self, tiles: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
-        let (group, first) = (self.group, tiles.start * self.width);
+        let (heads_per_kv, first) = (self.heads_per_kv, tiles.start * self.width);
         let count = self.count(tiles);
         let next = move |&(head, row): &(usize, usize)| {
-            Some(if head + 1 < group { (head + 1, row) } else { (0, row + 1) })
+            Some(if head + 1 < heads_per_kv { (head + 1, row) } else { (0, row + 1) })
         };
-        std::iter::successors(Some((first % group, first / group)), next).take(count)
+        std::iter::successors(Some((first % heads_per_kv, first / heads_per_kv)), next).take(count)
     }
 
-    /// The visible pairs of `tiles` among `keys`.
+    /// The number of visible query-key pairs between `tiles` and `keys`.
     pub(super) fn pairs(
         &self,
         tiles: Range<usize>,
@@ -64,43 +79,47 @@ impl QueryTiles {
         if keys.is_empty() {
             return 0;
         }
-        let (group, all) = (self.group, self.group * self.rows);
+        let (heads_per_kv, all) = (self.heads_per_kv, self.heads_per_kv * self.rows);
         let [start, end] = [tiles.start, tiles.end].map(|tile| (tile * self.width).min(all));
         let seen = |range: &Interval<Packed>| range.intersect(keys).len() as u64;
-        // The lanes of whole rows, less those of the first that come before, plus the last few.
-        let part = |lane: usize| ranges.get(lane / group).map_or(0, seen) * (lane % group) as u64;
-        let whole: u64 = ranges[start / group..end / group].iter().map(seen).sum();
-        whole * group as u64 + part(end) - part(start)
+        // `tiles` may start and end in the middle of a row. So count whole rows, take off the first
+        // row's lanes before `start`, and add the last row's lanes before `end`.
+        let part = |lane: usize| {
+            ranges.get(lane / heads_per_kv).map_or(0, seen) * (lane % heads_per_kv) as u64
+        };
+        let whole: u64 = ranges[start / heads_per_kv..end / heads_per_kv].iter().map(seen).sum();
+        whole * heads_per_kv as u64 + part(end) - part(start)
     }
 
-    /// The batch entry, head and row of each query in a tile of a K/V head, which is numbered through
-    /// the whole batch.
+    /// The batch entry, head and row of each query in a tile of a K/V head, which is numbered
+    /// through the whole batch.
     #[inline(always)]
     pub(super) fn queries(&self, kv_head: usize, tile: usize) -> impl Iterator<Item = [usize; 3]> {
-        let (entry, first) = (kv_head / self.kv_heads, kv_head % self.kv_heads * self.group);
+        let (entry, first) = (kv_head / self.kv_heads, kv_head % self.kv_heads * self.heads_per_kv);
         self.lanes(tile..tile + 1).map(move |(head, row)| [entry, first + head, row])
     }
 
-    /// Fills `rows[lane][column]` and `lanes[column][lane]` with a tile's rows of an array, each times
-    /// its lane's `factor`. A lane that has none gets zeros, whatever its row holds.
+    /// Fills both buffers with a tile's rows of `array`, each times its lane's `factor`. A lane
+    /// with no factor gets zeros, even if its row holds a NaN.
     #[inline(always)]
     pub(super) fn load<S: Simd>(
         &self,
         simd: S,
         array: FloatView,
-        (unit, tile): (usize, usize),
+        kv_head: usize,
+        tile: usize,
         factor: impl Fn(usize) -> Option<f32>,
-        [rows, lanes]: [&mut [f32]; 2],
+        TileBuffers { rows, lanes }: TileBuffers,
     ) {
         let (columns, rows) = (lanes.len() / width::<S>(), &mut rows[..lanes.len()]);
-        let mut sources = self.queries(unit, tile);
+        let mut sources = self.queries(kv_head, tile);
         for (lane, out) in rows.chunks_exact_mut(columns).enumerate() {
             match sources.next().zip(factor(lane)) {
                 Some((row, factor)) => array.scale(simd, row, factor, out),
                 None => out.fill(0.0),
             }
         }
-        transpose(simd, rows, [width::<S>(), columns], lanes);
+        transpose(simd, rows, width::<S>(), columns, lanes);
     }
 }
 
@@ -109,9 +128,9 @@ impl QueryTiles {
 pub(super) struct TileRanges {
     starts: [i32; MAX_WIDTH],
     ends: [i32; MAX_WIDTH],
-    /// Spans all that any lane sees.
+    /// The shortest interval that holds every key that some lane sees.
     pub(super) any: Interval<Packed>,
-    /// What every lane sees: these keys need no mask.
+    /// The keys that every lane sees, which need no mask.
     all: Interval<Packed>,
 }
 
@@ -121,7 +140,7 @@ impl TileRanges {
         Self { starts: none, ends: none, any: empty, all: empty }
     }
 
-    /// What a tile sees among `keys`. Lanes past the last query do not count.
+    /// Finds which of `keys` each lane sees. Lanes past the last query do not count.
     #[inline(always)]
     pub(super) fn new(
         tiling: &QueryTiles,
@@ -158,7 +177,7 @@ impl TileRanges {
         seen.fold(Interval::default(), |hull, seen| hull.hull(seen.intersect(keys)))
     }
 
-    /// About how many rows of scores some tiles have among `keys`.
+    /// About how many rows of scores `tiles` will compute for `keys`, which paces the prefetcher.
     #[inline(always)]
     pub(super) fn rows(tiles: &[Self], keys: Interval<Packed>) -> usize {
         tiles.iter().map(|ranges| keys.intersect(ranges.any).len()).sum()

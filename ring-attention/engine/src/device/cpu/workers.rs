@@ -14,7 +14,7 @@ pub(super) struct Aligned(Vec<f32>);
 impl Aligned {
     const LINE: usize = 64;
 
-    /// `len` values, with whatever they held before.
+    /// Returns `len` values, which hold whatever they held before. The memory grows if it must.
     pub(super) fn get(&mut self, len: usize) -> Result<&mut [f32]> {
         let padded = len.saturating_add(Self::LINE / 4);
         if self.0.len() < padded {
@@ -40,16 +40,16 @@ pub(super) fn carve<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -
 pub(super) struct Workspace {
     pub(super) isa: Isa,
     pub(super) workers: Workers,
-    /// The state of the queries of a chunk of heads.
+    /// The state of the current head chunk's queries, which lasts from one K/V block to the next.
     pub(super) state: Aligned,
-    /// The results of the decode kernel's tasks.
-    pub(super) partials: Aligned,
+    /// The running states that the decode kernel's tasks produce, before they are merged.
+    pub(super) part_states: Aligned,
 }
 
 impl Workspace {
     pub(super) fn new(isa: Isa, threads: usize) -> Result<Self> {
-        let (state, partials) = Default::default();
-        Ok(Self { isa, workers: Workers::new(threads)?, state, partials })
+        let (state, part_states) = Default::default();
+        Ok(Self { isa, workers: Workers::new(threads)?, state, part_states })
     }
 }
 
@@ -72,7 +72,8 @@ impl Workers {
         self.scratch.len()
     }
 
-    /// Does `work` on each task, starting them in order, with `scratch` values to work in.
+    /// Does `work` on each task, starting them in order. Each gets `scratch` f32 values of its
+    /// thread's memory. After an error, no further task starts.
     pub(super) fn run<T: Send>(
         &mut self,
         tasks: Vec<T>,

@@ -5,7 +5,7 @@ use std::{arch::x86_64::*, ops};
 
 use fearless_simd::{Avx2, Level};
 
-use super::{Simd, Vector};
+use super::traits::{Simd, Vector};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(Avx2);
@@ -32,7 +32,8 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T {
-        // With all the features of `Avx2`, or its functions would not be inlined.
+        // This must list all the features of `Avx2` too, or that level's functions would not be
+        // inlined.
         #[inline]
         #[target_feature(enable = "avx2,bmi1,bmi2,cmpxchg16b,f16c,fma,lzcnt,movbe,popcnt,xsave")]
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
@@ -44,15 +45,18 @@ impl Simd for Avx512 {
     }
 }
 
-/// It can only be made from an [`Avx512`], or from other registers.
+/// A 512-bit vector. It can only be made from an [`Avx512`] or from other registers, so having one
+/// proves that the machine has AVX-512.
 #[derive(Clone, Copy)]
 pub(crate) struct Register(__m512);
 
-/// Calls intrinsics that touch no memory, in a function that was upstream an `Avx512` or a `Register`.
+/// Calls intrinsics that touch no memory. Use it only in a function that is given an `Avx512` or a
+/// `Register`.
 macro_rules! on_registers {
-    ($params:expr) => {
-        // SAFETY: either proves that the machine has these instructions.
-        unsafe { $params }
+    ($intrinsics:expr) => {
+        // SAFETY: the caller's `Avx512` or `Register` proves that the machine has these
+        // instructions.
+        unsafe { $intrinsics }
     };
 }
 

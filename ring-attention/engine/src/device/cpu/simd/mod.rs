@@ -1,62 +1,13 @@
 //! The few vector operations that the kernel needs.
 //!
-//! `fearless_simd` supplies them, except for AVX-512: its level needs Ice Lake, and would leave the
-//! Skylake and Cascade Lake servers at half their width.
+//! `fearless_simd` supplies them, except for AVX-512. Its AVX-512 level needs Ice Lake, which would
+//! leave Skylake and Cascade Lake servers at half their vector width.
 
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod portable;
-
-use std::ops::{Add, Div, Mul, Sub};
+mod traits;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx512::Avx512;
-
-/// Lanes in the widest vector.
-pub(crate) const MAX_LEN: usize = 16;
-
-/// The proof that this machine has an instruction set.
-pub(crate) trait Simd: Copy {
-    type Vector: Vector<Self>;
-    /// The nearest level of `fearless_simd`, for single instructions.
-    type Base: fearless_simd::Simd;
-    /// Lanes in a vector.
-    const LEN: usize;
-
-    fn base(self) -> Self::Base;
-
-    /// Compiles `work`, and all that is inlined into it, for this instruction set.
-    fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
-}
-
-/// A register of f32 values. Slices hold exactly as many.
-pub(crate) trait Vector<S: Simd>:
-    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
-{
-    fn splat(simd: S, value: f32) -> Self;
-    fn from_slice(simd: S, values: &[f32]) -> Self;
-    fn store_slice(self, values: &mut [f32]);
-    /// `self · factor + term`.
-    fn mul_add(self, factor: Self, term: Self) -> Self;
-    /// `self · factor - term`.
-    fn mul_sub(self, factor: Self, term: Self) -> Self;
-    /// A NaN in `other` stays.
-    fn max(self, other: Self) -> Self;
-    /// A NaN in `other` stays.
-    fn min(self, other: Self) -> Self;
-    /// Moves the lowest bits of each lane into its exponent.
-    fn low_bits_as_exponent(self) -> Self;
-    fn reduce_sum(self) -> f32;
-    /// The lanes of both in turns, starting with the first of `self`.
-    fn interleave(self, other: Self) -> (Self, Self);
-
-    /// The compiler turns simple work on each lane into vector instructions.
-    #[inline(always)]
-    fn from_fn(simd: S, mut lane: impl FnMut(usize) -> f32) -> Self {
-        let mut values = [0.0; MAX_LEN];
-        for (index, value) in values[..S::LEN].iter_mut().enumerate() {
-            *value = lane(index);
-        }
-        Self::from_slice(simd, &values[..S::LEN])
-    }
-}
+pub(crate) use traits::{MAX_LEN, Simd, Vector};

@@ -2,7 +2,7 @@
 
 use fearless_simd::{Select, SimdBase, SimdFloat};
 
-impl<S: fearless_simd::Simd> super::Simd for S {
+impl<S: fearless_simd::Simd> super::traits::Simd for S {
     type Vector = S::f32s;
     type Base = S;
     const LEN: usize = <S::f32s as SimdBase<S>>::LEN;
@@ -18,7 +18,7 @@ impl<S: fearless_simd::Simd> super::Simd for S {
     }
 }
 
-impl<S, V> super::Vector<S> for V
+impl<S, V> super::traits::Vector<S> for V
 where
     S: fearless_simd::Simd,
     V: SimdFloat<S, Element = f32>,
