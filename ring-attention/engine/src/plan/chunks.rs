@@ -1,13 +1,15 @@
-//! K/V heads go round the ring a chunk at a time, which bounds the memory that is in flight.
+//! K/V heads go round the ring one head chunk at a time, which bounds the memory that is in flight.
 
 use super::partition::Lengths;
 use crate::spec::{Dimensions, Precision};
 
-/// The size that a chunk's K/V block, and its running state, stay under, unless one head is larger.
+/// A head chunk's K/V block and its running state each stay under this size, unless a single K/V
+/// head is larger.
 pub(crate) const CHUNK_BYTES: usize = 16 << 20;
 
-/// Into how many chunks the K/V heads of the whole batch fall. `bulk` is a
-/// [plan's](super::Plan::bulk), so all ranks get the same.
+/// The number of head chunks that the K/V heads of the whole batch are split into. `bulk` is
+/// [`Plan::bulk`](super::Plan#structfield.bulk), which is the same on all ranks, so they all get
+/// the same number.
 pub(crate) fn head_chunks(
     dims: &Dimensions,
     precision: Precision,

@@ -25,22 +25,27 @@ use crate::{
 pub(crate) struct Plan {
     pub(crate) method: Method,
     pub(crate) batch: BatchSize,
-    /// The queries that this rank computes: its own, or its group's.
+    /// The queries that this rank computes: its own, its Ulysses group's, or under pass-q all of
+    /// them.
     pub(crate) queries: Shard,
-    /// For each variant of the mask, the keys that each of them sees.
+    /// For each variant of the mask, the keys that each of those queries sees.
     ranges: Vec<Vec<Interval<Global>>>,
-    /// One for each array that the keys lie in. Only a cache has several.
+    /// One ring schedule for each array that the keys lie in. Only a cache has several: one for
+    /// each page.
     pub(crate) schedules: Vec<Schedule>,
-    /// About how many queries, and keys, a rank works on in one stage. It is the same on all.
+    /// About how many queries and keys a rank works on in one stage. It sizes the head chunks, so
+    /// it is the same on all ranks.
     pub(crate) bulk: Lengths,
     /// The ranks that this one exchanges rows with, before and after the schedule.
     pub(crate) ulysses: Option<UlyssesGroup>,
-    /// Empty unless the queries go to every rank.
+    /// The rounds in which pass-q sends the queries to every rank. It is empty for other
+    /// strategies.
     pub(crate) rounds: Vec<Round>,
 }
 
 impl Plan {
-    /// `keys` has one partition for each array of keys. Ulysses needs there to be one.
+    /// Makes the plan of `rank`. `keys` has one partition for each array of keys, and there must be
+    /// exactly one if a Ulysses group exchanges them.
     pub(crate) fn new(
         mask: &Mask,
         queries: &Partition,
@@ -49,21 +54,22 @@ impl Plan {
         rank: usize,
     ) -> Result<Self> {
         let (ranks, size) = (queries.ranks, method.ulysses);
-        let passes = method.strategy == Strategy::PassQ;
-        let (members, computed) = match passes {
+        let is_pass_q = method.strategy == Strategy::PassQ;
+        let (members, computed) = match is_pass_q {
             true => (0..ranks, Shard::whole(queries.tokens)),
             false => (
                 rank / size * size..(rank / size + 1) * size,
                 queries.group_shard(rank / size, size),
             ),
         };
-        // These are the largest part, so a plan that does not fit is refused before any other is made.
+        // The ranges are the largest part of a plan. Reserving them first refuses a plan that does
+        // not fit in memory before any time is spent on the rest.
         let room = |_| collected(computed.len(), std::iter::empty());
         let mut ranges: Vec<_> = (0..mask.batch().variants()).map(room).collect::<Result<_>>()?;
         for (variant, ranges) in ranges.iter_mut().enumerate() {
             ranges.extend(mask.ranges(variant, computed.positions()));
         }
-        let schedule = |keys: &Partition| match passes {
+        let schedule = |keys: &Partition| match is_pass_q {
             true => Schedule::at_home(mask, keys.shard(rank), rank),
             false => Schedule::new(mask, queries, keys, method, rank),
         };
@@ -72,7 +78,7 @@ impl Plan {
             Ok(UlyssesGroup {
                 member: rank - members.start,
                 queries: UlyssesGroup::member_rows(queries, members.clone(), &computed)?,
-                keys: match passes {
+                keys: match is_pass_q {
                     true => MemberRows::new(),
                     false => UlyssesGroup::member_rows(
                         &keys[0],
@@ -85,7 +91,7 @@ impl Plan {
         };
         let group = (members.len() > 1).then(group).transpose()?;
         let rounds =
-            group.as_ref().filter(|_| passes).map(|group| Round::all(&group.queries, rank));
+            group.as_ref().filter(|_| is_pass_q).map(|group| Round::all(&group.queries, rank));
 
         let most_keys = keys.iter().map(|keys| keys.tokens).max().unwrap_or(0);
         Ok(Self {
@@ -100,7 +106,8 @@ impl Plan {
         })
     }
 
-    /// The field of this name, for a sequence of so many queries and keys.
+    /// The value of the field `bulk`, for a sequence of these lengths. The cost model needs it
+    /// without making a plan.
     pub(crate) fn bulk(
         method: Method,
         ranks: usize,
@@ -127,8 +134,9 @@ impl Plan {
         collected(ranges.len(), ranges.iter().map(|&seen| rows.pack(step.shard.rows(seen))))
     }
 
-    /// The row of the step's shard that cuts the work on it about in half, going by a sample of the
-    /// queries. Under a causal mask, the first half of the rows would be three quarters of the work.
+    /// The row that cuts the work on the step's shard about in half, judged by a sample of the
+    /// queries. The middle row would not do: under a causal mask, the first half of the rows is
+    /// three quarters of the work.
     pub(crate) fn middle(&self, step: &Step) -> usize {
         const SAMPLE: usize = 1024;
         let stride = self.ranges.iter().map(Vec::len).sum::<usize>() / SAMPLE + 1;

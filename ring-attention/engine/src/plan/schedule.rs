@@ -1,11 +1,17 @@
 //! One rank's ring schedule: at each step, the rows to receive, to send and to compute on.
 //!
-//! At step s, rank r works on the keys of rank r - s, cut to the rows that its queries see. In a ring
-//! they come from the previous rank if that held them all one step earlier, else from their owner.
-//! Their gradients follow them, growing at each rank, and go home from the last that holds them. An
-//! all-gather has the same steps, but all in one stage, so every block comes from its owner.
+//! At step s, rank r works on the keys of rank r - s, cut down to the rows that its queries see.
+//! Rank r - s is the *owner* of that K/V block, and rank r its *borrower*.
 //!
-//! Under the hybrid strategy, read "Ulysses group" for "rank": the same member of each group forms a ring.
+//! In a ring, the previous rank *relays* the block if it held all of those rows one step earlier.
+//! Otherwise the owner *supplies* it. So a dense mask gives the classic ring between neighbours,
+//! and a window sends only the rows that it needs. The gradients follow the rows, growing at each
+//! rank, and go to the owner from the last rank that holds them.
+//!
+//! An all-gather has the same steps, but all in one stage, so every block comes from its owner.
+//!
+//! Under the hybrid strategy, read "Ulysses group" for "rank": the ranks that have the same place
+//! in their groups form a ring.
 
 use super::{
     method::Method,
@@ -26,24 +32,29 @@ impl Transfer {
         (!rows.is_empty()).then_some(Self { peer, rows })
     }
 
-    /// Takes out of `transfer` the rows that go on round the ring.
+    /// Removes from `transfer` the rows that travel `onward` round the ring.
     fn keep_all_but(transfer: &mut Option<Self>, onward: &Selection) {
         *transfer =
             transfer.take().and_then(|all| Self::unless_empty(all.peer, all.rows.without(onward)));
     }
 }
 
+/// One ring step: the K/V block that this rank works on, and what it sends for the same step of
+/// other ranks.
 #[derive(Clone, Debug)]
 pub(crate) struct Step {
     /// The shard of keys that this step's rows belong to.
     pub(crate) shard: Shard,
-    /// The rows to work on, and who has them. At step 0, this rank's whole shard.
+    /// The rows to work on, and the rank that sends them. At step 0 they are this rank's whole
+    /// shard.
     pub(crate) block: Transfer,
-    /// Whether another borrower passes the block on, and so sends its gradients after it.
+    /// Whether the block is relayed by another borrower, which then also sends the gradients that
+    /// it has so far.
     pub(crate) relayed: bool,
     /// Rows of the previous step's block that the next rank needs for this step.
     pub(crate) relay: Option<Transfer>,
-    /// Rows of this rank's own shard that a rank needs for this step, and its neighbour lacks.
+    /// Rows of this rank's own shard that their borrower needs for this step, and cannot get from
+    /// the rank before it.
     pub(crate) supply: Option<Transfer>,
     /// Rows of this step's block that travel no further, so their gradients go to their owner.
     pub(crate) grads_to_owner: Option<Transfer>,
@@ -51,7 +62,8 @@ pub(crate) struct Step {
     pub(crate) grads_from_borrower: Option<Transfer>,
 }
 
-/// The steps, in stages. The blocks of a stage arrive together, during the stage before.
+/// A ring schedule: the steps, grouped into stages. The K/V blocks of a stage arrive together,
+/// during the stage before.
 #[derive(Clone, Debug)]
 pub(crate) struct Schedule {
     pub(crate) steps: Vec<Step>,
@@ -61,7 +73,7 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
-    /// A rank works on its own `keys` and on no others.
+    /// The schedule of a rank that works on its own `keys` and on no others.
     pub(super) fn at_home(mask: &Mask, keys: Shard, rank: usize) -> Self {
         let block = Transfer { peer: rank, rows: Selection::whole(&keys, mask.batch().variants()) };
         let (relay, supply, grads_to_owner, grads_from_borrower) = (None, None, None, None);
@@ -99,7 +111,8 @@ impl Schedule {
         let (next, previous) = ((group + 1) % groups, (group + groups - 1) % groups);
         let ([behind, own, ahead], relays) =
             ([previous, group, next].map(visible), steps_per_stage == 1);
-        // The rows of this rank's shard that were in use one step earlier.
+        // The rows of this rank's shard that their borrower held one step earlier, and so could
+        // relay.
         let mut lent = steps[0].block.rows.clone();
         for step in 1..groups {
             let owner = (group + groups - step) % groups;
@@ -150,13 +163,16 @@ impl Schedule {
         1 + (self.steps.len() - 1).div_ceil(self.steps_per_stage)
     }
 
-    /// Whether this rank sends any of its [own rows](Self::exported) for `stage`, from 2 up, or a later one.
+    /// Whether this rank sends any of its [own rows](Self::exported) for `stage` or a later one.
+    /// `stage` must be at least 2, because the rows for stage 1 go as a relay of step 0, which this
+    /// does not count.
     pub(crate) fn exports_from(&self, stage: usize) -> bool {
         let mut later = (stage..self.stages()).flat_map(|stage| self.borrowed(stage));
         later.any(|step| step.supply.is_some())
     }
 
-    /// The steps of a stage that work on other ranks' keys: none in stage 0, or after the last.
+    /// The steps of a stage that work on other ranks' keys. There are none in stage 0, or after the
+    /// last stage.
     pub(crate) fn borrowed(&self, stage: usize) -> &[Step] {
         let steps = || self.steps[1..].chunks(self.steps_per_stage).nth(stage.checked_sub(1)?);
         steps().unwrap_or_default()

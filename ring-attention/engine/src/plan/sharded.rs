@@ -1,7 +1,8 @@
-//! How one sequence is split among the ranks, and the plans that are made for it.
+//! How one sequence is partitioned among the ranks, and the plans that are made for it.
 //!
-//! The layout is fixed first, because the user shards by it. A plan waits for a call, because the best
-//! strategy depends on its shapes, and then serves every call like it.
+//! The layout is fixed first, because the user shards tensors by it. A plan is made only at the
+//! first call of each shape, because the best strategy depends on that shape. It is then kept for
+//! later calls.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -17,38 +18,39 @@ use crate::{
 };
 
 /// The most plans that are kept.
-const PLANS: usize = 8;
+const MAX_PLANS: usize = 8;
 
 pub(crate) struct ShardedSequence {
     pub(crate) sequence: Sequence,
     pub(crate) layout: Layout,
     pub(crate) batch: BatchSize,
-    /// Of the tensors that calls are given.
+    /// How the tensors that are passed to a call are partitioned.
     pub(crate) partitions: Partitions,
-    /// This rank's part of each.
+    /// This rank's shard of the queries, and of the keys.
     pub(crate) queries: Shard,
     pub(crate) keys: Shard,
-    /// The same on all ranks whose masks and shards fit together.
+    /// A text that ranks compare before a call. It is the same on all of them if their masks and
+    /// shards fit together.
     pub(crate) signature: String,
-    /// Where the keys that are seen lie, if that is in a cache.
+    /// How the keys are partitioned, if the queries see those of a cache.
     pages: Option<Pages>,
     rank: usize,
     cluster: Cluster,
-    plans: Mutex<Vec<Kept>>,
+    plans: Mutex<Vec<KeptPlan>>,
 }
 
 /// A plan, and the calls that it was chosen for.
-struct Kept {
+struct KeptPlan {
     call: CallShape,
     rates: Rates,
     plan: Arc<Plan>,
 }
 
-/// The keys of a cache.
+/// How the keys of a cache are partitioned.
 pub(crate) struct Pages {
-    /// From the first that is kept to the last.
+    /// All the keys that the cache still keeps, as one partition. The cost model works on this.
     pub(crate) all: Partition,
-    /// Each page, filled or not.
+    /// A partition for each page, filled or not. Each gets its own ring schedule.
     pub(crate) each: Vec<Partition>,
 }
 
@@ -71,7 +73,8 @@ impl ShardedSequence {
         Self::partitioned(sequence, self.layout, partitions, &self.cluster, self.rank)?.planned()
     }
 
-    /// With the plan for the workload, if there is one, so that its first call need not wait for that.
+    /// Makes the plan for the workload now, if there is one, so that the first call need not wait
+    /// for it.
     fn planned(self) -> Result<Self> {
         if self.sequence.workload.is_some() {
             let call = CallShape::expected(self.sequence.workload, &Mask::new(&self.sequence)?)?;
@@ -103,7 +106,8 @@ impl ShardedSequence {
         })
     }
 
-    /// Has the queries see the keys in a cache's `pages`, in place of those that a call is given.
+    /// Makes the queries see the keys in a cache's `pages`, in place of those that are passed to a
+    /// call.
     pub(crate) fn over_pages(self, pages: Pages) -> Self {
         Self { pages: Some(pages), ..self }
     }
@@ -113,14 +117,15 @@ impl ShardedSequence {
         self.partitions.lengths()
     }
 
-    /// The visible pairs of this rank's queries, for one head, over a batch.
+    /// The visible query-key pairs of this rank's queries, for one head, summed over a batch.
     pub(crate) fn pairs(&self, batch: usize) -> u64 {
         let all = Mask::new(&self.sequence)
             .map_or(0, |mask| VisibleKeys::new(&mask, &self.queries).pairs);
         all.saturating_mul((batch / self.batch.variants().max(1)) as u64)
     }
 
-    /// For calls on a device with these rates, unless the user has given others.
+    /// The plan for calls of this shape. It is chosen by the rates of the `device`, unless the user
+    /// has given others.
     pub(crate) fn plan(&self, call: CallShape, device: Rates) -> Result<Arc<Plan>> {
         let cluster @ &Cluster { rates, .. } = &self.cluster.on(device);
         let mut plans = self.plans.lock().unwrap_or_else(PoisonError::into_inner);
@@ -144,10 +149,10 @@ impl ShardedSequence {
             Some(alike) => alike.plan.clone(),
             None => Arc::new(Plan::new(mask, queries, each, method, self.rank)?),
         };
-        if plans.len() == PLANS {
+        if plans.len() == MAX_PLANS {
             plans.remove(0);
         }
-        plans.push(Kept { call, rates, plan: plan.clone() });
+        plans.push(KeptPlan { call, rates, plan: plan.clone() });
         Ok(plan)
     }
 }

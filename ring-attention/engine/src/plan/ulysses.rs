@@ -1,5 +1,5 @@
-//! Ranks that exchange their tokens, as Ulysses and pass-q do: where each member's rows lie among
-//! those of all.
+//! The ranks that exchange tokens before and after the ring schedule, under Ulysses and under
+//! pass-q.
 
 use std::ops::Range;
 
@@ -9,10 +9,11 @@ use crate::{
     spec::{IntervalSet, Local},
 };
 
-/// For each member of a group, its rows among the group's.
+/// For each member of a group, where its tokens lie among the rows of the whole group.
 pub(crate) type MemberRows = Vec<IntervalSet<Local>>;
 
-/// Under pass-q it is all the ranks, and only their queries move.
+/// Neighbouring ranks that exchange their tokens in an all-to-all. Under pass-q the group is all
+/// the ranks, and only their queries move.
 #[derive(Clone, Debug)]
 pub(crate) struct UlyssesGroup {
     pub(crate) ranks: Range<usize>,
@@ -40,8 +41,8 @@ pub(crate) struct PeerRows {
     pub(crate) rows: IntervalSet<Local>,
 }
 
-/// One round of giving every rank all the queries. The rows that a rank has double in each.
-/// Running states take the same rounds backwards, and halve in each.
+/// One round of pass-q's all-gather of the queries. The rows that a rank has double in each round.
+/// The running states return through the same rounds in reverse, and halve in each.
 #[derive(Clone, Debug)]
 pub(crate) struct Round {
     /// What this rank sends.
@@ -50,11 +51,22 @@ pub(crate) struct Round {
     pub(crate) inward: PeerRows,
 }
 
+/// The extent of a [`Round`], which is the same for every rank.
+#[derive(Clone, Copy)]
+pub(super) struct Reach {
+    /// How many ranks away the rows go.
+    pub(super) distance: usize,
+    /// How many ranks' queries are sent: the sender's own, and those of the ranks after it.
+    pub(super) holders: usize,
+}
+
 impl Round {
-    /// For each round, how far rows travel, and for how many ranks, starting with the sender's own.
-    pub(crate) fn reaches(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
+    /// The reach of each round, in order.
+    pub(super) fn reaches(ranks: usize) -> impl Iterator<Item = Reach> {
         let distances = std::iter::successors(Some(1), |distance| Some(distance * 2));
-        distances.take_while(move |&d| d < ranks).map(move |d| (d, d.min(ranks - d)))
+        distances
+            .take_while(move |&distance| distance < ranks)
+            .map(move |distance| Reach { distance, holders: distance.min(ranks - distance) })
     }
 
     pub(super) fn all(places: &MemberRows, rank: usize) -> Vec<Self> {
@@ -62,11 +74,11 @@ impl Round {
         let rows = |first: usize, count: usize| {
             (first..first + count).flat_map(|rank| places[rank % ranks].iter()).collect()
         };
-        let round = |(distance, count): (usize, usize)| Self {
-            onward: PeerRows { peer: (rank + ranks - distance) % ranks, rows: rows(rank, count) },
+        let round = |Reach { distance, holders }| Self {
+            onward: PeerRows { peer: (rank + ranks - distance) % ranks, rows: rows(rank, holders) },
             inward: PeerRows {
                 peer: (rank + distance) % ranks,
-                rows: rows(rank + distance, count),
+                rows: rows(rank + distance, holders),
             },
         };
         Self::reaches(ranks).map(round).collect()

@@ -20,11 +20,12 @@ impl VisibleKeys {
         Self { seen: seen.collect(), pairs }
     }
 
-    /// What is seen under any variant.
+    /// The keys that are visible under at least one variant.
     pub(crate) fn any(&self) -> IntervalSet<Global> {
         self.seen.iter().flat_map(IntervalSet::iter).collect()
     }
 
+    /// The rows of the shard `keys` that are visible.
     pub(super) fn within(&self, keys: &Shard) -> Selection {
         Selection(self.seen.iter().map(|seen| keys.rows_of(seen)).collect())
     }

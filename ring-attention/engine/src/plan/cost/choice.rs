@@ -9,24 +9,26 @@ use crate::{
     spec::{Dimensions, Layout, Mask, Sequence, Strategy},
 };
 
-/// A choice that is preferred is kept unless another is faster by this factor.
+/// A preferred candidate wins unless another is faster by this factor.
 const MARGIN: f64 = 1.02;
-/// `Auto` passes over a strategy whose working memory is more than the ring's, and more than so many
-/// times the rank's own tensors plus so many chunks for each pass.
+/// `Auto` passes over a strategy whose working memory exceeds both the ring's and an allowance. The
+/// allowance is this many times the rank's own tensors, plus [`MEMORY_CHUNKS`].
 const MEMORY_TENSORS: f64 = 1.4;
+/// The head chunks in that allowance, for each pass.
 const MEMORY_CHUNKS: f64 = 3.0;
 
 /// The best of some candidates.
 pub(crate) struct Choice {
-    /// Which of the partitions.
+    /// Its index among the partitions that were compared.
     pub(crate) index: usize,
     pub(crate) method: Method,
 }
 
 /// The layout of a sequence, and how it partitions the queries and the keys.
 ///
-/// A model's layers share their shards, whatever their masks and strategies. So `Auto` goes by what
-/// describes the batch alone, and takes what would be fastest for that under a causal mask.
+/// All of a model's layers must get the same shards, whatever their masks and strategies. So `Auto`
+/// looks only at what describes the batch (lengths, documents and padding), and takes the layout
+/// that would be fastest for that under a causal mask.
 pub(crate) fn choose_layout(
     sequence: &Sequence,
     cluster: &Cluster,
@@ -93,7 +95,8 @@ impl Model<'_> {
     fn methods(&self) -> Vec<Method> {
         let (ranks, heads) = (self.cluster.ranks(), self.call.dims.heads);
         let mut divisors: Vec<_> = (2..ranks).filter(|group| ranks % group == 0).collect();
-        // A larger group than the first with a member for every head only adds idle members.
+        // Once a Ulysses group has a member for every head, a larger one would only add idle
+        // members.
         divisors.truncate(divisors.partition_point(|&group| group < heads) + 1);
         let groups = |strategy| match strategy {
             Strategy::Ulysses => vec![ranks],

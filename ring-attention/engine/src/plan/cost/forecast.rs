@@ -1,3 +1,5 @@
+//! The cost model's prediction for a job, as users see it.
+
 use super::{
     call_shape::CallShape,
     choice::choose_layout,
@@ -21,11 +23,12 @@ pub struct Forecast {
     pub layout: Layout,
     /// Never [`Strategy::Auto`].
     pub strategy: Strategy,
-    /// The size of a Ulysses group, whose ranks trade tokens for heads. It is 1, but for Ulysses and its hybrid.
+    /// The size of a Ulysses group, whose ranks exchange tokens for heads in an all-to-all. It is 1
+    /// unless the strategy is Ulysses or its hybrid.
     pub team: usize,
     /// The predicted time of one call, with its backward pass if the workload has one.
     pub seconds: f64,
-    /// In rank order.
+    /// Each rank's part, in rank order.
     pub ranks: Vec<RankForecast>,
     picture: Picture,
 }
@@ -34,7 +37,8 @@ impl Forecast {
     /// The most ranks in a forecast.
     pub const MAX_RANKS: usize = 1 << 12;
 
-    /// An SVG picture of the mask, coloured by the rank that computes each part, beside the timeline.
+    /// An SVG picture of the mask, coloured by the rank that computes each part, beside the
+    /// timeline.
     pub fn svg(&self) -> String {
         self.picture.to_string()
     }

@@ -1,3 +1,5 @@
+//! The inputs of the cost model.
+
 use super::{call_shape::CallShape, rates::Cluster};
 use crate::spec::{Mask, Strategy};
 
@@ -6,8 +8,8 @@ pub(crate) struct Model<'a> {
     pub(crate) mask: &'a Mask<'a>,
     pub(crate) cluster: &'a Cluster,
     pub(crate) call: CallShape,
-    /// What was asked for.
+    /// The strategy that the user asked for, which may be `Auto`.
     pub(crate) strategy: Strategy,
-    /// Whether the keys lie in a cache, from where no group can pool them.
+    /// Whether the keys lie in a cache, from which no all-to-all can move them.
     pub(crate) cached: bool,
 }

@@ -2,14 +2,14 @@
 
 use std::{fmt, ops::Range};
 
-use super::timeline::{Activity, Timeline, Track};
+use super::timeline::{Activity, Phase, Timeline, Track};
 use crate::{
-    plan::{Method, Partitions},
+    plan::{Lengths, Method, Partitions},
     spec::{Global, Interval, Layout, Mask, Strategy},
 };
 
 /// The most queries, and keys, that are drawn.
-const CELLS: usize = 170;
+const MAX_DRAWN: usize = 170;
 /// The left and right edges of the two panels, and the top and the height of both.
 const MASK: Range<f64> = 44.0..384.0;
 const TIME: Range<f64> = 500.0..936.0;
@@ -20,14 +20,16 @@ const TRANSFER: &str = "#3b4252";
 #[derive(Clone, Debug)]
 pub(super) struct Picture {
     title: String,
-    lengths: [usize; 2],
+    lengths: Lengths,
     groups: usize,
     ulysses: usize,
     /// Whether a pair is computed where its key is, and not where its query is.
     by_key: bool,
-    /// For evenly spaced queries and keys, the group that holds each.
-    holders: [Vec<usize>; 2],
-    /// What each of those queries sees, in the first batch entry.
+    /// For evenly spaced queries, the Ulysses group that holds each.
+    query_holders: Vec<usize>,
+    /// The same for evenly spaced keys.
+    key_holders: Vec<usize>,
+    /// The visible keys of each of those queries, in the first batch entry.
     ranges: Vec<Interval<Global>>,
     tracks: Vec<Track>,
     seconds: f64,
@@ -43,30 +45,32 @@ impl Picture {
     ) -> Self {
         let (ranks, groups) = (partitions.ranks(), partitions.ranks() / method.ulysses);
         let spaced = |tokens: usize| {
-            let count = tokens.min(CELLS);
-            (0..count).map(move |cell| {
-                ((2 * cell + 1) as u64 * tokens as u64 / (2 * count) as u64) as usize
+            let count = tokens.min(MAX_DRAWN);
+            (0..count).map(move |index| {
+                ((2 * index + 1) as u64 * tokens as u64 / (2 * count) as u64) as usize
             })
         };
-        let holders = [&partitions.queries, &partitions.keys].map(|partition| {
-            let shards: Vec<_> =
-                (0..groups).map(|group| partition.group_shard(group, method.ulysses)).collect();
-            let holder = |token: usize| {
-                shards
-                    .iter()
-                    .position(|shard| !shard.rows(Interval::new(token, token + 1)).is_empty())
-            };
-            spaced(partition.tokens).filter_map(holder).collect()
-        });
+        let [query_holders, key_holders] =
+            [&partitions.queries, &partitions.keys].map(|partition| {
+                let shards: Vec<_> =
+                    (0..groups).map(|group| partition.group_shard(group, method.ulysses)).collect();
+                let holder = |token: usize| {
+                    shards
+                        .iter()
+                        .position(|shard| !shard.rows(Interval::new(token, token + 1)).is_empty())
+                };
+                spaced(partition.tokens).filter_map(holder).collect()
+            });
         let queries = spaced(mask.queries()).filter(|_| mask.batch().variants() > 0);
         let plural = if ranks == 1 { "" } else { "s" };
         Self {
             title: format!("{ranks} rank{plural}, {layout} layout, {method}"),
-            lengths: [mask.queries(), mask.keys()],
+            lengths: Lengths { queries: mask.queries(), keys: mask.keys() },
             groups,
             ulysses: method.ulysses,
             by_key: method.strategy == Strategy::PassQ,
-            holders,
+            query_holders,
+            key_holders,
             ranges: queries.map(|query| mask.range(0, query)).collect(),
             seconds: timeline.seconds(),
             tracks: timeline.tracks,
@@ -78,27 +82,31 @@ impl Picture {
         format!("hsl({hue},62%,{}%)", if group.is_multiple_of(2) { 50 } else { 62 })
     }
 
-    /// Each run of cells that one group holds: the group, and the run's part of the whole.
-    fn runs(&self, side: usize) -> impl Iterator<Item = (usize, Range<f64>)> {
-        let holders = &self.holders[side];
+    /// For each run of `holders` that are all one group, that group and the part of the axis, from
+    /// 0 to 1, that the run covers.
+    fn runs(holders: &[usize]) -> impl Iterator<Item = (usize, Range<f64>)> {
         holders.chunk_by(usize::eq).scan(0, |end, run| {
             let start = std::mem::replace(end, *end + run.len());
-            let part = |cell: usize| cell as f64 / holders.len() as f64;
+            let part = |index: usize| index as f64 / holders.len() as f64;
             Some((run[0], part(start)..part(*end)))
         })
     }
 
     fn mask(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [queries, keys] = self.lengths;
+        let Lengths { queries, keys } = self.lengths;
         let across =
             |part: Range<f64>| MASK.start + SIDE * part.start..MASK.start + SIDE * part.end;
         let down = |part: Range<f64>| TOP + SIDE * part.start..TOP + SIDE * part.end;
         rectangle(f, MASK, down(0.0..1.0), "#f0f1f4")?;
-        for (cell, (range, &group)) in self.ranges.iter().zip(&self.holders[0]).enumerate() {
+        for (index, (range, &group)) in self.ranges.iter().zip(&self.query_holders).enumerate() {
             let count = self.ranges.len() as f64;
-            let rows = down(cell as f64 / count..(cell + 1) as f64 / count);
+            let rows = down(index as f64 / count..(index + 1) as f64 / count);
             let seen = range.start() as f64 / keys as f64..range.end() as f64 / keys as f64;
-            let parts = if self.by_key { self.runs(1).collect() } else { vec![(group, 0.0..1.0)] };
+            let parts = if self.by_key {
+                Self::runs(&self.key_holders).collect()
+            } else {
+                vec![(group, 0.0..1.0)]
+            };
             for (group, part) in parts.into_iter().filter(|_| !range.is_empty()) {
                 let part = part.start.max(seen.start)..part.end.min(seen.end);
                 if part.start < part.end {
@@ -106,10 +114,10 @@ impl Picture {
                 }
             }
         }
-        for (group, part) in self.runs(0) {
+        for (group, part) in Self::runs(&self.query_holders) {
             rectangle(f, MASK.start - 11.0..MASK.start - 3.0, down(part), &self.colour(group))?;
         }
-        for (group, part) in self.runs(1) {
+        for (group, part) in Self::runs(&self.key_holders) {
             rectangle(f, across(part), TOP + SIDE + 3.0..TOP + SIDE + 11.0, &self.colour(group))?;
         }
         text(f, [MASK.start, TOP - 12.0], "start", "The mask, by the rank that computes it")?;
@@ -138,7 +146,7 @@ impl Picture {
 
             // Phases too short to see are drawn together.
             let mut pending = [None, None];
-            for (activity, time) in phases {
+            for Phase { activity, time } in phases {
                 let (rows, colour, start) = match *activity {
                     Activity::Compute(owner) => {
                         (&compute, self.colour(owner / self.ulysses), &mut pending[0])
@@ -175,8 +183,8 @@ fn rectangle(f: &mut fmt::Formatter<'_>, x: Range<f64>, y: Range<f64>, fill: &st
     writeln!(f, "<rect {place} width='{width:.1}' height='{height:.1}' fill='{fill}'/>")
 }
 
-fn text(f: &mut fmt::Formatter<'_>, [x, y]: [f64; 2], anchor: &str, words: &str) -> fmt::Result {
-    writeln!(f, "<text x='{x:.1}' y='{y:.1}' text-anchor='{anchor}'>{words}</text>")
+fn text(f: &mut fmt::Formatter<'_>, [x, y]: [f64; 2], anchor: &str, content: &str) -> fmt::Result {
+    writeln!(f, "<text x='{x:.1}' y='{y:.1}' text-anchor='{anchor}'>{content}</text>")
 }
 
 impl fmt::Display for Picture {

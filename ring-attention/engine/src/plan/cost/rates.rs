@@ -1,3 +1,5 @@
+//! The speeds that the cost model assumes, and where the ranks are.
+
 use std::sync::Arc;
 
 use crate::error::{Result, require};
@@ -25,7 +27,8 @@ pub struct Rates {
     pub network_bandwidth: f64,
     /// Seconds for a small message between hosts.
     pub network_latency: f64,
-    /// How many times the [usual size](crate::plan::CHUNK_BYTES) the device's head chunks are.
+    /// The size of the device's head chunks, as a multiple of
+    /// [`CHUNK_BYTES`](crate::plan::CHUNK_BYTES).
     pub(crate) chunk_scale: usize,
 }
 
@@ -49,7 +52,8 @@ impl Rates {
         host_latency: 10e-6,
         network_bandwidth: 50e9,
         network_latency: 25e-6,
-        // A launch must fill the device many times over, and some allow only 128 MiB in an array.
+        // A kernel launch must fill the GPU many times over, but some GPUs allow only 128 MiB in an
+        // array.
         chunk_scale: 6,
     };
 }
@@ -70,7 +74,7 @@ pub(crate) struct Cluster {
     stated: bool,
 }
 
-/// Seconds for a message: so many at any size, and so many for each byte.
+/// The seconds that a message takes: a fixed latency, plus a time for each byte.
 #[derive(Clone, Copy)]
 pub(super) struct Delay {
     pub(super) latency: f64,
@@ -107,7 +111,7 @@ impl Cluster {
         self.hosts.len()
     }
 
-    /// Ranks count round the ring.
+    /// The delay between two ranks. Their numbers wrap round the ring.
     pub(super) fn between(&self, one: usize, other: usize) -> Delay {
         let (rates, host) = (&self.rates, |rank: usize| self.hosts[rank % self.ranks()]);
         match host(one) == host(other) {

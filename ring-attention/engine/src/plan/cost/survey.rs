@@ -10,10 +10,11 @@ use crate::{
     spec::{Global, IntervalSet, Mask, Strategy},
 };
 
-/// The most ranks that are followed besides the busiest, queries sampled from one, and intervals kept
-/// of what one sees.
+/// The most ranks or groups that are followed, besides the busiest.
 const FOLLOWED: usize = 16;
+/// The most queries that are sampled from each.
 const SAMPLED_QUERIES: usize = 64;
+/// The most intervals that are kept of a rank's visible keys.
 const INTERVALS: usize = 64;
 
 /// What some queries do with one shard of keys, for one head of an average batch entry.
@@ -31,26 +32,39 @@ pub(super) struct Load {
 /// A rank or a group that is followed through the job.
 pub(super) struct Sample {
     pub(super) ranks: Range<usize>,
-    /// For each step.
+    /// Its load at each ring step.
     pub(super) loads: Vec<Load>,
+}
+
+/// What one rank's queries see, over all variants of the mask.
+struct RankSurvey {
+    pairs: u64,
+    /// A superset of the visible keys, in at most [`INTERVALS`] intervals.
+    seen: IntervalSet<Global>,
+}
+
+/// A shard of keys, and the first of the ranks that hold it.
+struct OwnedKeys<'a> {
+    owner: usize,
+    keys: &'a Shard,
 }
 
 pub(super) struct Survey<'a> {
     mask: &'a Mask<'a>,
     pub(super) partitions: &'a Partitions,
-    /// For each rank, the pairs of its queries over all variants, and roughly the keys that they see.
-    ranks: Vec<(u64, IntervalSet<Global>)>,
+    ranks: Vec<RankSurvey>,
 }
 
 impl<'a> Survey<'a> {
     pub(super) fn new(mask: &'a Mask<'a>, partitions: &'a Partitions) -> Self {
         let of_rank = |rank| {
             let visible = VisibleKeys::new(mask, &partitions.queries.shard(rank));
-            (visible.pairs, visible.any().coarse(INTERVALS))
+            RankSurvey { pairs: visible.pairs, seen: visible.any().coarse(INTERVALS) }
         };
         Self { mask, partitions, ranks: (0..partitions.ranks()).map(of_rank).collect() }
     }
 
+    /// The loads of some evenly spaced Ulysses groups, and of the busiest.
     pub(super) fn samples(&self, method: Method) -> Vec<Sample> {
         let (Partitions { queries, keys }, size) = (self.partitions, method.ulysses);
         let (ranks, groups) = (self.ranks.len(), self.ranks.len() / size);
@@ -63,7 +77,7 @@ impl<'a> Survey<'a> {
         followed.dedup();
 
         let shards: Vec<_> = (0..groups).map(|group| keys.group_shard(group, size)).collect();
-        let block = |group: usize| (group * size, &shards[group]);
+        let block = |group: usize| OwnedKeys { owner: group * size, keys: &shards[group] };
         let loads = if method.strategy == Strategy::PassQ {
             let all = self.loads(
                 0..ranks,
@@ -72,11 +86,11 @@ impl<'a> Survey<'a> {
             );
             all.into_iter().map(|load| vec![load]).collect()
         } else {
-            let of_team = |&group: &usize| {
+            let of_group = |&group: &usize| {
                 let steps = (0..groups).map(|step| block((group + groups - step) % groups));
                 self.loads(members(group), &queries.group_shard(group, size), steps)
             };
-            followed.iter().map(of_team).collect::<Vec<_>>()
+            followed.iter().map(of_group).collect::<Vec<_>>()
         };
         followed
             .into_iter()
@@ -86,7 +100,7 @@ impl<'a> Survey<'a> {
     }
 
     fn pairs(&self, holders: Range<usize>) -> u64 {
-        self.ranks[holders].iter().map(|(pairs, _)| pairs).sum()
+        self.ranks[holders].iter().map(|rank| rank.pairs).sum()
     }
 
     /// What the `queries` of some `holders` do with each of the `blocks`.
@@ -94,7 +108,7 @@ impl<'a> Survey<'a> {
         &self,
         holders: Range<usize>,
         queries: &Shard,
-        blocks: impl Iterator<Item = (usize, &'b Shard)>,
+        blocks: impl Iterator<Item = OwnedKeys<'b>>,
     ) -> Vec<Load> {
         let variants = self.mask.batch().variants();
         let all = queries.len() * variants;
@@ -109,11 +123,12 @@ impl<'a> Survey<'a> {
         let per_pair = pairs / ranges.iter().map(|range| range.len() as f64).sum::<f64>().max(1.0);
         let per_visit = queries.len() as f64 / count.max(1) as f64;
 
-        let seen = self.ranks[holders].iter().flat_map(|(_, seen)| seen.iter());
+        let seen = self.ranks[holders].iter().flat_map(|rank| rank.seen.iter());
         let seen = seen.collect::<IntervalSet<_>>().coarse(INTERVALS);
-        // Filling gaps has added keys, but there cannot be more of them than pairs.
+        // Filling the gaps has added keys that no query sees. There cannot be more visible keys
+        // than visible pairs, so the count is scaled down to that.
         let per_row = (pairs / seen.len().max(1) as f64).min(1.0);
-        let load = |(owner, keys): (usize, &Shard)| {
+        let load = |OwnedKeys { owner, keys }: OwnedKeys| {
             let mut load = Load { owner, ..Load::default() };
             for rows in ranges.iter().map(|&range| keys.rows(range).len()).filter(|&rows| rows > 0)
             {

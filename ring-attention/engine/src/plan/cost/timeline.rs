@@ -1,61 +1,71 @@
-//! The cost model proper: plays a job through, on paper, for the ranks of a survey.
+//! The heart of the cost model: simulates a call, stage by stage, for the ranks that a survey
+//! follows.
 
 use std::ops::Range;
 
 use super::{
-    call_shape::Exchange,
+    call_shape::{Exchange, Exchanges, KeyBytes},
     model::Model,
     survey::{Load, Sample, Survey},
 };
 use crate::{
-    plan::{Lengths, Method, Plan, Round},
+    plan::{Lengths, Method, Plan, Round, ulysses::Reach},
     spec::{Dimensions, Strategy},
 };
 
-/// The pairs that cost as much as a query's taking up a block: its tile's ragged edge, and the loading
-/// and storing of its state.
+/// The fixed cost of a query's work on one K/V block, counted in query-key pairs. It covers the
+/// partly masked edge of its tile, and the loading and storing of its running state.
 const PAIRS_PER_VISIT: f64 = 32.0;
 /// How many forward passes a backward pass costs.
 const BACKWARD: f64 = 2.5;
-/// How many reads of memory it costs the rank to receive a byte, and to put one in a new array.
+/// The time that a rank spends on receiving a byte, in reads of a byte from memory.
 const READS_TO_RECEIVE: f64 = 2.0;
+/// The time to copy a byte into a new array, in the same unit.
 const READS_TO_REARRANGE: f64 = 6.0;
 /// The share of a latency that each further message of a batch adds.
 const PER_MESSAGE: f64 = 0.25;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Activity {
-    /// On the keys of this rank.
+    /// Attention on the keys that this rank owns.
     Compute(usize),
     Transfer,
 }
 
 #[derive(Clone, Debug)]
+pub(super) struct Phase {
+    pub(super) activity: Activity,
+    /// In seconds from the start of the call.
+    pub(super) time: Range<f64>,
+}
+
+/// What one rank or Ulysses group does over time.
+#[derive(Clone, Debug)]
 pub(super) struct Track {
     pub(super) ranks: Range<usize>,
-    /// In seconds from the start.
-    pub(super) phases: Vec<(Activity, Range<f64>)>,
+    pub(super) phases: Vec<Phase>,
     now: f64,
 }
 
 impl Track {
-    /// Returns its end.
+    /// Records a phase, unless it takes no time, and returns the time at which it ends.
     fn record(&mut self, activity: Activity, start: f64, seconds: f64) -> f64 {
         if seconds > 0.0 {
-            self.phases.push((activity, start..start + seconds));
+            self.phases.push(Phase { activity, time: start..start + seconds });
         }
         start + seconds
     }
 }
 
-/// One job by one method. A group goes at the pace of its member with the most heads.
+/// The simulation of one call by one method. A Ulysses group goes at the pace of its member with
+/// the most heads.
 pub(super) struct Timeline<'a> {
     model: &'a Model<'a>,
     method: Method,
     followed: Vec<Sample>,
     /// The queries and the keys of all ranks.
     lengths: Lengths,
-    /// Of that member.
+    /// The sizes of the work of the member with the most heads.
     share: Dimensions,
     pub(super) tracks: Vec<Track>,
 }
@@ -75,11 +85,12 @@ impl<'a> Timeline<'a> {
 
         let mut timeline = Self { model, method, followed, lengths, share, tracks };
         for backward in [false, true].into_iter().filter(|&back| !back || model.call.backward) {
-            let [inward, outward] = model.call.exchanges(method, backward);
+            let Exchanges { before, after } = model.call.exchanges(method, backward);
+            // Each pass starts with a barrier, in which the ranks compare their signatures.
             timeline.rounds(0.0);
-            timeline.all_to_all(&inward, model.call.dense_bytes as f64);
+            timeline.all_to_all(&before, model.call.dense_bytes as f64);
             timeline.schedule(backward);
-            timeline.all_to_all(&outward, 0.0);
+            timeline.all_to_all(&after, 0.0);
         }
         timeline
     }
@@ -96,8 +107,8 @@ impl<'a> Timeline<'a> {
             let stages = sample.loads[1..].chunks(at_once);
             let most =
                 stages.map(|loads| loads.iter().map(|load| load.rows).sum()).fold(0.0, f64::max);
-            // In the first stage a rank also holds its own rows, packed for sending. They are about as
-            // many as those that it takes from others.
+            // In the first stage a rank also holds its own rows, packed for sending. They are about
+            // as many as those that it takes from others.
             let first: f64 = sample.loads[1..].iter().take(at_once / 2).map(|load| load.rows).sum();
             most.max(first + first.min(self.share.keys as f64))
         };
@@ -111,11 +122,12 @@ impl<'a> Timeline<'a> {
         )
     }
 
-    /// All ranks meet, in rounds that carry so many bytes for each query.
+    /// Simulates rounds of doubling reach among all ranks, which carry `bytes` for each query. With
+    /// no bytes, that is a barrier.
     fn rounds(&mut self, bytes: f64) {
         let (cluster, queries) = (self.model.cluster, self.lengths.queries);
         let ranks = cluster.ranks();
-        let round = |(distance, holders): (usize, usize)| {
+        let round = |Reach { distance, holders }| {
             let bytes = bytes * (holders * queries).div_ceil(ranks) as f64;
             let delays = (0..ranks).map(|rank| cluster.between(rank, rank + distance));
             let slowest =
@@ -128,7 +140,8 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    /// Trades tokens for heads in some arrays, or the reverse, with `dense` more bytes for each query.
+    /// Simulates the all-to-all of each array, or its rounds under pass-q. The first array takes
+    /// along `dense` more bytes for each query, for a bias and a dense mask.
     fn all_to_all(&mut self, exchanges: &[Exchange], dense: f64) {
         let (cluster, share) = (self.model.cluster, self.share);
         for (number, exchange) in exchanges.iter().enumerate() {
@@ -154,8 +167,9 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    /// In each stage a rank computes while the next stage's blocks arrive, and the last one's gradients.
-    /// They set out once every rank has begun the stage.
+    /// Simulates the ring schedule. In each stage a rank computes while it receives the next
+    /// stage's K/V blocks and the previous stage's gradients. Those transfers start once every rank
+    /// has begun the stage.
     fn schedule(&mut self, backward: bool) {
         let (model, share, ranks) = (self.model, self.share, self.model.cluster.ranks());
         let chunks = model.call.chunks(
@@ -167,8 +181,8 @@ impl<'a> Timeline<'a> {
         let stages = 1 + (self.followed[0].loads.len() - 1).div_ceil(per_stage);
         let extra = backward && stages > 1;
 
-        let [key, gradient] =
-            model.call.key_bytes().map(|bytes| bytes * share.all_kv_heads() as f64);
+        let KeyBytes { stored, gradient } = model.call.key_bytes();
+        let [key, gradient] = [stored, gradient].map(|bytes| bytes * share.all_kv_heads() as f64);
         let flops =
             2.0 * (share.batch * share.heads) as f64 * (share.head_dim + share.value_dim) as f64;
         let per_pair = flops * if backward { BACKWARD } else { 1.0 } / model.cluster.rates.flops;
@@ -211,7 +225,8 @@ impl<'a> Timeline<'a> {
 }
 
 impl Model<'_> {
-    /// Seconds for `rank` to receive some bytes from each of some peers, in so many batches.
+    /// The seconds that `rank` takes to receive `messages`, each `(peer, bytes)`, when they are
+    /// spread over `batches` batches that each pay the latency.
     fn transfer(
         &self,
         rank: usize,

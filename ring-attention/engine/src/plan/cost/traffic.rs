@@ -1,9 +1,12 @@
 //! What each rank computes and sends, counted exactly, without making its plan.
 
-use super::model::Model;
+use super::{
+    call_shape::{Exchange, Exchanges, KeyBytes},
+    model::Model,
+};
 use crate::{
     error::{Result, zeroed},
-    plan::{HeadShare, Lengths, Method, Partitions, Round, VisibleKeys},
+    plan::{HeadShare, Lengths, Method, Partitions, Round, VisibleKeys, ulysses::Reach},
     spec::{Dimensions, Strategy},
 };
 
@@ -19,14 +22,24 @@ pub struct RankForecast {
     pub peak_bytes: u64,
 }
 
-/// A group's part in the ring schedule, for one head, summed over the variants of the mask.
+/// A Ulysses group's part in the ring schedule, for one head, summed over the variants of the mask.
 #[derive(Clone, Copy, Default)]
 struct Totals {
     pairs: u64,
-    /// Rows of keys.
+    /// The rows of keys that it sends, its own and relayed ones.
     sent: u64,
+    /// The rows of keys that it receives.
     borrowed: u64,
+    /// The rows in the largest K/V block that it receives.
     largest_block: u64,
+}
+
+/// The rows of one array that a member sends, before a pass and after it. A row is one head of one
+/// token.
+#[derive(Clone, Copy)]
+struct RowsSent {
+    before: f64,
+    after: f64,
 }
 
 impl Model<'_> {
@@ -36,9 +49,9 @@ impl Model<'_> {
         method: Method,
     ) -> Result<Vec<RankForecast>> {
         let (call, ranks, size) = (&self.call, self.cluster.ranks(), method.ulysses);
-        let passes = method.strategy == Strategy::PassQ;
+        let is_pass_q = method.strategy == Strategy::PassQ;
         let totals =
-            if passes { self.at_home(partitions)? } else { self.in_ring(partitions, method) };
+            if is_pass_q { self.at_home(partitions)? } else { self.in_ring(partitions, method) };
         let lengths = partitions.lengths();
         let held: Vec<_> = (0..ranks).map(|rank| partitions.lengths_of(rank)).collect();
         let shares: Vec<_> = (0..size).map(|member| method.share(&call.dims, member)).collect();
@@ -48,24 +61,26 @@ impl Model<'_> {
             let (group, share) = (totals[rank / size], &shares[rank % size]);
             let members = &held[rank / size * size..][..size];
             let queries = members.iter().map(|held| held.queries).sum();
-            let pooled = Lengths {
-                queries: if passes { lengths.queries } else { queries },
+            let of_group = Lengths {
+                queries: if is_pass_q { lengths.queries } else { queries },
                 keys: members.iter().map(|held| held.keys).sum(),
             };
-            let work = share.dims(&call.dims, pooled);
+            let work = share.dims(&call.dims, of_group);
 
-            let ([key, gradient], entries) = (call.key_bytes(), work.batch / variants);
+            let KeyBytes { stored: key, gradient } = call.key_bytes();
+            let entries = work.batch / variants;
             let mut per_head = group.sent as f64 * key;
             if call.backward {
                 per_head = 2.0 * per_head + group.borrowed as f64 * gradient;
             }
-            let pooling = match passes {
-                true => self.passing_bytes(method, &held, rank),
-                false => self.trading_bytes(method, &shares, rank % size, held[rank], pooled),
+            let exchanged = match is_pass_q {
+                true => self.pass_q_bytes(method, &held, rank),
+                false => self.all_to_all_bytes(method, &shares, rank % size, held[rank], of_group),
             };
 
-            // The blocks that it borrows, and in the first stage its own rows, packed for sending.
-            let packed = group.sent.min((pooled.keys * variants) as u64);
+            // Its buffers hold the K/V blocks that it borrows, and in the first stage also its own
+            // rows, packed for sending.
+            let packed = group.sent.min((of_group.keys * variants) as u64);
             let at_once = match method.strategy {
                 Strategy::AllGather => group.borrowed + packed,
                 _ => group.borrowed.min(2 * group.largest_block).max(group.largest_block + packed),
@@ -75,7 +90,7 @@ impl Model<'_> {
             let buffered = at_once as f64 / variants as f64;
             RankForecast {
                 pairs: group.pairs.saturating_mul((entries * work.heads) as u64),
-                bytes_sent: (per_head * (entries * work.kv_heads) as f64 + pooling) as u64,
+                bytes_sent: (per_head * (entries * work.kv_heads) as f64 + exchanged) as u64,
                 peak_bytes: (own
                     + call.working_bytes(method, lengths, &work, buffered, self.cluster))
                     as u64,
@@ -84,8 +99,11 @@ impl Model<'_> {
         Ok((0..ranks).map(of_rank).collect())
     }
 
-    /// A block is passed on if it has none of the keys that its borrower sees and the rank before does
-    /// not. That is the rule of a ring schedule, put so that it needs only counts.
+    /// The totals of each group in a ring schedule.
+    ///
+    /// A K/V block is relayed if the rank before its borrower sees every key of it that the
+    /// borrower sees. That is the rule of [`Schedule`](crate::plan::Schedule), restated so that it
+    /// needs only counts.
     fn in_ring(&self, Partitions { queries, keys }: &Partitions, method: Method) -> Vec<Totals> {
         let groups = keys.ranks / method.ulysses;
         let visible =
@@ -114,9 +132,10 @@ impl Model<'_> {
         totals
     }
 
-    /// Where each rank computes the pairs of its own keys.
+    /// The totals under pass-q, where each rank computes all the pairs of its own keys.
     fn at_home(&self, Partitions { queries, keys }: &Partitions) -> Result<Vec<Totals>> {
-        // First how many more queries see each key than the key before, then how many see it.
+        // Each entry first counts how many more queries see its key than the key before. A prefix
+        // sum then turns that into how many see it.
         let mut viewers = zeroed::<i32>(&[keys.tokens + 1])?;
         for variant in 0..self.mask.batch().variants() {
             for range in self.mask.ranges(variant, 0..queries.tokens) {
@@ -129,41 +148,49 @@ impl Model<'_> {
         Ok((0..keys.ranks).map(|rank| Totals { pairs: pairs(rank), ..Totals::default() }).collect())
     }
 
-    /// What a rank sends of queries and partial results, given the tokens that each rank holds.
-    fn passing_bytes(&self, method: Method, held: &[Lengths], rank: usize) -> f64 {
+    /// The bytes of queries and running states that `rank` sends under pass-q, given the tokens
+    /// that each rank holds.
+    fn pass_q_bytes(&self, method: Method, held: &[Lengths], rank: usize) -> f64 {
         let queries = |first: usize, count: usize| {
             (first..first + count).map(|rank| held[rank % held.len()].queries as f64).sum::<f64>()
         };
-        let [there, back] = self.call.exchanges(method, false).map(|one| one[0].bytes);
-        let round = |(distance, count)| {
-            there * queries(rank, count) + back * queries(rank + distance, count)
+        let Exchanges { before, after } = self.call.exchanges(method, false);
+        let (there, back) = (before[0].bytes, after[0].bytes);
+        let round = |Reach { distance, holders }| {
+            there * queries(rank, holders) + back * queries(rank + distance, holders)
         };
         self.call.dims.heads as f64 * Round::reaches(held.len()).map(round).sum::<f64>()
     }
 
-    /// What a member sends to its group, given the tokens that it holds and that the group does.
-    fn trading_bytes(
+    /// The bytes that a member sends in the all-to-alls of its Ulysses group, given the tokens that
+    /// it holds and those of the whole group.
+    fn all_to_all_bytes(
         &self,
         method: Method,
         shares: &[HeadShare],
         member: usize,
         held: Lengths,
-        pooled: Lengths,
+        of_group: Lengths,
     ) -> f64 {
-        let bytes = [false, true].map(|of_keys| {
+        // Before a pass, a member sends its own tokens for the others' heads. After it, the member
+        // sends the others' tokens for its own heads.
+        let rows = [false, true].map(|of_keys| {
             let heads =
                 |share: &HeadShare| if of_keys { share.kv_heads.len() } else { share.heads.len() };
             let tokens = |lengths: Lengths| if of_keys { lengths.keys } else { lengths.queries };
             let (own, held) = (heads(&shares[member]), tokens(held));
             let others = shares.iter().map(heads).sum::<usize>() - own;
-            [others as f64 * held as f64, own as f64 * (tokens(pooled) - held) as f64]
+            RowsSent {
+                before: others as f64 * held as f64,
+                after: own as f64 * (tokens(of_group) - held) as f64,
+            }
         });
+        let rows = |array: Exchange| rows[usize::from(array.of_keys)];
         let passes = [false, true].into_iter().filter(|&back| !back || self.call.backward);
         let of_pass = |backward| {
-            let ways = self.call.exchanges(method, backward).into_iter().enumerate();
-            ways.flat_map(|(way, all)| {
-                all.into_iter().map(move |one| one.bytes * bytes[usize::from(one.of_keys)][way])
-            })
+            let Exchanges { before, after } = self.call.exchanges(method, backward);
+            let before = before.into_iter().map(|array| array.bytes * rows(array).before);
+            before.chain(after.into_iter().map(|array| array.bytes * rows(array).after))
         };
         passes.flat_map(of_pass).sum()
     }

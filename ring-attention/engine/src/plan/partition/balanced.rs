@@ -1,27 +1,31 @@
-//! Equal tokens and equal work for every rank, with few cuts.
+//! The balanced layout: equal tokens and equal work for every rank, with few cuts.
 //!
-//! Lay the tokens that are left in a circle, and slide an arc of one rank's length round it. Its work
-//! changes by little at a time and averages a fair share, so somewhere it is a fair share. Each rank
-//! in turn takes such an arc, which makes two cuts at most. Among the fair arcs it takes the one whose
-//! cuts split the fewest keys between ranks, and a cut between documents splits none.
+//! Lay the tokens that no rank has yet in a circle, and slide an arc of one shard's length round
+//! it. The arc's work changes gradually and averages a fair share, so somewhere it is a fair share.
+//! One rank after another takes such an arc, which makes at most two cuts each. Among the fair
+//! arcs, a rank prefers the one whose cuts leave the fewest keys that queries on both sides need. A
+//! cut between documents leaves none.
 
 use crate::spec::{Global, Interval, IntervalSet, Mask};
 
 /// How far from a fair share of work an arc may be, for the sake of better cuts.
 const SLACK: f64 = 0.01;
-/// About how many slices there are in all, and the bounds on their number for each rank.
+/// About how many slices there are in all, unless the bounds below overrule it.
 const SLICES: usize = 1 << 14;
-const SLICES_PER_RANK: (usize, usize) = (32, 256);
+const MIN_SLICES_PER_RANK: usize = 32;
+const MAX_SLICES_PER_RANK: usize = 256;
 
 /// Neighbouring queries, whose work counts as spread evenly over them.
 #[derive(Clone, Copy)]
 struct Slice {
     start: usize,
     len: usize,
-    /// Visible pairs.
+    /// Its visible query-key pairs.
     work: f64,
-    /// The keys that both sides would need, after a cut before the slice and at most after one within it.
+    /// The cost of a cut just before the slice: the keys that the queries on both sides of it would
+    /// need.
     before: u64,
+    /// The highest such cost of a cut within the slice.
     within: u64,
 }
 
@@ -40,7 +44,7 @@ pub(super) fn partition(mask: &Mask, ranks: usize) -> Vec<IntervalSet<Global>> {
 fn slices(mask: &Mask, ranks: usize) -> Vec<Slice> {
     let (tokens, variants) = (mask.queries(), 0..mask.batch().variants());
     let walk = |variant| mask.ranges(variant, 0..tokens);
-    let count = ranks * (SLICES / ranks).clamp(SLICES_PER_RANK.0, SLICES_PER_RANK.1);
+    let count = ranks * (SLICES / ranks).clamp(MIN_SLICES_PER_RANK, MAX_SLICES_PER_RANK);
     let all: u64 = variants.clone().flat_map(walk).map(|range| range.len() as u64).sum();
     let (most_work, most_tokens) = (all / count as u64 + 1, tokens.div_ceil(count));
 
@@ -55,6 +59,8 @@ fn slices(mask: &Mask, ranks: usize) -> Vec<Slice> {
             work += range.len() as u64;
             shared += range.intersect(std::mem::replace(previous, range)).len() as u64;
         }
+        // Where a cut is free, a slice may end at a quarter of its usual size, so that slices tend
+        // to start where documents do.
         let filled = |len: usize, parts: u64| {
             len * parts as usize >= most_tokens || sum >= most_work / parts
         };
@@ -83,7 +89,7 @@ fn take(circle: &mut Vec<Slice>, tokens: usize) -> IntervalSet<Global> {
     circle.rotate_left(first);
     let (mut arc, mut missing, mut whole) = (Vec::new(), tokens, 0);
     for slice in circle.iter_mut() {
-        // What follows the arc is cut off already, so a later arc may start there for nothing.
+        // The arc's end is a cut already, so it costs a later arc nothing to start there.
         slice.before = 0;
         let taken = missing.min(slice.len);
         slice.work *= 1.0 - taken as f64 / slice.len as f64;
@@ -108,7 +114,7 @@ fn best_start(circle: &[Slice], tokens: usize) -> usize {
 
     // The arc holds all of the slices from `first` to just before `last`, and some of that one.
     let (mut last, mut held, mut sum) = (0, 0, 0.0);
-    let mut best = ((f64::INFINITY, 0, 0.0), 0);
+    let (mut best_merit, mut best) = ((f64::INFINITY, 0, 0.0), 0);
     for (first, slice) in circle.iter().enumerate() {
         while held + at(last).len <= tokens && last + 1 < first + circle.len() {
             (held, sum, last) = (held + at(last).len, sum + at(last).work, last + 1);
@@ -116,9 +122,11 @@ fn best_start(circle: &[Slice], tokens: usize) -> usize {
         let (end, rest) = (at(last), tokens.saturating_sub(held));
         let error = (sum + end.work * rest as f64 / end.len as f64 - fair).abs();
         let cuts = slice.before + if rest == 0 { end.before } else { end.within };
+        // Lower is better. All errors within the slack tie on the first term, so the cuts decide
+        // among them, and then the error itself.
         let merit = (error.max(SLACK * fair), cuts, error);
-        if merit < best.0 {
-            best = (merit, first);
+        if merit < best_merit {
+            (best_merit, best) = (merit, first);
         }
         if last > first {
             (held, sum) = (held - slice.len, sum - slice.work);
@@ -126,5 +134,5 @@ fn best_start(circle: &[Slice], tokens: usize) -> usize {
             last += 1;
         }
     }
-    best.1
+    best
 }

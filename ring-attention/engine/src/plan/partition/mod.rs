@@ -75,12 +75,14 @@ enum Pattern {
         first: usize,
         lead: usize,
     },
+    /// Each rank's tokens, as the balanced layout has chosen them.
     Listed(Arc<[IntervalSet<Global>]>),
 }
 
 impl Partition {
-    /// Hands out `positions` one at a time, starting with rank `lead`. Unless that is 0, only single
-    /// ranks have a [shard](Self::joint_shard).
+    /// Partitions `positions` round-robin, starting with rank `lead`. If that is not 0, only single
+    /// ranks have a shard, and [`group_shard`](Self::group_shard) must not be asked for a larger
+    /// group.
     pub(crate) fn striped(positions: Range<usize>, ranks: usize, lead: usize) -> Self {
         Self {
             tokens: positions.len(),
@@ -89,7 +91,8 @@ impl Partition {
         }
     }
 
-    /// What its layout and its lengths leave open, for ranks to compare.
+    /// A fingerprint of where a balanced layout cuts, for the signature that ranks compare. It is
+    /// empty for the other layouts, whose cuts follow from the lengths.
     pub(crate) fn cuts(&self) -> String {
         let Pattern::Listed(shards) = &self.pattern else { return String::new() };
         let ends = |shard: &IntervalSet<Global>| Vec::from_iter(shard.iter().map(Interval::end));
@@ -105,7 +108,8 @@ impl Partition {
         self.joint_shard(group * size..(group + 1) * size)
     }
 
-    /// A function that adds, for each group of `size` ranks, how many of some tokens it holds.
+    /// Returns a function that takes a set of tokens and one counter for each group of `size`
+    /// ranks. It adds to each counter how many of the tokens that group holds.
     pub(crate) fn census(&self, size: usize) -> impl Fn(&IntervalSet<Global>, &mut [u64]) {
         let shards: Vec<_> =
             (0..self.ranks / size).map(|group| self.group_shard(group, size)).collect();
@@ -118,7 +122,10 @@ impl Partition {
                 }
                 return;
             };
-            // Before any position, every rank has so many tokens, and the first few ranks one more.
+            // Of the first n tokens, every rank holds n / ranks, and the first n % ranks ranks hold
+            // one more. A run is the difference of two such prefixes. So `held` counts as if every
+            // rank had the extra token, and `drops` marks the rank from which that stops being
+            // true.
             let (mut held, mut drops) = (0, vec![0; self.ranks]);
             for run in tokens.iter() {
                 for (position, sign) in [(run.end(), 1), (run.start(), -1)] {
@@ -127,17 +134,19 @@ impl Partition {
                     drops[before % self.ranks] += sign;
                 }
             }
-            for (lane, drop) in drops.into_iter().enumerate() {
+            for (offset, drop) in drops.into_iter().enumerate() {
                 held -= drop;
-                counts[(lane + lead) % self.ranks / size] += held as u64;
+                counts[(offset + lead) % self.ranks / size] += held as u64;
             }
         }
     }
 
+    /// The tokens that the neighbouring ranks `holders` hold together.
     fn joint_shard(&self, holders: Range<usize>) -> Shard {
         let Self { tokens, ranks, .. } = *self;
         let (least, longer) = (tokens / ranks, tokens % ranks);
-        // What the ranks before each end of the holders have, if each has `part` of its share.
+        // The tokens held by all the ranks before the first holder, and by all up to the last, if
+        // each rank holds `part` of its share.
         let before = |part: fn(usize) -> usize| {
             [holders.start, holders.end].map(|rank| {
                 rank.min(longer) * part(least + 1) + rank.saturating_sub(longer) * part(least)
@@ -173,27 +182,27 @@ mod tests {
         Partitions::new(layout, &Mask::new(&Sequence::new(tokens).causal()).unwrap(), ranks).queries
     }
 
-    fn dealt(partition: &Partition, size: usize) -> Vec<Vec<usize>> {
+    fn positions(partition: &Partition, size: usize) -> Vec<Vec<usize>> {
         let groups = 0..partition.ranks / size;
         groups.map(|group| partition.group_shard(group, size).positions().collect()).collect()
     }
 
     #[test]
     fn seven_tokens_on_three_ranks() {
-        let seven = |layout| dealt(&partition(layout, 7, 3), 1);
+        let seven = |layout| positions(&partition(layout, 7, 3), 1);
         assert_eq!(seven(Layout::Contiguous), [vec![0, 1, 2], vec![3, 4], vec![5, 6]]);
         assert_eq!(seven(Layout::Zigzag), [vec![0, 1, 6], vec![2, 5], vec![3, 4]]);
         assert_eq!(seven(Layout::Striped), [vec![0, 3, 6], vec![1, 4], vec![2, 5]]);
-        let later = dealt(&Partition::striped(10..17, 3, 2), 1);
+        let later = positions(&Partition::striped(10..17, 3, 2), 1);
         assert_eq!(later, [vec![11, 14], vec![12, 15], vec![10, 13, 16]]);
     }
 
     #[test]
-    fn every_token_is_dealt_once_in_rising_and_even_shards() {
+    fn every_token_is_held_once_in_rising_and_even_shards() {
         for layout in Layout::FIXED {
             for (tokens, ranks) in (0..40).flat_map(|tokens| (1..10).map(move |n| (tokens, n))) {
                 let partition = partition(layout, tokens, ranks);
-                let shards = dealt(&partition, 1);
+                let shards = positions(&partition, 1);
                 let even = tokens / ranks..=tokens.div_ceil(ranks);
                 assert!(shards.iter().all(|shard| even.contains(&shard.len())));
                 let mut all = shards.concat();

@@ -5,7 +5,8 @@ use crate::{
     spec::{Global, Interval, IntervalSet, Local},
 };
 
-/// `len` positions from `start`: `width` neighbours out of every `step`.
+/// A regular pattern of `len` positions from `start`: the first `width` out of every `step`. In a
+/// run with no gaps, both are 1.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Run {
     pub(crate) start: usize,
@@ -19,7 +20,7 @@ impl Run {
         Self { start, step: 1, width: 1, len: end - start }
     }
 
-    /// Those of such positions that come before `end`.
+    /// The run with this pattern that has all its positions before `end`.
     pub(super) fn strided(start: usize, end: usize, width: usize, step: usize) -> Self {
         let endless = Self { start, step, width, len: usize::MAX };
         Self { len: endless.below(end), ..endless }
@@ -42,7 +43,8 @@ impl Run {
     }
 }
 
-/// Positions in rising order.
+/// The global positions of the tokens that a rank or a group holds, in rising order. Its rows are
+/// numbered in that order.
 #[derive(Clone, Debug)]
 pub(crate) struct Shard {
     /// Each run, with the number of rows before it. None is empty.
