@@ -3,7 +3,11 @@ use std::{fmt, sync::Arc};
 use burn::tensor::Tensor;
 use ring_attention_engine::{self as engine, Layout, Result, Sequence};
 
-use crate::{autodiff::Tape, call::{Arguments, Output}, scores::Scores};
+use crate::{
+    autodiff::Tape,
+    call::{Arguments, Output},
+    scores::Scores,
+};
 
 /// Attention over one [`Sequence`], or one step of a [`Cache`](crate::Cache), planned for
 /// this rank. Use it for every layer.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use burn::{
-    backend::{DispatchTensor, TensorMetadata},
+    backend::DispatchTensor,
     tensor::{DType, Tensor},
 };
 use comm_core::Communicator;
@@ -53,9 +53,15 @@ struct Lent<D: Lender> {
 
 impl Arguments<'_> {
     /// Runs the forward pass, and puts its results into Burn's graph.
-    pub(crate) fn run<D: Lender>(self, attention: &engine::Attention, tape: &Arc<Tape>, device: D) -> Result<Output> {
+    pub(crate) fn run<D: Lender>(
+        self,
+        attention: &engine::Attention,
+        tape: &Arc<Tape>,
+        device: D,
+    ) -> Result<Output> {
         let rank = attention.rank();
-        let Lent { inputs, options, like_out, mut out, mut lse } = self.lend(&device).map_err(|error| rank.refuse(error))?;
+        let Lent { inputs, options, like_out, mut out, mut lse } =
+            self.lend(&device).map_err(|error| rank.refuse(error))?;
         let views = inputs.as_ref().map(Strided::view);
         let mut forward = Forward::new(&device, views, out.view_mut(), lse.view_mut());
         (forward.scores, forward.wanted) = (options, self.wanted());
@@ -73,15 +79,25 @@ impl Arguments<'_> {
         });
         let adopted = || -> Result<_> {
             let (out, shape) = (like_out.adopt(&device, out)?, &like_out.shape[..3]);
-            Ok(Results { out, lse: device.adopt(lse.into_memory(), DType::F32, shape, DType::F32)? })
+            Ok(Results {
+                out,
+                lse: device.adopt(lse.into_memory(), DType::F32, shape, DType::F32)?,
+            })
         };
         let results = adopted().inspect_err(|error| rank.abort(&error.to_string()))?;
         let (home, parents) = (self.q.device().without_autodiff(), self.into_parents());
         let Results { out, lse } = match number.zip(pass) {
-            Some((number, pass)) => tape.record(number, &home, parents, results, |grads| pass.run(grads))?,
+            Some((number, pass)) => {
+                tape.record(number, &home, parents, results, |grads| pass.run(grads))?
+            }
             None => untracked(parents, results),
         };
-        Ok(Output { out: Tensor::from_dispatch(out), lse: Tensor::from_dispatch(lse), strategy, kernel })
+        Ok(Output {
+            out: Tensor::from_dispatch(out),
+            lse: Tensor::from_dispatch(lse),
+            strategy,
+            kernel,
+        })
     }
 
     fn lend<D: Lender>(&self, device: &D) -> Result<Lent<D>> {
@@ -89,17 +105,23 @@ impl Arguments<'_> {
         // A device may widen them, after which the engine could not tell.
         for (name, dtype) in [("k", k.dtype()), ("v", v.dtype())] {
             let (given, expected) = (dtype.name(), q.dtype().name());
-            require!(dtype == q.dtype() || q.dtype() == DType::F64, "{name} is {given}, but q is {expected}");
+            require!(
+                dtype == q.dtype() || q.dtype() == DType::F64,
+                "{name} is {given}, but q is {expected}"
+            );
         }
         let devices = [("q", q), ("k", k), ("v", v)].map(|(name, x)| (name, x.device()));
         check_devices(devices.into_iter().chain(scores.devices()))?;
-        let Dimensions { batch, heads, queries, value_dim, .. } = Dimensions::new(q.dims(), k.dims(), v.dims())?;
+        let Dimensions { batch, heads, queries, value_dim, .. } =
+            Dimensions::new(q.dims(), k.dims(), v.dims())?;
 
         let mut tensors = Inputs::new(q, k, v).map(detached);
         tensors.bias = scores.bias.as_ref().map(detached);
-        tensors.visible = scores.visible.clone().map(|mask| mask.without_autodiff().into_dispatch());
+        tensors.visible =
+            scores.visible.clone().map(|mask| mask.without_autodiff().into_dispatch());
         let inputs = tensors.try_map(|name, tensor| device.lend(name, tensor))?;
-        let like_out = Like { shape: [batch, heads, queries, value_dim], ..Like::input(q.dtype(), &inputs.q) };
+        let like_out =
+            Like { shape: [batch, heads, queries, value_dim], ..Like::input(q.dtype(), &inputs.q) };
         Ok(Lent {
             options: scores.options()?,
             out: like_out.reserve(device)?,
@@ -151,7 +173,10 @@ struct BackwardPass<D: Lender> {
 
 impl<D: Lender> BackwardPass<D> {
     /// From the gradients of those results that the loss depends on.
-    fn run(self, upstream: Results<Option<DispatchTensor>>) -> Result<Differentiable<DispatchTensor>> {
+    fn run(
+        self,
+        upstream: Results<Option<DispatchTensor>>,
+    ) -> Result<Differentiable<DispatchTensor>> {
         let (device, rank) = (&self.device, self.attention.rank());
         let refuse = |error: Error| rank.refuse(error);
         let grad_out = match upstream.out {
@@ -160,7 +185,10 @@ impl<D: Lender> BackwardPass<D> {
         };
         let grad_out = grad_out.map_err(refuse)?;
         let grad_lse = upstream.lse.map(|gradient| {
-            device.lend("the gradient of lse", Tensor::<3>::from_dispatch(gradient).unsqueeze_dim::<4>(3).into_dispatch())
+            device.lend(
+                "the gradient of lse",
+                Tensor::<3>::from_dispatch(gradient).unsqueeze_dim::<4>(3).into_dispatch(),
+            )
         });
         let grad_lse = grad_lse.transpose().map_err(refuse)?;
         let Differentiable { q, k, v, sinks, bias } = self.gradients;
@@ -182,7 +210,10 @@ impl<D: Lender> BackwardPass<D> {
         self.attention.backward(backward)?;
 
         let adopted = || -> Result<_> {
-            let mut tensors = likes.into_iter().zip(arrays).map(|(like, array)| Some(like?.adopt(device, array?)));
+            let mut tensors = likes
+                .into_iter()
+                .zip(arrays)
+                .map(|(like, array)| Some(like?.adopt(device, array?)));
             let [q, k, v, bias] = [(); 4].map(|()| tensors.next().flatten().transpose());
             let sinks = sinks.zip(of_sinks).map(|(like, values)| {
                 device.adopt(device.copy_of(&values)?, DType::F32, &[values.len()], like.dtype)

@@ -93,7 +93,10 @@ impl Scores {
         let mut options = self.options.clone();
         if let Some(sinks) = &self.sinks {
             let (dtype, name) = (sinks.dtype(), sinks.dtype().name());
-            require!(matches!(dtype, DType::F32 | DType::F16 | DType::BF16), "sinks is {name}, not f32, f16 or bf16");
+            require!(
+                matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
+                "sinks is {name}, not f32, f16 or bf16"
+            );
             options.sinks = Some(read(sinks.clone().without_autodiff())?.iter().collect());
         }
         Ok(options)

@@ -3,7 +3,10 @@
 use burn::tensor::{Slice, Tensor, TensorData, kind::Basic};
 use ring_attention_engine::{Result, Side, TokenSlice};
 
-use crate::{attention::Attention, device::{element_type, read}};
+use crate::{
+    attention::Attention,
+    device::{element_type, read},
+};
 
 impl Attention {
     /// The global position of each of this rank's queries, in rising order: for rotary embeddings,
@@ -76,7 +79,9 @@ impl Attention {
             return Ok(whole.slice_dim(axis, 0..0));
         }
         let runs = slices.into_iter().map(|TokenSlice { start, end, step, .. }| {
-            whole.clone().slice_dim(axis, Slice::new(start as isize, Some(end as isize), step as isize))
+            whole
+                .clone()
+                .slice_dim(axis, Slice::new(start as isize, Some(end as isize), step as isize))
         });
         Ok(Tensor::cat(runs.collect(), axis))
     }
@@ -89,7 +94,8 @@ impl Attention {
     ) -> Result<Tensor<D, K>> {
         let (rank, device, mut shape) = (self.engine.rank(), part.device(), part.dims());
         let _guard = rank.guard();
-        let read = read(part).and_then(|data| Ok((element_type("the tensor", data.dtype())?, data)));
+        let read =
+            read(part).and_then(|data| Ok((element_type("the tensor", data.dtype())?, data)));
         let (element, data) = read.map_err(|error| rank.refuse(error))?;
         let whole = self.engine.gather(side, data.as_bytes(), element, &shape, axis)?;
         shape[axis] = self.engine.all_tokens(side);

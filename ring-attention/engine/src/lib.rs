@@ -46,8 +46,6 @@ mod tests;
 
 pub use cache::CacheConfig;
 pub use comm_core::{self, ElementType};
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-pub use {cubecl, device::cubecl::{Gpu, GpuBuffer}};
 pub use device::{
     Device, Strided, View, ViewMut,
     cpu::{Cpu, HostBuffer},
@@ -60,6 +58,11 @@ pub use job::{
 };
 pub use plan::{Forecast, RankForecast, Rates};
 pub use spec::{Dimensions, Layout, ScoreOptions, Sequence, Strategy, Wanted, Workload};
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub use {
+    cubecl,
+    device::cubecl::{Gpu, GpuBuffer},
+};
 
 /// What this project's own fronts share with the engine. It may change in any release.
 #[doc(hidden)]

@@ -14,7 +14,10 @@ use burn::tensor::{Gradients, Tensor};
 use comm_core::{Collectives, Communicator};
 use ring_attention_engine::{Error, Result, support::require};
 
-use super::{op::{custom_op, depth, only}, tape::Tape};
+use super::{
+    op::{custom_op, depth, only},
+    tape::Tape,
+};
 use crate::device::detached;
 
 thread_local! {
@@ -47,7 +50,10 @@ fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 impl Tape {
     /// The backward pass of the scalar that `root` makes.
-    pub(crate) fn backward(self: &Arc<Self>, root: impl FnOnce() -> Tensor<1>) -> Result<Gradients> {
+    pub(crate) fn backward(
+        self: &Arc<Self>,
+        root: impl FnOnce() -> Tensor<1>,
+    ) -> Result<Gradients> {
         let outcome = catching(|| {
             let root = root();
             self.release_dead_calls(Some(&root))?;
@@ -57,7 +63,8 @@ impl Tape {
             }
         });
         // A rank that had fewer calls than the others is found out here, and not left to be waited for.
-        let signature = outcome.as_ref().map(|_| "the end of a backward pass").map_err(Error::clone);
+        let signature =
+            outcome.as_ref().map(|_| "the end of a backward pass").map_err(Error::clone);
         self.rank.collective(signature, |_, _| outcome)
     }
 }
@@ -88,9 +95,9 @@ fn lead(tape: &Arc<Tape>, root: Tensor<1>) -> Result<Gradients> {
     };
     let first_step = announce_once.clone();
     let top = custom_op(detached(&root), only(Some(root.into_dispatch())), None, move |gradient| {
-            first_step().unwrap_or_else(|error| unwind(error));
-            only(Some(gradient))
-        });
+        first_step().unwrap_or_else(|error| unwind(error));
+        only(Some(gradient))
+    });
     let gradients = catching(|| Ok(Tensor::<1>::from_dispatch(top).backward()));
     // If Burn refused to begin, the others are still waiting to find that out for themselves.
     announce_once()?;

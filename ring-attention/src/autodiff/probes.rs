@@ -17,7 +17,7 @@ use burn::{
 };
 use ring_attention_engine::{Error, Result};
 
-use super::op::{depth, custom_op, only};
+use super::op::{custom_op, depth, only};
 use crate::device::detached;
 
 /// When a backward pass took a node on.

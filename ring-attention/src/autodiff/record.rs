@@ -44,7 +44,10 @@ fn zero(device: &Device) -> DispatchTensor {
 }
 
 /// The `results` of a call that has no backward pass. They still use autodiff if its `inputs` do.
-pub(crate) fn untracked(inputs: Differentiable<DispatchTensor>, results: Results<DispatchTensor>) -> Results<DispatchTensor> {
+pub(crate) fn untracked(
+    inputs: Differentiable<DispatchTensor>,
+    results: Results<DispatchTensor>,
+) -> Results<DispatchTensor> {
     let parents = Parents::from(inputs);
     Results {
         out: custom_op(results.out, parents.clone(), None, |_| only(None)),

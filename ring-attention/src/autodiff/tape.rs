@@ -12,7 +12,10 @@ use burn::{backend::DispatchTensor, tensor::Tensor};
 use comm_core::{Collectives, Communicator, Reduction};
 use ring_attention_engine::{Error, Rank, Result, support::require};
 
-use super::{op::Parents, probes::{ReachProbe, Sweep}};
+use super::{
+    op::Parents,
+    probes::{ReachProbe, Sweep},
+};
 
 /// The two results of a call, or their gradients.
 #[derive(Default)]

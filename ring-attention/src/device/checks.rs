@@ -1,13 +1,18 @@
 //! What is checked of Burn's tensors and devices before the engine sees them.
 
-use burn::{backend::DispatchTensor, tensor::{DType, Device, Tensor}};
+use burn::{
+    backend::DispatchTensor,
+    tensor::{DType, Device, Tensor},
+};
 use ring_attention_engine::{ElementType, Error, Result, support::require};
 
 /// Refuses, by name, a GPU that cannot run the kernels. Every call of attention makes this check, but a
 /// driver that fails it may crash on Burn's own operations too, so make it before any tensor.
 pub fn check_device(_device: &Device) -> Result<()> {
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
-    if let burn::backend::DispatchDevice::Cube(gpu) = _device.clone().without_autodiff().as_dispatch() {
+    if let burn::backend::DispatchDevice::Cube(gpu) =
+        _device.clone().without_autodiff().as_dispatch()
+    {
         return ring_attention_engine::Gpu::check(gpu);
     }
     Ok(())

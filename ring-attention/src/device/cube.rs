@@ -68,17 +68,33 @@ impl Lender for Gpu {
         self.upload(bytemuck::cast_slice(values))
     }
 
-    fn adopt(&self, memory: GpuBuffer, held: DType, shape: &[usize], dtype: DType) -> Result<DispatchTensor> {
+    fn adopt(
+        &self,
+        memory: GpuBuffer,
+        held: DType,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<DispatchTensor> {
         let (memory, held) = match self.supports(element_type("a result", dtype)?) {
             true => (memory, held),
             false => (convert(self, &memory, held, dtype)?, dtype),
         };
         let (device, shape) = (self.device().clone(), Shape::from(shape.to_vec()));
         let queue = get_client::<CubeBackend>(&device);
-        let tensor = CubeTensor::new_contiguous(device.client(), device, shape.clone(), memory.handle().clone(), held);
+        let tensor = CubeTensor::new_contiguous(
+            device.client(),
+            device,
+            shape.clone(),
+            memory.handle().clone(),
+            held,
+        );
         let handle = CubeBackend::float_tensor_handle(tensor);
         let known = InitOperationIr::create(shape, held, || queue.register_tensor_handle(handle));
-        let tensor = queue.register(StreamId::current(), OperationIr::Init(known), NoOp::<CubeBackend>::new());
+        let tensor = queue.register(
+            StreamId::current(),
+            OperationIr::Init(known),
+            NoOp::<CubeBackend>::new(),
+        );
         let tensor = BackendTensor::Float(tensor.output());
         let tensor = <DispatchTensor as DispatchKindConversion<Cube>>::from_backend(tensor);
         Ok(if held == dtype { tensor } else { Dispatch::float_cast(tensor, dtype.into()) })

@@ -52,12 +52,15 @@ impl Lender for Cpu {
             )));
         };
         let strides = tensor.layout().strides();
-        let in_place = strides.iter().all(|&stride| stride >= 0) && (strides[3] == 1 || shape[3] == 1);
+        let in_place =
+            strides.iter().all(|&stride| stride >= 0) && (strides[3] == 1 || shape[3] == 1);
         let tensor = if in_place { tensor } else { tensor.to_contiguous() };
         let (memory, layout) = (tensor.data_arc(), tensor.layout());
         require!(memory.host().is_some(), "the memory of {name} cannot be read");
         let strides = std::array::from_fn(|axis| layout.strides()[axis].unsigned_abs());
-        Ok(Strided::new(FlexMemory(memory), dtype, shape).with_strides(strides).with_offset(layout.start_offset()))
+        Ok(Strided::new(FlexMemory(memory), dtype, shape)
+            .with_strides(strides)
+            .with_offset(layout.start_offset()))
     }
 
     fn reserve(&self, dtype: ElementType, shape: [usize; 4]) -> Result<FlexMemory> {
@@ -71,8 +74,15 @@ impl Lender for Cpu {
         Ok(FlexMemory(Arc::new(Bytes::from_elems(values.to_vec()))))
     }
 
-    fn adopt(&self, memory: FlexMemory, held: DType, shape: &[usize], dtype: DType) -> Result<DispatchTensor> {
-        let tensor = FlexTensor::from_arc(memory.0, Layout::contiguous(shape.to_vec().into()), held);
+    fn adopt(
+        &self,
+        memory: FlexMemory,
+        held: DType,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<DispatchTensor> {
+        let tensor =
+            FlexTensor::from_arc(memory.0, Layout::contiguous(shape.to_vec().into()), held);
         let tensor = BackendTensor::Float(Flex::float_cast(tensor, dtype.into()));
         Ok(<DispatchTensor as DispatchKindConversion<Flex>>::from_backend(tensor))
     }
@@ -87,7 +97,8 @@ mod tests {
 
     #[test]
     fn transposed_sliced_and_expanded_tensors_are_not_copied() {
-        let (rank, whole) = (Rank::builder().build().unwrap(), Tensor::<4>::ones([4, 9, 3, 8], &Device::flex()));
+        let (rank, whole) =
+            (Rank::builder().build().unwrap(), Tensor::<4>::ones([4, 9, 3, 8], &Device::flex()));
         let lend = |x: Tensor<4>| rank.cpu().lend("x", x.into_dispatch()).unwrap().into_memory().0;
         for view in [
             whole.clone().swap_dims(1, 2),

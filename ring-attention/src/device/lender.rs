@@ -19,7 +19,13 @@ pub(crate) trait Lender: Device {
     fn copy_of(&self, values: &[f32]) -> Result<Self::Shared>;
 
     /// A tensor of `dtype`, from contiguous `memory` that has the dtype `held`.
-    fn adopt(&self, memory: Self::Shared, held: DType, shape: &[usize], dtype: DType) -> Result<DispatchTensor>;
+    fn adopt(
+        &self,
+        memory: Self::Shared,
+        held: DType,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<DispatchTensor>;
 }
 
 /// How to make a result that looks like one of a call's inputs.
@@ -38,7 +44,12 @@ pub(crate) struct Like {
 impl Like {
     pub(crate) fn input<R>(dtype: DType, lent: &Strided<R>) -> Self {
         let [_, head, token] = lent.strides();
-        Self { dtype, held: lent.dtype(), shape: lent.shape(), tokens_first: 0 < head && head < token }
+        Self {
+            dtype,
+            held: lent.dtype(),
+            shape: lent.shape(),
+            tokens_first: 0 < head && head < token,
+        }
     }
 
     /// One that is contiguous, and that the engine writes in f32.
@@ -58,10 +69,15 @@ impl Like {
     }
 
     /// From what [`reserve`](Self::reserve) gave, once it is written.
-    pub(crate) fn adopt<D: Lender>(&self, device: &D, array: Strided<D::Shared>) -> Result<DispatchTensor> {
+    pub(crate) fn adopt<D: Lender>(
+        &self,
+        device: &D,
+        array: Strided<D::Shared>,
+    ) -> Result<DispatchTensor> {
         use burn::backend::{Dispatch, ops::FloatTensorOps};
         let held = if self.held == ElementType::F32 { DType::F32 } else { self.dtype };
-        let tensor = device.adopt(array.into_memory(), held, &self.shape_in_memory(), self.dtype)?;
+        let tensor =
+            device.adopt(array.into_memory(), held, &self.shape_in_memory(), self.dtype)?;
         Ok(if self.tokens_first { Dispatch::float_swap_dims(tensor, 1, 2) } else { tensor })
     }
 }

@@ -158,7 +158,8 @@ impl SelfAttention {
     /// Returns the positions of the tokens: one list for all entries, or in a cache one for each.
     fn check(&self, x: &Tensor<3>, attention: &Attention) -> Result<Vec<Vec<usize>>> {
         let own = attention.engine.own_tokens(Side::Queries);
-        let [queries, keys] = [Side::Queries, Side::Keys].map(|side| attention.engine.all_tokens(side));
+        let [queries, keys] =
+            [Side::Queries, Side::Keys].map(|side| attention.engine.all_tokens(side));
         let weight = self.query.weight.val();
         require!(
             queries == keys,
@@ -205,7 +206,10 @@ impl SelfAttention {
         check_devices(devices)?;
         let (lists, batch) = (attention.engine.position_lists(), shape[0]);
         let entries = lists.len();
-        require!(entries == 1 || entries == batch, "x has a batch of {batch}, but the cache has one of {entries}");
+        require!(
+            entries == 1 || entries == batch,
+            "x has a batch of {batch}, but the cache has one of {entries}"
+        );
         Ok(lists)
     }
 }

@@ -4,7 +4,11 @@ use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
 use comm_core::{Collectives, Reduction};
 use ring_attention_engine::{Result, support::require};
 
-use crate::{attention::Attention, device::{check_devices, read}, ring::RingAttention};
+use crate::{
+    attention::Attention,
+    device::{check_devices, read},
+    ring::RingAttention,
+};
 
 /// This rank's part of a batch for next-token prediction. Each is `[batch, this rank's tokens]`.
 #[derive(Clone, Debug)]

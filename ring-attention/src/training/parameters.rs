@@ -39,8 +39,7 @@ impl RingAttention {
         let _guard = self.engine.guard();
         let module = module.clone();
         self.engine.collective(Ok(format!("a copy of {}", describe(&module))), |_, group| {
-            let mut mapper =
-                Replicate { group, made: HashMap::new(), outcome: Ok(()) };
+            let mut mapper = Replicate { group, made: HashMap::new(), outcome: Ok(()) };
             let copy = module.map(&mut mapper);
             mapper.outcome.map(|()| copy)
         })
@@ -50,9 +49,10 @@ impl RingAttention {
     /// bits on each. It is collective. Call it between the backward pass and the optimiser's step.
     pub fn sum_gradients<M: Module>(&self, module: &M, gradients: &mut Gradients) -> Result<()> {
         let _guard = self.engine.guard();
-        self.engine.collective(Ok(format!("a sum of the gradients of {}", describe(module))), |_, group| {
-            gradients::sum(group, module, gradients)
-        })
+        self.engine.collective(
+            Ok(format!("a sum of the gradients of {}", describe(module))),
+            |_, group| gradients::sum(group, module, gradients),
+        )
     }
 }
 

@@ -8,17 +8,24 @@ use cubecl::prelude::CubeDim;
 
 use super::{
     buffer::{GpuBuffer, strides},
-    queue::Queue,
     code::{
         differentiate::{Of, differentiate},
         rows::{self, STATISTICS},
     },
     dtype::float,
     pass::{Launch, Pass},
+    queue::Queue,
     tables::{Owner, Table, pairs},
     tiling,
 };
-use crate::{device::{Combine, Kernel, KernelGradients, KvBlock, KvGradients, Monitor, Params, RowGradients, RowTerms, Upstream, View}, spec::{Dimensions, Precision, Softmax}, error::{Result}};
+use crate::{
+    device::{
+        Combine, Kernel, KernelGradients, KvBlock, KvGradients, Monitor, Params, RowGradients,
+        RowTerms, Upstream, View,
+    },
+    error::Result,
+    spec::{Dimensions, Precision, Softmax},
+};
 
 pub(super) struct BackwardKernel<'a> {
     pass: Pass<'a>,
@@ -40,7 +47,8 @@ impl<'a> BackwardKernel<'a> {
         mut gradients: KernelGradients<'a, GpuBuffer>,
     ) -> Result<Self> {
         let Dimensions { batch, heads, queries, head_dim, value_dim, .. } = params.dims;
-        let by_key = params.bias.as_ref().filter(|bias| !bias.is_flat()).zip(gradients.bias.as_mut());
+        let by_key =
+            params.bias.as_ref().filter(|bias| !bias.is_flat()).zip(gradients.bias.as_mut());
         let sweeps_bias = by_key.is_some();
         if let Some((bias, sums)) = by_key {
             sums.clear(queue.fit(&bias.view.shape(), 4)?);
@@ -49,7 +57,8 @@ impl<'a> BackwardKernel<'a> {
         let (count, element) = (batch * heads * queries, params.precision.element().size());
         let statistics = queue.allocate(&[count, STATISTICS], 4)?;
         let vector = tiling::vector(head_dim).min(tiling::vector(value_dim));
-        let ((cubes, threads), Upstream { softmax, out, grad_out, grad_lse }) = (queue.spread(count), upstream);
+        let ((cubes, threads), Upstream { softmax, out, grad_out, grad_lse }) =
+            (queue.spread(count), upstream);
         rows::statistics::launch(
             &queue.client,
             cubes,
@@ -78,7 +87,8 @@ impl<'a> BackwardKernel<'a> {
             buffer.download().map(|bytes| bytemuck::pod_collect_to_vec::<u8, f32>(&bytes))
         };
         let (of_softmax, of_grad_lse) = (softmax.geometry, grad_lse.geometry);
-        let (softmax, statistics, grad_lse) = (read(softmax.memory)?, read(&self.statistics)?, read(grad_lse.memory)?);
+        let (softmax, statistics, grad_lse) =
+            (read(softmax.memory)?, read(&self.statistics)?, read(grad_lse.memory)?);
         Ok(move |query| {
             let row = of_softmax.start(query) / Softmax::COLUMNS;
             RowTerms {
@@ -92,7 +102,8 @@ impl<'a> BackwardKernel<'a> {
     /// Adds a block's share of one gradient to its `sums`.
     fn sweep(&self, of: Of, block: &KvBlock<GpuBuffer>, sums: &GpuBuffer) -> Result<()> {
         let (pass @ Pass { queue, params, .. }, grad_out) = (&self.pass, self.upstream.grad_out);
-        let (queries, keys) = ([params.q.memory, grad_out.memory], [block.arrays.k.memory, block.arrays.v.memory]);
+        let (queries, keys) =
+            ([params.q.memory, grad_out.memory], [block.arrays.k.memory, block.arrays.v.memory]);
         let (owner, own, others, rows) = match of {
             Of::Queries => (Owner::Queries, queries, keys, pass.head_rows()),
             _ => (Owner::Keys, keys, queries, usize::MAX),
@@ -143,7 +154,12 @@ impl Kernel<GpuBuffer> for BackwardKernel<'_> {
         Ok(())
     }
 
-    fn update(&mut self, block: &KvBlock<GpuBuffer>, gradients: KvGradients<GpuBuffer>, monitor: Monitor) -> Result<()> {
+    fn update(
+        &mut self,
+        block: &KvBlock<GpuBuffer>,
+        gradients: KvGradients<GpuBuffer>,
+        monitor: Monitor,
+    ) -> Result<()> {
         let pairs = pairs(&block.heads, self.pass.params.dims.heads_per_kv());
         if pairs == 0 {
             return Ok(());
@@ -161,15 +177,23 @@ impl Kernel<GpuBuffer> for BackwardKernel<'_> {
     }
 
     fn end_chunk(&mut self) -> Result<()> {
-        let Some((sums, grad_q)) = self.state.take().zip(self.gradients.q.as_mut()) else { return Ok(()) };
+        let Some((sums, grad_q)) = self.state.take().zip(self.gradients.q.as_mut()) else {
+            return Ok(());
+        };
         sums.round_into(grad_q.view_mut(), self.pass.rows())
     }
 
     fn finish(&mut self) -> Result<()> {
         let sums = RowGradients::new(&self.pass.params, &self.gradients, || self.read_terms())?;
         sums.write_sinks(&mut self.gradients);
-        let Some((sums, result)) = sums.flat_bias.zip(self.gradients.bias.as_mut()) else { return Ok(()) };
+        let Some((sums, result)) = sums.flat_bias.zip(self.gradients.bias.as_mut()) else {
+            return Ok(());
+        };
         let all = 0..size_of_val(&sums[..]);
-        result.combine(Combine::Replace, &self.pass.queue.upload(&sums)?, segments([all.clone()], [all]))
+        result.combine(
+            Combine::Replace,
+            &self.pass.queue.upload(&sums)?,
+            segments([all.clone()], [all]),
+        )
     }
 }

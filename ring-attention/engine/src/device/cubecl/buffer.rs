@@ -11,7 +11,12 @@ use std::{
 
 use comm_core::{Memory, Segment, segments};
 
-use cubecl::{bytes::{Bytes, Reader}, future::DynFut, prelude::*, server::Handle};
+use cubecl::{
+    bytes::{Bytes, Reader},
+    future::DynFut,
+    prelude::*,
+    server::Handle,
+};
 
 use super::{
     code::{arrays, rows, strides::StridesLaunch},
@@ -19,7 +24,11 @@ use super::{
     queue::Queue,
     wait::wait,
 };
-use crate::{device::{Combine, Geometry, ViewMut}, error::{Error, Result}, spec::{Precision}};
+use crate::{
+    device::{Combine, Geometry, ViewMut},
+    error::{Error, Result},
+    spec::Precision,
+};
 
 /// Memory on a [`Gpu`](crate::Gpu). A clone is the same memory.
 #[derive(Clone)]
@@ -59,7 +68,8 @@ impl Queue {
 
 /// As a kernel takes it, which reads so many elements at a time.
 pub(super) fn strides(geometry: Geometry, vector: usize) -> StridesLaunch {
-    let ([entry, head, token], [_, heads, tokens, _]) = (geometry.strides.map(|at| at / vector), geometry.shape);
+    let ([entry, head, token], [_, heads, tokens, _]) =
+        (geometry.strides.map(|at| at / vector), geometry.shape);
     StridesLaunch::new(geometry.offset / vector, entry, head, token, heads.max(1), tokens.max(1))
 }
 
@@ -119,7 +129,9 @@ impl GpuBuffer {
             let ((cubes, threads), to) = (self.queue.spread(count), strides(target.geometry, 1));
             let (source, target) = (self.of(4), target.memory.of(precision.element().size()));
             let element = float(precision);
-            arrays::narrow::launch(client, cubes, threads, source, target, to, rows.start, columns, count, element);
+            arrays::narrow::launch(
+                client, cubes, threads, source, target, to, rows.start, columns, count, element,
+            );
         }
         Ok(())
     }
@@ -128,7 +140,14 @@ impl GpuBuffer {
         let (queue, word) = (&self.queue, 1 << (bytes | 4).trailing_zeros());
         let ((cubes, threads), count) = (queue.spread(bytes / word), bytes / word);
         if count > 0 {
-            arrays::clear::launch(&queue.client, cubes, threads, self.of(word), count, queue.word(word));
+            arrays::clear::launch(
+                &queue.client,
+                cubes,
+                threads,
+                self.of(word),
+                count,
+                queue.word(word),
+            );
         }
         self.staged = false;
     }
@@ -159,14 +178,23 @@ impl GpuBuffer {
     }
 
     /// A new buffer of just its `spans`, which have so many `bytes`.
-    pub(super) fn packed(&self, spans: impl Iterator<Item = Range<usize>>, bytes: usize) -> Result<Self> {
+    pub(super) fn packed(
+        &self,
+        spans: impl Iterator<Item = Range<usize>>,
+        bytes: usize,
+    ) -> Result<Self> {
         let mut packed = self.queue.allocate(&[bytes], 1)?;
         packed.transfer(self, segments(spans, iter::once(0..bytes)), false)?;
         Ok(packed)
     }
 
     /// Copies the segments, or adds them as f32, in one launch.
-    fn transfer(&mut self, source: &Self, moved: impl IntoIterator<Item = Segment>, add: bool) -> Result<()> {
+    fn transfer(
+        &mut self,
+        source: &Self,
+        moved: impl IntoIterator<Item = Segment>,
+        add: bool,
+    ) -> Result<()> {
         let entry = |end: &mut usize, Segment { from, to, len }| {
             *end += len;
             Some([to, from, *end])

@@ -8,10 +8,7 @@ use cubecl::cuda::CudaRuntime;
 use cubecl_runtime::runtime::Runtime;
 
 use super::buffer::GpuBuffer;
-use crate::{error::{Result}};
-
-
-
+use crate::error::Result;
 
 /// The primary context of the GPU, which CubeCL and the transport share.
 #[derive(Clone)]

@@ -1,7 +1,6 @@
 //! The devices that cannot run the kernels.
 
-
-use crate::{error::{Error, Result}};
+use crate::error::{Error, Result};
 
 /// The arrays that the backward kernel takes.
 const BINDINGS: u32 = 10;

@@ -1,6 +1,6 @@
 use cubecl::ir::{ElemType, FloatKind};
 
-use crate::{spec::{Precision}};
+use crate::spec::Precision;
 
 /// CubeCL's name for a dtype.
 pub(super) fn float(precision: Precision) -> ElemType {

@@ -6,17 +6,21 @@ use cubecl::prelude::CubeDim;
 
 use super::{
     buffer::{GpuBuffer, strides},
-    queue::Queue,
     code::{
         attend::{SLACK, attend},
         rows::{self, CompleteLaunch},
     },
     dtype::float,
     pass::{Launch, Pass},
+    queue::Queue,
     tables::{Owner, Table, pairs},
     tiling::Tiling,
 };
-use crate::{device::{Goal, Kernel, KvBlock, KvGradients, Monitor, Outputs, Params, ViewMut}, spec::{Precision, STATE_HEADER}, error::{Result}};
+use crate::{
+    device::{Goal, Kernel, KvBlock, KvGradients, Monitor, Outputs, Params, ViewMut},
+    error::Result,
+    spec::{Precision, STATE_HEADER},
+};
 
 /// With fewer cubes than this, as in decoding, several share a sweep, down to so many keys each.
 const CUBES: usize = 512;
@@ -44,7 +48,15 @@ pub(super) fn finalize_rows(
     let (queue, sinks) = (&states.queue, sinks.unwrap_or(&[f32::NEG_INFINITY]));
     let (logits, [_, _, queries, columns]) = (queue.upload(sinks)?, out.shape());
     let complete = || {
-        CompleteLaunch::new(states.of(4), logits.of(4), sinks.len(), queries, span.start, columns, f32::NEG_INFINITY)
+        CompleteLaunch::new(
+            states.of(4),
+            logits.of(4),
+            sinks.len(),
+            queries,
+            span.start,
+            columns,
+            f32::NEG_INFINITY,
+        )
     };
     for target in [Some(out), unrounded.as_ref()].into_iter().flatten() {
         let (count, element) = (span.len() * columns, float(Precision::of("out", target.dtype())?));
@@ -168,7 +180,12 @@ impl Kernel<GpuBuffer> for ForwardKernel<'_> {
         let states = self.state.take().map_or_else(|| self.blank(), Ok)?;
         match self.goal {
             Goal::State => states.round_into(self.outputs.out.view_mut(), rows),
-            _ => finalize_rows(&states, rows, self.pass.params.scores.sinks.as_deref(), &self.outputs),
+            _ => finalize_rows(
+                &states,
+                rows,
+                self.pass.params.scores.sinks.as_deref(),
+                &self.outputs,
+            ),
         }
     }
 }

@@ -15,7 +15,15 @@ use super::{
     staging::{GpuStaging, Route},
     wait::wait,
 };
-use crate::{device::{Combine, Device, Goal, Kernel, KernelGradients, Outputs, Params, Staging, Upstream, View, ViewMut}, spec::{Precision}, plan::{Rates}, error::{Result, require}};
+use crate::{
+    device::{
+        Combine, Device, Goal, Kernel, KernelGradients, Outputs, Params, Staging, Upstream, View,
+        ViewMut,
+    },
+    error::{Result, require},
+    plan::Rates,
+    spec::Precision,
+};
 
 /// A GPU that CubeCL drives, through Vulkan, Metal or CUDA. [`Rank::gpu`](crate::Rank::gpu) gives it.
 #[derive(Clone)]
@@ -32,7 +40,12 @@ impl Gpu {
         // The other ranks may be waiting for this one to start NCCL, so that comes before any refusal.
         let route = Route::new(device, job);
         Self::check(device)?;
-        Ok(Self { device: device.clone(), queue: Queue { client: device.client() }, stream: None, route })
+        Ok(Self {
+            device: device.clone(),
+            queue: Queue { client: device.client() },
+            stream: None,
+            route,
+        })
     }
 
     /// Refuses, by name, a device that cannot run the kernels.
@@ -86,8 +99,12 @@ impl Device for Gpu {
     fn supports(&self, dtype: ElementType) -> bool {
         match dtype {
             ElementType::BoolU32 => true,
-            ElementType::Bool | ElementType::BoolU8 | ElementType::U8 => self.queue.stores(self.queue.word(1)),
-            _ => Precision::of("", dtype).is_ok_and(|precision| self.queue.stores(float(precision))),
+            ElementType::Bool | ElementType::BoolU8 | ElementType::U8 => {
+                self.queue.stores(self.queue.word(1))
+            }
+            _ => {
+                Precision::of("", dtype).is_ok_and(|precision| self.queue.stores(float(precision)))
+            }
         }
     }
 
@@ -154,7 +171,12 @@ impl Device for Gpu {
         target.combine(how, source, segments)
     }
 
-    fn round(&self, target: ViewMut<GpuBuffer>, heads: Range<usize>, source: &GpuBuffer) -> Result<()> {
+    fn round(
+        &self,
+        target: ViewMut<GpuBuffer>,
+        heads: Range<usize>,
+        source: &GpuBuffer,
+    ) -> Result<()> {
         let rows = target.shape()[2];
         source.round_into(target, heads.start * rows..heads.end * rows)
     }

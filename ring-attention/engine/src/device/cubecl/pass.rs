@@ -6,13 +6,20 @@ use cubecl::prelude::*;
 
 use super::{
     buffer::{GpuBuffer, strides},
-    code::{block::GridLaunch, scores::{ScoringLaunch, Switches}},
+    code::{
+        block::GridLaunch,
+        scores::{ScoringLaunch, Switches},
+    },
     dtype::float,
     queue::Queue,
     tables::{self, Table},
     tiling::Tiling,
 };
-use crate::{device::{Dense, Geometry, KvBlock, Params}, spec::{Precision}, error::{Result}};
+use crate::{
+    device::{Dense, Geometry, KvBlock, Params},
+    error::Result,
+    spec::Precision,
+};
 
 pub(super) struct Pass<'a> {
     pub(super) queue: &'a Queue,
@@ -28,7 +35,8 @@ impl<'a> Pass<'a> {
 
     pub(super) fn begin(&mut self, kv_heads: Range<usize>) -> Result<()> {
         if self.params.use_positions() {
-            self.facts = self.queue.upload(&tables::facts(self.queue, &self.params, kv_heads.clone())?)?;
+            self.facts =
+                self.queue.upload(&tables::facts(self.queue, &self.params, kv_heads.clone())?)?;
         }
         self.kv_heads = kv_heads;
         Ok(())
@@ -46,7 +54,12 @@ impl<'a> Pass<'a> {
 
     /// For cubes that share so many `rows` between them.
     pub(super) fn tiling(&self, rows: usize) -> Result<Tiling> {
-        Tiling::choose(self.queue.client.properties(), &self.params.dims, rows, self.params.precision)
+        Tiling::choose(
+            self.queue.client.properties(),
+            &self.params.dims,
+            rows,
+            self.params.precision,
+        )
     }
 
     /// An input, as the kernels take it.
@@ -57,7 +70,8 @@ impl<'a> Pass<'a> {
     /// Those of the inputs, the tiles, the bias and the dense mask.
     pub(super) fn types(&self, tiling: &Tiling) -> Result<[ElemType; 4]> {
         let Params { precision, ref bias, ref visible, .. } = self.params;
-        let of_bias = bias.as_ref().map(|bias| Precision::of("bias", bias.view.dtype())).transpose()?;
+        let of_bias =
+            bias.as_ref().map(|bias| Precision::of("bias", bias.view.dtype())).transpose()?;
         Ok([
             float(precision),
             float(if tiling.side > 0 { precision } else { Precision::F32 }),
@@ -67,9 +81,13 @@ impl<'a> Pass<'a> {
     }
 
     pub(super) fn scoring<B: Float, V: Int>(&self) -> ScoringLaunch<B, V> {
-        let (options, bias, visible) = (self.params.scores, self.params.bias.as_ref(), self.params.visible.as_ref());
+        let (options, bias, visible) =
+            (self.params.scores, self.params.bias.as_ref(), self.params.visible.as_ref());
         let array = |dense: Option<&Dense<GpuBuffer>>| {
-            dense.map_or_else(|| self.facts.of(4), |dense| dense.view.memory.of(dense.view.dtype().size()))
+            dense.map_or_else(
+                || self.facts.of(4),
+                |dense| dense.view.memory.of(dense.view.dtype().size()),
+            )
         };
         let step = |dense: Option<&Dense<GpuBuffer>>| dense.map_or(0, Dense::key_step);
         let switches = Switches {
@@ -95,7 +113,12 @@ impl<'a> Pass<'a> {
     }
 
     /// For some `heads` of a block, counted within the chunk, with so many cubes to a sweep.
-    pub(super) fn grid(&self, launch: &Launch, heads: Range<usize>, splits: usize) -> (CubeCount, GridLaunch) {
+    pub(super) fn grid(
+        &self,
+        launch: &Launch,
+        heads: Range<usize>,
+        splits: usize,
+    ) -> (CubeCount, GridLaunch) {
         let (Launch { block, table, words, grad_out, .. }, vector) = (launch, launch.tiling.vector);
         let grid = GridLaunch::new(
             words.of(4),

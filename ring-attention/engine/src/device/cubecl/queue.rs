@@ -1,9 +1,15 @@
 //! A device's queue of work, and what the device can do.
 
-use cubecl::{ir::{UIntKind, features::TypeUsage}, prelude::*};
+use cubecl::{
+    ir::{UIntKind, features::TypeUsage},
+    prelude::*,
+};
 
 use super::{driver, dtype::float};
-use crate::{error::{Error, Result}, spec::{Precision}};
+use crate::{
+    error::{Error, Result},
+    spec::Precision,
+};
 
 /// The most bytes in one array. Kernels index in 32 bits, and a launch has a few threads to spare.
 const MAX_BYTES: u64 = (1 << 32) - (1 << 20);
@@ -77,4 +83,3 @@ impl Queue {
         (self.grid(elements.div_ceil(threads as usize)), CubeDim::new_1d(threads))
     }
 }
-

@@ -4,8 +4,7 @@ use std::fmt::Display;
 
 use cubecl::server::ServerError;
 
-use crate::{error::{Error}};
-
+use crate::error::Error;
 
 /// A report is a chain of causes with backtraces, too long to reach the other ranks whole. The last
 /// cause is the one that a user can act on.

@@ -7,12 +7,22 @@ use std::{
 
 use comm_core::{Descriptor, Group, Landing, Memory, Message};
 
-use cubecl::{bytes::{AllocationProperty, Bytes}, future::DynFut};
+use cubecl::{
+    bytes::{AllocationProperty, Bytes},
+    future::DynFut,
+};
 
 #[cfg(all(feature = "cuda", feature = "nccl"))]
 use super::direct::Direct;
-use super::{buffer::{GpuBuffer, on_host}, queue::Queue, wait::wait};
-use crate::{error::{Result, zeroed}, device::{Staging}};
+use super::{
+    buffer::{GpuBuffer, on_host},
+    queue::Queue,
+    wait::wait,
+};
+use crate::{
+    device::Staging,
+    error::{Result, zeroed},
+};
 
 #[derive(Clone)]
 pub(super) enum Route {

@@ -4,11 +4,15 @@ use std::ops::Range;
 
 use super::{
     buffer::GpuBuffer,
+    code::{block::HEADER, scores::FACTS},
     queue::Queue,
     tiling::Tiling,
-    code::{block::HEADER, scores::FACTS},
 };
-use crate::{device::{HeadRows, Params, ScoreTables}, spec::{Interval, Kv, Packed}, error::{Result, zeroed}};
+use crate::{
+    device::{HeadRows, Params, ScoreTables},
+    error::{Result, zeroed},
+    spec::{Interval, Kv, Packed},
+};
 
 /// Whose rows a cube owns.
 #[derive(Clone, Copy, PartialEq)]
@@ -35,7 +39,9 @@ impl Table {
             if before.replace(kv_head).is_none_or(|before| !alike(before, kv_head)) {
                 let sweeps = match owner {
                     Owner::Queries => keys_seen(kv_head.ranges, rows, group),
-                    Owner::Keys => queries_that_see(kv_head.ranges, kv_head.rows.len(), rows, group),
+                    Owner::Keys => {
+                        queries_that_see(kv_head.ranges, kv_head.rows.len(), rows, group)
+                    }
                 };
                 table.tiles = table.tiles.max(sweeps.len());
                 table.sweep = sweeps.iter().map(Range::len).fold(table.sweep, usize::max);
@@ -46,7 +52,8 @@ impl Table {
                     table.append(sweeps.iter().flat_map(|sweep| [sweep.start, sweep.end])),
                 ];
             }
-            let ([ranges, positions, sweeps], Kv { k, v }) = (places, kv_head.starts.map(|at| at / vector));
+            let ([ranges, positions, sweeps], Kv { k, v }) =
+                (places, kv_head.starts.map(|at| at / vector));
             let header = [kv_head.rows.start, kv_head.rows.len(), ranges, positions, sweeps, k, v];
             table.words[number * HEADER..][..HEADER].copy_from_slice(&header.map(|x| x as u32));
         }
@@ -67,7 +74,8 @@ fn alike(a: &HeadRows, b: &HeadRows) -> bool {
 
 /// The visible query-key pairs of a block, over all heads.
 pub(super) fn pairs(kv_heads: &[HeadRows], group: usize) -> u64 {
-    let of_one = |kv_head: &HeadRows| kv_head.ranges.iter().map(|range| range.len() as u64).sum::<u64>();
+    let of_one =
+        |kv_head: &HeadRows| kv_head.ranges.iter().map(|range| range.len() as u64).sum::<u64>();
     kv_heads.chunk_by(alike).map(|same| of_one(&same[0]) * (same.len() * group) as u64).sum()
 }
 
@@ -104,8 +112,13 @@ fn queries_that_see(
 
 /// What the score options need to know of each query of these `kv_heads`, as
 /// [`Facts`](super::code::scores::Facts) reads it.
-pub(super) fn facts(queue: &Queue, params: &Params<GpuBuffer>, kv_heads: Range<usize>) -> Result<Vec<u32>> {
-    let (Params { dims, bias, visible, .. }, ScoreTables { alibi, dropout, .. }) = (params, params.scores);
+pub(super) fn facts(
+    queue: &Queue,
+    params: &Params<GpuBuffer>,
+    kv_heads: Range<usize>,
+) -> Result<Vec<u32>> {
+    let (Params { dims, bias, visible, .. }, ScoreTables { alibi, dropout, .. }) =
+        (params, params.scores);
     let shape = [kv_heads.len() * dims.heads_per_kv(), dims.queries, FACTS];
     queue.fit(&shape, 4)?;
     let mut words = zeroed::<u32>(&shape)?;
@@ -119,7 +132,8 @@ pub(super) fn facts(queue: &Queue, params: &Params<GpuBuffer>, kv_heads: Range<u
             [slope.to_bits(), place as u32]
         });
         let grad_bias = bias.as_ref().map_or(0, |bias| bias.gradient_start(query) as u32);
-        let [bias, visible] = [bias, visible].map(|dense| dense.as_ref().map_or(0, |dense| dense.start(query) as u32));
+        let [bias, visible] = [bias, visible]
+            .map(|dense| dense.as_ref().map_or(0, |dense| dense.start(query) as u32));
         *facts = [a, b, slope, place, bias, visible, grad_bias];
     }
     Ok(words)

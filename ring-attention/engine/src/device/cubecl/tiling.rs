@@ -3,7 +3,10 @@
 use cubecl::ir::{DeviceProperties, features::MmaConfig};
 
 use super::dtype::float;
-use crate::{spec::{Dimensions, Precision}, error::{Error, Result}};
+use crate::{
+    error::{Error, Result},
+    spec::{Dimensions, Precision},
+};
 
 /// The most rows in a cube, and the most threads.
 const ROWS: usize = 64;

@@ -13,8 +13,7 @@ use std::{
 use cubecl::future::block_on;
 use cubecl_environment::stream::StreamId;
 
-use crate::{error::{Error, Result}};
-
+use crate::error::{Error, Result};
 
 /// The longest that a device may take over the work in its queue.
 const PATIENCE: Duration = Duration::from_secs(30 * 60);

@@ -10,7 +10,7 @@ use super::{
     tile::Tile,
 };
 use crate::device::cubecl::tiling::Tiling;
-use crate::{spec::{STATE_HEADER}};
+use crate::spec::STATE_HEADER;
 
 /// Matrix fragments are slow to scale, so a row's weights stay under an earlier maximum until a score
 /// is this much higher. They are then at most e⁵, which f16 holds.

@@ -4,7 +4,7 @@
 use cubecl::prelude::*;
 
 use super::{scores::is_hidden, strides::Strides};
-use crate::{spec::{STATE_HEADER, Softmax}};
+use crate::spec::{STATE_HEADER, Softmax};
 
 /// What the backward kernel reads of a query: its maximum, its factor and δ. The last is the output
 /// times its gradient, for the host.
@@ -120,13 +120,20 @@ pub fn output<E: Float>(
         let row = ABSOLUTE_POS / rows.columns;
         let mean = rows.state[(row + 1) * STATE_HEADER + ABSOLUTE_POS];
         let share = finalize(rows, row).share;
-        out[strides.start(rows.first + row) + ABSOLUTE_POS % rows.columns] = E::cast_from(mean * share);
+        out[strides.start(rows.first + row) + ABSOLUTE_POS % rows.columns] =
+            E::cast_from(mean * share);
     }
 }
 
 /// Writes each row's log-sum-exp, or else its `softmax`.
 #[cube(launch)]
-pub fn summary(rows: &Complete, target: &mut [f32], strides: &Strides, count: usize, #[comptime] softmax: bool) {
+pub fn summary(
+    rows: &Complete,
+    target: &mut [f32],
+    strides: &Strides,
+    count: usize,
+    #[comptime] softmax: bool,
+) {
     if ABSOLUTE_POS < count {
         let row = finalize(rows, ABSOLUTE_POS);
         let at = strides.start(rows.first + ABSOLUTE_POS);
@@ -162,7 +169,8 @@ pub fn statistics<E: Float, N: Size>(
         let row = of_out.start(ABSOLUTE_POS);
         let grad_row = of_grad_out.start(ABSOLUTE_POS);
         for at in 0..vectors {
-            product += (out[row + at] * Vector::<f32, N>::cast_from(grad_out[grad_row + at])).vector_sum();
+            product +=
+                (out[row + at] * Vector::<f32, N>::cast_from(grad_out[grad_row + at])).vector_sum();
         }
         let at = STATISTICS * ABSOLUTE_POS;
         statistics[at] = softmax[SOFTMAX * ABSOLUTE_POS];

@@ -2,8 +2,7 @@
 
 use cubecl::prelude::*;
 
-use crate::{spec::{Dropout}};
-
+use crate::spec::Dropout;
 
 /// The words of [`Facts`].
 pub const FACTS: usize = 7;
