@@ -11,7 +11,7 @@ pub(crate) enum Goal {
     /// Those, and what the backward pass needs. Both passes must then round each score alike: at a
     /// logit of 1e9, one unit in the last place is a factor of e⁶⁴ in its weight.
     Training,
-    /// Each query's [running state](STATE_HEADER) in place of the output, and an empty log-sum-exp.
+    /// Each query's [running state](crate::spec::STATE_HEADER) in place of the output, and an empty log-sum-exp.
     State,
 }
 
@@ -19,7 +19,7 @@ pub(crate) enum Goal {
 pub(crate) struct Outputs<T> {
     pub(crate) out: T,
     pub(crate) lse: T,
-    /// For training, each query's [`Softmax`].
+    /// For training, each query's [`Softmax`](crate::spec::Softmax).
     pub(crate) softmax: Option<T>,
     /// For training in 16 bits, the output in f32. The gradient of a score is a difference from δ,
     /// the output times its gradient, so an error in δ would grow with whatever the keys have in common.

@@ -11,7 +11,7 @@ use crate::{
 impl Attention {
     /// For `[batch, this rank's queries]`, whether the token that follows in the whole sequence is a
     /// label. It is not at the end of the sequence or of a document, in padding, or where that token's
-    /// [key range](Sequence::key_ranges) leaves this one out.
+    /// [key range](crate::Sequence::key_ranges) leaves this one out.
     pub fn has_labels(&self, batch: usize) -> Result<Vec<bool>> {
         let (sequence, length) = (&self.sharded.sequence, self.sharded.lengths().queries);
         self.sharded.batch.check(batch)?;

@@ -7,6 +7,7 @@ mod interval;
 mod kv;
 mod layout;
 mod mask;
+pub mod reference;
 mod scores;
 mod sequence;
 mod softmax;

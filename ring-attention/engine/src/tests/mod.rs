@@ -1,1 +1,35 @@
+//! Tests of the whole engine, against plain attention in f64.
 
+mod api;
+mod array;
+mod backward;
+mod cache;
+mod case;
+mod choices;
+mod defaults;
+mod device;
+mod dropout;
+mod edges;
+mod forecasts;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu;
+mod numbers;
+mod placed;
+mod plans;
+mod random;
+mod reference;
+mod views;
+
+use proptest::{prelude::ProptestConfig, test_runner::RngSeed};
+
+/// So many seeded cases, unless `PROPTEST_CASES` or `PROPTEST_RNG_SEED` ask for others.
+fn seeded(cases: u32) -> ProptestConfig {
+    let mut config = ProptestConfig { failure_persistence: None, ..Default::default() };
+    if std::env::var_os("PROPTEST_CASES").is_none() {
+        config.cases = cases;
+    }
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(1);
+    }
+    config
+}

@@ -1,17 +1,16 @@
 //! Forecasts, against what ranks really do.
 
-use burn::tensor::DType;
 use comm_core::Communicator;
 use proptest::prelude::*;
 
 use super::{
     api::refused,
-    case::{Case, Machine},
+    case::{Case, Machine, Run},
     random::{cases, machines},
     seeded,
 };
 use crate::{
-    Forecast, Layout, Rates, Sequence,
+    ElementType, Forecast, Layout, Rates, Sequence,
     Strategy::{PassQ, Ring},
     Workload,
 };
@@ -24,11 +23,12 @@ fn forecast_and_run(mut case: Case, machine: Machine) -> Forecast {
     let passes = 1 + u64::from(case.training.is_some());
     case.sequence.workload = Some(if passes == 2 { workload.backward() } else { workload });
 
-    let rings = machine.rings();
-    let forecast = case.sequence.forecast(&rings[0].group().hosts(), Rates::CPU).unwrap();
-    assert_eq!(rings[0].prepare(case.sequence.clone()).unwrap().layout(), forecast.layout);
+    let members = machine.members();
+    let forecast = case.sequence.forecast(&members[0].group().hosts(), Rates::CPU).unwrap();
+    assert_eq!(members[0].prepare(case.sequence.clone()).unwrap().layout(), forecast.layout);
     assert_eq!(forecast.ranks.len(), machine.ranks);
-    for ((_, strategy, did), rank) in case.run_on_each(rings).into_iter().zip(&forecast.ranks) {
+    let runs = case.run_on(members, |rank| rank.cpu().clone());
+    for (Run { strategy, stats: did, .. }, rank) in runs.into_iter().zip(&forecast.ranks) {
         assert_eq!(
             (strategy, did.pairs, did.bytes_sent),
             (forecast.strategy, passes * rank.pairs, rank.bytes_sent)
@@ -60,7 +60,7 @@ fn a_window_under_contiguous_sends_the_least_possible() {
     for (window, strategy) in [(10, Ring), (250, Ring), (250, crate::Strategy::AllGather)] {
         let sequence = Sequence::new(8 * SHARD).causal().window(window);
         let sequence = sequence.layout(Layout::Contiguous).strategy(strategy);
-        let case = Case::random(sequence, [1, 2, 1, 4, 4], DType::F32, 1);
+        let case = Case::random(sequence, [1, 2, 1, 4, 4], ElementType::F32, 1);
         // Each rank must get the keys that its first query sees and that it lacks.
         let rows: usize = (0..8).map(|rank| window.min(rank * SHARD)).sum();
         assert_eq!(
@@ -74,7 +74,7 @@ fn a_window_under_contiguous_sends_the_least_possible() {
 fn pass_q_sends_the_same_for_any_number_of_keys() {
     for keys in [5, 5000] {
         let sequence = Sequence::new(keys).queries(1).strategy(PassQ);
-        let case = Case::random(sequence, [1, 4, 2, 8, 8], DType::F32, 1);
+        let case = Case::random(sequence, [1, 4, 2, 8, 8], ElementType::F32, 1);
         // The query reaches four other ranks, and each answers with two statistics and the sums.
         assert_eq!(sent(&forecast_and_run(case, Machine::with_ranks(5))), 4 * 4 * (8 + 2 + 8) * 4);
     }

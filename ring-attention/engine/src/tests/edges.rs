@@ -1,12 +1,10 @@
 //! Small inputs whose right values were worked out on paper.
 
-use burn::tensor::DType;
-
 use super::{
     array::Array,
     case::{Case, Machine, Training},
 };
-use crate::{Layout, Sequence, Strategy, kernel::cpu::Isa};
+use crate::{ElementType, Layout, Sequence, Strategy, device::cpu::Isa};
 
 const NONE: f64 = f64::NEG_INFINITY;
 
@@ -17,7 +15,7 @@ pub(super) fn means(sequence: Sequence) -> Case {
         q: Array::zeros([1, 1, sequence.queries, 1]),
         k: Array::zeros([1, 1, sequence.keys, 1]),
         v: Array::column(&counting),
-        ..Case::random(sequence, [1; 5], DType::F32, 0)
+        ..Case::random(sequence, [1; 5], ElementType::F32, 0)
     }
 }
 
@@ -47,9 +45,9 @@ pub(super) fn everywhere(case: &Case) -> impl Iterator<Item = (Case, Machine)> {
 #[track_caller]
 fn gives(case: Case, out: &[f64], lse: &[f64]) {
     for (case, machine) in everywhere(&case) {
-        let got = case.run(machine.rings());
-        got.out.assert_near(&Array::column(out), DType::F32, "out");
-        got.lse.assert_near(&Array::column(lse), DType::F32, "lse");
+        let got = case.run(machine.members());
+        got.out.assert_near(&Array::column(out), ElementType::F32, "out");
+        got.lse.assert_near(&Array::column(lse), ElementType::F32, "lse");
     }
 }
 
@@ -122,8 +120,8 @@ fn any_finite_logit_is_a_real_one() {
 #[test]
 fn the_largest_head_size_and_an_empty_batch_work() {
     for sizes in [[1, 2, 1, 1024, 1024], [0, 2, 1, 4, 4]] {
-        let case = Case::random(Sequence::new(20).causal(), sizes, DType::F32, 5);
-        case.assert_right(&case.run(Machine::with_ranks(2).rings()));
+        let case = Case::random(Sequence::new(20).causal(), sizes, ElementType::F32, 5);
+        case.assert_right(&case.run(Machine::with_ranks(2).members()));
     }
 }
 
@@ -140,9 +138,9 @@ fn differentiates(case: Case, [grad_out, grad_lse]: [&[f64]; 2], expected: [&[f6
     let [grad_out, grad_lse] = [grad_out, grad_lse].map(|grad| Some(Array::column(grad)));
     let case = Case { training: Some(Training { grad_out, grad_lse, wanted: [true; 5] }), ..case };
     for (case, machine) in everywhere(&case) {
-        for (got, expected) in case.run(machine.rings()).gradients.into_iter().zip(expected) {
+        for (got, expected) in case.run(machine.members()).gradients.into_iter().zip(expected) {
             let got = Array::column(&got.map_or(Vec::new(), |got| got.values));
-            got.assert_near(&Array::column(expected), DType::F32, "a gradient");
+            got.assert_near(&Array::column(expected), ElementType::F32, "a gradient");
         }
     }
 }
@@ -209,13 +207,13 @@ fn padding_that_holds_nan_has_no_gradient_and_spoils_none() {
 #[test]
 fn a_bias_at_its_lowest_value_is_a_mask_and_a_row_of_it_has_even_weights() {
     let lowest = f64::from(f32::MIN);
-    let mut case = Case::random(Sequence::new(3), [1, 1, 1, 4, 4], DType::F32, 2);
+    let mut case = Case::random(Sequence::new(3), [1, 1, 1, 4, 4], ElementType::F32, 2);
     let bias = [[0.0, lowest, lowest], [lowest, 0.0, 0.0], [lowest; 3]].concat();
     case.options.bias = Some(Array { shape: [1, 1, 3, 3], values: bias });
     case.training =
         Some(Training { grad_out: Some(case.v.clone()), grad_lse: None, wanted: [true; 5] });
     for (case, machine) in everywhere(&case) {
-        let got = case.run(machine.rings());
+        let got = case.run(machine.members());
         assert_eq!(got.out.row([0; 3]), case.v.row([0; 3]));
         case.assert_right(&got);
     }
@@ -225,8 +223,10 @@ fn a_bias_at_its_lowest_value_is_a_mask_and_a_row_of_it_has_even_weights() {
 fn an_empty_batch_gives_empty_results() {
     let sequence = Sequence::new(6).causal();
     for sequence in [sequence.clone(), sequence.key_lengths([])] {
-        for (case, machine) in everywhere(&Case::random(sequence, [0, 2, 1, 3, 5], DType::F32, 0)) {
-            assert_eq!(case.run(machine.rings()).out.shape, [0, 2, 6, 5]);
+        for (case, machine) in
+            everywhere(&Case::random(sequence, [0, 2, 1, 3, 5], ElementType::F32, 0))
+        {
+            assert_eq!(case.run(machine.members()).out.shape, [0, 2, 6, 5]);
         }
     }
 }

@@ -1,20 +1,22 @@
 //! Decoding from a cache, against the causal forward pass over the whole sequence.
 
-use burn::tensor::{DType, Device, Tensor};
-use comm_core::{Collectives, CommError, Communicator, Reduction, conformance::on_each_rank};
+use comm_core::{Collectives, CommError, Communicator, Reduction, testing::on_each_rank};
 use proptest::{collection::vec, option::weighted, prelude::*, sample::select};
 
 use super::{
-    api::refused,
+    api::{Ones, refused},
     array::Array,
     case::{Case, Machine},
+    placed::{Order, Placed},
     random::machines,
     reference, seeded,
 };
 use crate::{
-    Attention, CacheConfig, Error, Output, Result, Scores, SelfAttentionConfig, Sequence,
+    Attention, CacheConfig, Device, ElementType, Error, Forward, HostBuffer, Inputs, Outcome, Rank,
+    Result, Sequence, Side,
     Strategy::{self as Way, AllGather, PassQ, Ring},
-    kernel::cpu::Isa,
+    Wanted,
+    device::cpu::Isa,
 };
 
 #[derive(Clone, Debug)]
@@ -27,16 +29,18 @@ pub(super) enum Action {
 }
 
 /// Each layer's case is the whole of what can be appended.
-pub(super) fn decode(
+pub(super) fn decode<D: Device>(
     layers: Vec<Case>,
     config: CacheConfig,
     actions: Vec<Action>,
     machine: Machine,
+    device: fn(&Rank) -> D,
 ) {
     let exact: Vec<_> = layers.iter().map(|case| reference::solve(case).exact).collect();
     let batch = layers[0].q.shape[0];
-    on_each_rank(machine.rings(), move |ring| {
-        let mut cache = ring.cache(config.clone().batch(batch)).unwrap();
+    on_each_rank(machine.members(), move |rank| {
+        let device = device(&rank);
+        let mut cache = rank.cache(config.clone().batch(batch)).unwrap();
         for action in &actions {
             let mut before = cache.lengths().to_vec();
             let (counts, real) = match action {
@@ -54,7 +58,8 @@ pub(super) fn decode(
             // This rank's rows, which are NaN where they are not real.
             let rows = |whole: &Array| {
                 let [_, heads, _, columns] = whole.shape;
-                let mut own = Array::zeros([batch, heads, attention.positions().len(), columns]);
+                let mut own =
+                    Array::zeros([batch, heads, attention.own_tokens(Side::Queries), columns]);
                 for at @ [entry, head, row] in own.indices() {
                     match attention.positions_in(entry).unwrap()[row] {
                         token if token < ends[entry] => {
@@ -66,11 +71,18 @@ pub(super) fn decode(
                 own
             };
             for (case, exact) in layers.iter().zip(&exact) {
-                let [q, k, v] = [&case.q, &case.k, &case.v]
-                    .map(|x| rows(x).tensor(case.dtype).to_device(&case.device));
-                let output = attention.forward_with(q, k, v, &case.plain_scores()).unwrap();
-                let results = [Array::of(output.out), Array::of(output.lse)];
-                let wanted = [(&exact.out, case.dtype), (&exact.lse, DType::F32)];
+                let [q, k, v] = [(&case.q, 0), (&case.k, 1), (&case.v, 2)].map(|(x, input)| {
+                    Placed::new(&device, &rows(x), case.dtype, case.orders[input])
+                });
+                let blank =
+                    |like, dtype| Placed::blank(&device, rows(like).shape, dtype, case.orders[3]);
+                let (mut out, mut lse) =
+                    (blank(&exact.out, case.dtype), blank(&exact.lse, ElementType::F32));
+                let inputs = Inputs::new(q.view(), k.view(), v.view());
+                let forward = Forward::new(&device, inputs, out.view_mut(), lse.view_mut());
+                attention.forward(Forward { scores: case.scores(), ..forward }).unwrap();
+                let results = [out.read(), lse.read()];
+                let wanted = [(&exact.out, case.dtype), (&exact.lse, ElementType::F32)];
                 for (mut got, (exact, dtype)) in results.into_iter().zip(wanted) {
                     let mut exact = rows(exact);
                     for pair in
@@ -89,24 +101,19 @@ pub(super) fn decode(
     });
 }
 
-impl Case {
-    fn plain_scores(&self) -> Scores {
-        let sinks = self.options.sinks.iter().map(|sinks| sinks.tensor(DType::F32).flatten(0, 3));
-        let scores = sinks.fold(Scores::new(), Scores::sinks);
-        let scores = self.options.softcap.into_iter().fold(scores, Scores::softcap);
-        self.options.slopes.clone().into_iter().fold(scores, Scores::alibi)
-    }
+fn cpu(rank: &Rank) -> crate::Cpu {
+    rank.cpu().clone()
 }
 
 #[test]
 fn token_by_token_equals_the_causal_forward_pass() {
-    for dtype in [DType::F32, DType::F16, DType::BF16] {
+    for dtype in [ElementType::F32, ElementType::F16, ElementType::BF16] {
         for (ranks, strategy) in (1..=5).flat_map(|ranks| [(ranks, Way::Auto), (ranks, PassQ)]) {
             let layer =
                 |seed| Case::random(Sequence::new(45).causal(), [2, 4, 2, 24, 16], dtype, seed);
             let config = CacheConfig { first_page: 2, ..CacheConfig::new(2).strategy(strategy) };
             let actions = vec![Action::Append(vec![1; 2]); 45];
-            decode(vec![layer(1), layer(2)], config, actions, Machine::with_ranks(ranks));
+            decode(vec![layer(1), layer(2)], config, actions, Machine::with_ranks(ranks), cpu);
         }
     }
 }
@@ -136,8 +143,9 @@ proptest! {
         window in weighted(0.5, select(&[0, 1, 5, 30][..])),
         strategy in select(&[Way::Auto, Ring, AllGather, PassQ][..]),
         (first_page, options) in (select(&[1, 4, 512][..]), any::<bool>()),
-        dtype in select(&[DType::F32, DType::F16, DType::BF16][..]),
+        dtype in select(&[ElementType::F32, ElementType::F16, ElementType::BF16][..]),
         machine in machines(),
+        orders in [(); 4].map(|()| select(&Order::ALL[..])).boxed(),
     ) {
         let most = |action: &Action| match action {
             Action::Append(counts) => counts.iter().copied().max().unwrap(),
@@ -146,25 +154,27 @@ proptest! {
         let sequence = Sequence::new(actions.iter().map(most).sum()).causal();
         let sequence = Sequence { window_left: window, ..sequence };
         let mut layers = [[batch, 4, 2, 9, 5], [batch, 1, 1, 16, 16]]
-            .map(|sizes| Case::random(sequence.clone(), sizes, dtype, 5));
+            .map(|sizes| Case { orders, ..Case::random(sequence.clone(), sizes, dtype, 5) });
         if options {
             let options = &mut layers[0].options;
             (options.softcap, options.slopes) = (Some(3.0), Some(vec![0.5, 0.1, 0.02, 0.0]));
-            options.sinks = Some(Array::random([1, 1, 1, 4], DType::F32, 2));
+            options.sinks = Some(Array::random([1, 1, 1, 4], ElementType::F32, 2));
         }
         let config = window.into_iter().fold(CacheConfig::new(2), CacheConfig::window);
-        decode(layers.into(), CacheConfig { first_page, ..config.strategy(strategy) }, actions, machine);
+        decode(layers.into(), CacheConfig { first_page, ..config.strategy(strategy) }, actions, machine, cpu);
     }
 }
 
 #[test]
 fn a_long_cache_gives_the_right_values_and_the_same_bits_on_any_threads() {
-    for (dtype, queries, group) in [(DType::F32, 1, 7), (DType::F16, 2, 1), (DType::BF16, 7, 3)] {
+    for (dtype, queries, group) in
+        [(ElementType::F32, 1, 7), (ElementType::F16, 2, 1), (ElementType::BF16, 7, 3)]
+    {
         let sequence = Sequence::new(7000).queries(queries).causal().window(6500);
         let case = Case::random(sequence, [1, 2 * group, 2, 44, 76], dtype, 4);
         for isa in Isa::available() {
             let run =
-                |threads| case.run(Machine { isa, threads, ..Machine::with_ranks(1) }.rings());
+                |threads| case.run(Machine { isa, threads, ..Machine::with_ranks(1) }.members());
             let results = run(1);
             case.assert_right(&results);
             assert_eq!(run(3).bits(), results.bits());
@@ -173,25 +183,24 @@ fn a_long_cache_gives_the_right_values_and_the_same_bits_on_any_threads() {
 }
 
 /// A layer's call on ones, with two heads of `size`.
-fn call(attention: &Attention, batch: usize, size: usize) -> Result<Output> {
-    let x = Tensor::<4>::ones([batch, 2, attention.positions().len(), size], &Device::flex());
-    attention.forward_with(x.clone(), x.clone(), x, &Scores::new())
+fn call(attention: &Attention, batch: usize, size: usize) -> Result<Outcome<HostBuffer>> {
+    Ones::new([batch, 2, attention.own_tokens(Side::Queries), size]).forward(attention)
 }
 
 #[test]
 fn shards_stay_even_and_a_step_sends_the_same_at_any_length() {
-    on_each_rank(Machine::with_ranks(3).rings(), |ring| {
-        let mut cache = ring.cache(CacheConfig::new(1).strategy(PassQ)).unwrap();
+    on_each_rank(Machine::with_ranks(3).members(), |rank| {
+        let mut cache = rank.cache(CacheConfig::new(1).strategy(PassQ)).unwrap();
         for chunk in [3001, 1, 2, 4000] {
             call(&cache.append(chunk).unwrap(), 1, 8).unwrap();
-            let before = ring.stats();
+            let before = rank.stats();
             call(&cache.append(1).unwrap(), 1, 8).unwrap();
             // The one query sees every key, so a rank's pairs count the keys that it holds.
             let (held, all) =
-                ((ring.stats().pairs - before.pairs) as usize / 2, cache.lengths()[0]);
+                ((rank.stats().pairs - before.pairs) as usize / 2, cache.lengths()[0]);
             assert!((all / 3..=all.div_ceil(3)).contains(&held), "{held} of {all}");
-            let mut sent = [ring.stats().bytes_sent - before.bytes_sent];
-            ring.all_reduce(&mut sent, Reduction::Sum).unwrap();
+            let mut sent = [rank.stats().bytes_sent - before.bytes_sent];
+            rank.all_reduce(&mut sent, Reduction::Sum).unwrap();
             assert_eq!(sent, [2u64 * 2 * (8 + 2 + 8) * 4]);
         }
     });
@@ -199,8 +208,8 @@ fn shards_stay_even_and_a_step_sends_the_same_at_any_length() {
 
 #[test]
 fn auto_moves_the_keys_for_a_prompt_and_the_query_for_a_token() {
-    on_each_rank(Machine::with_ranks(2).rings(), |ring| {
-        let mut cache = ring.cache(CacheConfig::new(1)).unwrap();
+    on_each_rank(Machine::with_ranks(2).members(), |rank| {
+        let mut cache = rank.cache(CacheConfig::new(1)).unwrap();
         let steps = [2000, 1].map(|tokens| call(&cache.append(tokens).unwrap(), 1, 64).unwrap());
         assert_eq!(steps.map(|output| output.strategy), [Ring, PassQ]);
     });
@@ -208,16 +217,16 @@ fn auto_moves_the_keys_for_a_prompt_and_the_query_for_a_token() {
 
 #[test]
 fn an_append_moves_no_page_and_a_window_drops_old_ones() {
-    on_each_rank(Machine::with_ranks(2).rings(), |ring| {
+    on_each_rank(Machine::with_ranks(2).members(), |rank| {
         let config = CacheConfig { first_page: 8, ..CacheConfig::new(1) };
         let [mut all, mut recent] =
-            [config.clone(), config.window(64)].map(|c| ring.cache(c).unwrap());
+            [config.clone(), config.window(64)].map(|c| rank.cache(c).unwrap());
         let (mut addresses, row) = (Vec::new(), 2 * (8 + 8) * 4usize);
         for length in (5..=1000usize).step_by(5) {
             for cache in [&mut all, &mut recent] {
                 call(&cache.append(5).unwrap(), 1, 8).unwrap();
             }
-            let before = std::mem::replace(&mut addresses, all.addresses());
+            let before = std::mem::replace(&mut addresses, all.state.addresses());
             assert!(addresses.starts_with(&before));
             assert!((length / 2..=length + 8).contains(&(all.bytes() / row)));
             assert!(recent.bytes() / row <= (64 + 5) / 2 + 2 * 8);
@@ -228,47 +237,21 @@ fn an_append_moves_no_page_and_a_window_drops_old_ones() {
 }
 
 #[test]
-fn a_rotary_layer_decodes_entries_of_different_lengths() {
-    let layer = SelfAttentionConfig::new(16, 4).kv_heads(2).rotary(100.0).init(&Device::flex());
-    let (layer, x) = (layer.unwrap(), Array::random([2, 9, 16, 1], DType::F32, 1));
-    let x: Tensor<3> = x.tensor(DType::F32).squeeze_dim(3);
-    let alone = Machine::with_ranks(1).rings()[0].prepare(Sequence::new(9).causal()).unwrap();
-    let whole = layer.forward(x.clone(), &alone).unwrap();
-    on_each_rank(Machine::with_ranks(3).rings(), move |ring| {
-        let mut cache = ring.cache(CacheConfig::new(1).batch(2)).unwrap();
-        let prompt = cache.append_each(&[2, 6]).unwrap();
-        layer.forward(prompt.shard(x.clone().narrow(1, 0, 6), 1).unwrap(), &prompt).unwrap();
-        for step in 0..3 {
-            let next = |all: &Tensor<3>| {
-                let token = |entry: usize, at: usize| {
-                    all.clone().narrow(0, entry, 1).narrow(1, at + step, 1)
-                };
-                Tensor::cat(vec![token(0, 2), token(1, 6)], 0)
-            };
-            let attention = cache.append(1).unwrap();
-            let own = layer.forward(attention.shard(next(&x), 1).unwrap(), &attention).unwrap();
-            let got = Array::of(attention.gather(own, 1).unwrap());
-            got.assert_near(&Array::of(next(&whole)), DType::F32, "the next token");
-        }
-    });
-}
-
-#[test]
 fn misuse_is_refused_by_name_and_ends_nothing() {
-    let ring = &Machine::with_ranks(1).rings()[0];
-    refused(ring.cache(CacheConfig::new(0)), "0 layers");
-    refused(ring.cache(CacheConfig::new(1).batch(usize::MAX)), "batch entries, not 1 to");
-    refused(ring.cache(CacheConfig::new(1).strategy(Way::Ulysses)), "would copy the whole cache");
+    let rank = &Machine::with_ranks(1).members()[0];
+    refused(rank.cache(CacheConfig::new(0)), "0 layers");
+    refused(rank.cache(CacheConfig::new(1).batch(usize::MAX)), "batch entries, not 1 to");
+    refused(rank.cache(CacheConfig::new(1).strategy(Way::Ulysses)), "would copy the whole cache");
 
-    let mut cache = ring.cache(CacheConfig::new(2).window(3)).unwrap();
+    let mut cache = rank.cache(CacheConfig::new(2).window(3)).unwrap();
     refused(cache.append(0), "at least one token");
     refused(cache.append(usize::MAX), "past the limit");
     refused(cache.append_each(&[1, 1]), "2 counts of tokens, but the cache has a batch of 1");
     let first = cache.append(10).unwrap();
     refused(first.positions_in(1), "no entry 1");
     refused(call(&first, 2, 8), "q has a batch of 2, but the cache has one of 1");
-    let x = Tensor::<4>::ones([1, 2, 10, 8], &Device::flex()).autodiff().require_grad();
-    refused(first.forward(x.clone(), x.clone(), x), "a cache is for inference");
+    let trained = Ones { wanted: Wanted::QKV, ..Ones::new([1, 2, 10, 8]) };
+    refused(trained.forward(&first), "a cache is for inference");
     call(&first, 1, 8).unwrap();
     refused(cache.append(1), "only 1 of the cache's 2 layers");
     refused(cache.truncate(&[4]), "all layers have only 0");
@@ -284,15 +267,15 @@ fn misuse_is_refused_by_name_and_ends_nothing() {
     refused(cache.truncate(&[9]), "the window has dropped the keys before 7");
     cache.truncate(&[10]).unwrap();
     refused(call(&second, 1, 8), "the cache has changed");
-    assert_eq!(cache.append(1).unwrap().positions(), [10]);
+    assert_eq!(cache.append(1).unwrap().positions(Side::Queries), [10]);
 }
 
 #[test]
 fn ranks_whose_caches_differ_all_see_both_sides() {
-    let errors = on_each_rank(Machine::with_ranks(3).rings(), |ring| {
-        let mut cache = ring.cache(CacheConfig::new(1)).unwrap();
+    let errors = on_each_rank(Machine::with_ranks(3).members(), |rank| {
+        let mut cache = rank.cache(CacheConfig::new(1)).unwrap();
         call(&cache.append(6).unwrap(), 1, 8).unwrap();
-        cache.truncate(&[if ring.rank() == 1 { 4 } else { 6 }]).unwrap();
+        cache.truncate(&[if rank.rank() == 1 { 4 } else { 6 }]).unwrap();
         call(&cache.append(1).unwrap(), 1, 8).unwrap_err()
     });
     for error in errors {

@@ -1,7 +1,6 @@
 //! Numbers at the ends of their range: sharp and tied logits, tiny gradients, huge values, and NaN
 //! that a mask hides.
 
-use burn::tensor::DType;
 use proptest::{prelude::*, sample::select};
 
 use super::{
@@ -11,7 +10,7 @@ use super::{
     random::{cases, machines},
     seeded,
 };
-use crate::{Sequence, kernel::cpu::Isa};
+use crate::{ElementType, Sequence, device::cpu::Isa};
 
 /// The last `count` queries of a case with gradients, so that a rank has one or a few, or none.
 fn with_few_queries(case: Case, count: usize) -> Case {
@@ -36,7 +35,7 @@ fn trained() -> impl Strategy<Value = Case> {
 
 /// Gradients grow with the scale, and must still fit f16.
 fn with_scale(mut case: Case, power: i32) -> Case {
-    let power = if case.dtype == DType::F16 { power.min(0) } else { power };
+    let power = if case.dtype == ElementType::F16 { power.min(0) } else { power };
     case.options.scale = Some(2f32.powi(power));
     case
 }
@@ -84,7 +83,7 @@ pub(super) fn rescaled(
 
 /// Values up to 8e37 that do not cancel, and gradients down to 1e-24.
 pub(super) fn far_from_one() -> impl Strategy<Value = (Case, [f64; 2])> {
-    let cases = trained().prop_filter("too narrow a range", |case| case.dtype != DType::F16);
+    let cases = trained().prop_filter("too narrow a range", |case| case.dtype != ElementType::F16);
     (cases, select(&[[125, -40], [0, -80], [-60, 0]][..])).prop_map(|(mut case, powers)| {
         case.v = case.v.map(f64::abs);
         (case, powers.map(|power| 2f64.powi(power)))
@@ -97,20 +96,20 @@ proptest! {
     #[test]
     fn logits_of_any_size_have_the_right_gradients(case in sharp(), machine in machines()) {
         for isa in Isa::available() {
-            case.assert_right(&case.run(Machine { isa, ..machine }.rings()));
+            case.assert_right(&case.run(Machine { isa, ..machine }.members()));
         }
     }
 
     #[test]
     fn tied_logits_and_keys_with_an_offset_have_the_right_gradients(case in tied(), machine in machines()) {
         for isa in Isa::available() {
-            case.assert_right(&case.run(Machine { isa, ..machine }.rings()));
+            case.assert_right(&case.run(Machine { isa, ..machine }.members()));
         }
     }
 
     #[test]
     fn huge_values_and_tiny_gradients_are_as_exact_as_others((case, factors) in far_from_one(), machine in machines()) {
-        case.assert_right(&rescaled(&case, factors, |case| case.run(machine.rings())));
+        case.assert_right(&rescaled(&case, factors, |case| case.run(machine.members())));
     }
 }
 
@@ -134,7 +133,7 @@ impl Known {
         for (got, expected) in [Some(got.out), q, k, v].into_iter().zip(&self.results) {
             let Some(expected) = expected else { continue };
             let got = Array::column(&got.unwrap().values);
-            got.assert_near(&Array::column(expected), DType::F32, self.name);
+            got.assert_near(&Array::column(expected), ElementType::F32, self.name);
         }
     }
 }
@@ -149,7 +148,7 @@ pub(super) fn ties() -> Vec<Known> {
 
 /// The output, 1 + 2⁻⁸ or 1 + 2⁻¹¹, is not one of the dtype's numbers.
 pub(super) fn unrounded() -> Vec<Known> {
-    let known = |(dtype, ulp, queries): (DType, f64, usize)| {
+    let known = |(dtype, ulp, queries): (ElementType, f64, usize)| {
         let (k, v) = (Array::column(&[64.0; 2]), Array::column(&[1.0, 1.0 + ulp]));
         let grad_out = Some(Array::column(&vec![1.0; queries]));
         let training = Some(Training { grad_out, grad_lse: None, wanted: [true; 5] });
@@ -160,7 +159,9 @@ pub(super) fn unrounded() -> Vec<Known> {
             results: [None, Some(vec![0.0; queries]), None, None],
         }
     };
-    [(DType::BF16, 2f64.powi(-7), 1), (DType::F16, 2f64.powi(-10), 32)].map(known).into()
+    [(ElementType::BF16, 2f64.powi(-7), 1), (ElementType::F16, 2f64.powi(-10), 32)]
+        .map(known)
+        .into()
 }
 
 /// The first key is hidden from both queries, and the first query sees nothing.
@@ -213,7 +214,7 @@ pub(super) fn limits() -> Vec<Known> {
 }
 
 /// Each query gives one key all its weight, so it passes on no gradient but to that key's value.
-pub(super) fn one_hot(dtype: DType) -> Case {
+pub(super) fn one_hot(dtype: ElementType) -> Case {
     let mut case =
         Case::random(Sequence::new(300).queries(8), [1, 1, 1, 64, 64], dtype, 3).trained();
     // It is no power of two, so that the scores round.
@@ -224,7 +225,7 @@ pub(super) fn one_hot(dtype: DType) -> Case {
 fn hold_everywhere(all: Vec<Known>) {
     for known in all {
         everywhere(&known.case)
-            .for_each(|(case, machine)| known.assert_right(case.run(machine.rings())));
+            .for_each(|(case, machine)| known.assert_right(case.run(machine.members())));
     }
 }
 
@@ -250,8 +251,8 @@ fn an_infinite_sink_and_huge_values_give_their_limits() {
 
 #[test]
 fn a_few_queries_with_huge_logits_pass_gradients_to_values_alone() {
-    for (case, machine) in everywhere(&one_hot(DType::F32)) {
-        let got = case.run(machine.rings());
+    for (case, machine) in everywhere(&one_hot(ElementType::F32)) {
+        let got = case.run(machine.members());
         case.assert_right(&got);
         assert!(got.gradients[..2].iter().flatten().flat_map(|x| &x.values).all(|&x| x == 0.0));
     }
@@ -265,11 +266,11 @@ fn the_gradient_of_a_bias_that_many_queries_share_does_not_drift() {
         (Some(Array::column(&vec![1.0; QUERIES])), [false, false, false, false, true]);
     (case.options.bias, case.training) =
         (Some(Array::zeros([1, 1, 1, 3])), Some(Training { grad_out, grad_lse: None, wanted }));
-    let got = case.run(Machine::with_ranks(1).rings()).gradients[4].take().unwrap();
+    let got = case.run(Machine::with_ranks(1).members()).gradients[4].take().unwrap();
     let expected = Array::column(&[-1.0, 0.0, 1.0]).map(|x| x / 3.0);
     Array::column(&got.values).map(|x| x / QUERIES as f64).assert_near(
         &expected,
-        DType::F32,
+        ElementType::F32,
         "grad_bias",
     );
 }
@@ -281,13 +282,13 @@ fn the_kernel_makes_no_subnormal_numbers_and_its_caller_still_does() {
     let logits: Vec<_> = (0..80).map(|key| -f64::from(key)).collect();
     let mut case = one_query(&logits);
     case.training.as_mut().unwrap().grad_out = Some(Array::column(&[1e-6]));
-    let got = case.run(Machine::with_ranks(1).rings());
+    let got = case.run(Machine::with_ranks(1).members());
     let of_v = &got.gradients[2].as_ref().unwrap().values;
     assert!(of_v[70] > 0.0 && of_v.iter().all(|&x| !(x as f32).is_subnormal()), "{of_v:?}");
 
-    let ring = Machine::with_ranks(1).rings().remove(0);
-    let shard = case.shard(&ring);
-    let [q, k, v] = shard.qkv();
-    ring.backward(&shard.attention.forward(q, k, v).unwrap()).unwrap();
+    let attention = super::api::alone(case.sequence.clone()).unwrap();
+    let mut shard = case.shard(attention.rank().cpu(), &attention);
+    let saved = shard.forward().unwrap().saved.unwrap();
+    shard.backward(&saved).unwrap();
     assert!((std::hint::black_box(f32::MIN_POSITIVE) / 2.0).is_subnormal());
 }

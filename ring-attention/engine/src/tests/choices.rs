@@ -7,7 +7,8 @@ use crate::{
     Forecast, Layout, Rates, Sequence,
     Strategy::{AllGather, Hybrid, PassQ, Ring, Ulysses},
     Workload,
-    mask::Mask,
+    plan::Partitions,
+    spec::Mask,
 };
 
 fn packed(lengths: &[usize]) -> Sequence {
@@ -61,8 +62,9 @@ fn balanced_keeps_documents_together_where_it_can() {
     // One long document among short ones must be cut, but into few runs.
     let sequence = packed(&[&[100; 200][..], &[30_000], &[100; 100]].concat()).causal();
     assert!(cost(&sequence, Layout::Contiguous).0 > 2.5);
-    let [deal, _] = Layout::Balanced.deal(&Mask::new(&sequence).unwrap(), 8);
-    assert!((0..8).map(|rank| deal.shard(rank).runs().count()).sum::<usize>() <= 2 * 8);
+    let Partitions { queries, .. } =
+        Partitions::new(Layout::Balanced, &Mask::new(&sequence).unwrap(), 8);
+    assert!((0..8).map(|rank| queries.shard(rank).runs().count()).sum::<usize>() <= 2 * 8);
 }
 
 #[test]

@@ -1,14 +1,14 @@
 //! Random jobs: every mask, layout, strategy, dtype and instruction set, on any number of ranks.
 
-use burn::tensor::DType;
 use proptest::{collection::vec, option::weighted, prelude::*, sample::select};
 
 use super::{
     array::Array,
     case::{Case, Machine, Options, Training},
+    placed::Order,
     reference, seeded,
 };
-use crate::{Layout, Sequence, executor::PIECE_BYTES, kernel::cpu::Isa};
+use crate::{ElementType, Layout, Sequence, device::cpu::Isa, plan::CHUNK_BYTES};
 
 fn boundaries(documents: usize, tokens: usize) -> impl Strategy<Value = Vec<usize>> {
     (vec(0..=tokens, documents + 1), prop::bool::weighted(0.8)).prop_map(
@@ -77,7 +77,8 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
     let size =
         || prop_oneof![6 => select(&[1, 3, 8, 20, 32][..]), 1 => select(&[64, 129, 256][..])];
     let heads = (select(&[1, 1, 2, 2, 3][..]), select(&[1, 1, 2, 3][..]));
-    let dtype = select(&[DType::F32, DType::F32, DType::F16, DType::BF16][..]);
+    let dtype =
+        select(&[ElementType::F32, ElementType::F32, ElementType::F16, ElementType::BF16][..]);
     let numbers = (
         weighted(0.2, select(&[0.0, 0.01, -0.2][..])),
         weighted(0.25, select(&[0.5, 5.0, 50.0][..])),
@@ -93,7 +94,7 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
         dtype,
         options,
         training,
-        any::<u64>(),
+        (any::<u64>(), [(); 4].map(|()| select(&Order::ALL[..]))).boxed(),
     )
         .prop_map(
             |(
@@ -103,7 +104,7 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
                 dtype,
                 options,
                 training,
-                seed,
+                (seed, orders),
             )| {
                 let ((scale, softcap, dropout), [alibi, sinks], bias, visible) = options;
                 let (heads, value_dim) = (kv_heads * group, value_dim.unwrap_or(head_dim));
@@ -111,7 +112,7 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
                 let dense = |broadcast: [bool; 4], salt: u64| {
                     let shape =
                         std::array::from_fn(|axis| if broadcast[axis] { 1 } else { whole[axis] });
-                    Array::random(shape, DType::F32, seed ^ salt)
+                    Array::random(shape, ElementType::F32, seed ^ salt)
                 };
                 let options = Options {
                     scale,
@@ -119,7 +120,8 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
                     dropout,
                     slopes: alibi
                         .then(|| (0..heads).map(|head| 0.05 / (1 + head) as f32).collect()),
-                    sinks: sinks.then(|| Array::random([1, 1, 1, heads], DType::F32, seed ^ 1)),
+                    sinks: sinks
+                        .then(|| Array::random([1, 1, 1, heads], ElementType::F32, seed ^ 1)),
                     bias: bias.map(|axes| {
                         dense(axes, 2).map(|x| if x < -1.8 { f64::NEG_INFINITY } else { x })
                     }),
@@ -133,13 +135,14 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
                         grad_out: (through != 0)
                             .then(|| Array::random(shape(value_dim), dtype, seed ^ 4)),
                         grad_lse: (through < 2)
-                            .then(|| Array::random(shape(1), DType::F32, seed ^ 5)),
+                            .then(|| Array::random(shape(1), ElementType::F32, seed ^ 5)),
                         wanted,
                     }
                 });
                 Case {
                     options,
                     training,
+                    orders,
                     ..Case::random(
                         sequence,
                         [batch, heads, kv_heads, head_dim, value_dim],
@@ -152,11 +155,11 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
 }
 
 pub(super) fn machines() -> impl Strategy<Value = Machine> {
-    let pieces = select(&[1, 20_000, PIECE_BYTES][..]);
-    (select(&[1, 2, 3, 4, 5, 6, 8][..]), 1..=3usize, pieces, any::<bool>()).prop_map(
-        |(ranks, threads, piece_bytes, decode_kernel)| Machine {
+    let chunks = select(&[1, 20_000, CHUNK_BYTES][..]);
+    (select(&[1, 2, 3, 4, 5, 6, 8][..]), 1..=3usize, chunks, any::<bool>()).prop_map(
+        |(ranks, threads, chunk_bytes, decode_kernel)| Machine {
             threads,
-            piece_bytes,
+            chunk_bytes,
             decode_kernel,
             ..Machine::with_ranks(ranks)
         },
@@ -169,7 +172,7 @@ proptest! {
     #[test]
     fn every_instruction_set_matches_plain_attention(case in cases(), machine in machines()) {
         for isa in Isa::available() {
-            case.assert_right(&case.run(Machine { isa, ..machine }.rings()));
+            case.assert_right(&case.run(Machine { isa, ..machine }.members()));
         }
     }
 }
@@ -178,9 +181,9 @@ proptest! {
     #![proptest_config(seeded(60))]
 
     #[test]
-    fn threads_and_pieces_change_no_bit(case in cases(), machine in machines()) {
-        let plain = case.run(Machine { threads: 1, piece_bytes: PIECE_BYTES, ..machine }.rings());
-        prop_assert_eq!(case.run(machine.rings()).bits(), plain.bits());
+    fn threads_and_head_chunks_change_no_bit(case in cases(), machine in machines()) {
+        let plain = case.run(Machine { threads: 1, chunk_bytes: CHUNK_BYTES, ..machine }.members());
+        prop_assert_eq!(case.run(machine.members()).bits(), plain.bits());
     }
 
     #[test]
@@ -199,7 +202,7 @@ proptest! {
         }
         for isa in Isa::available() {
             let machine = Machine { isa, ..machine };
-            let [clean, got] = [&case, &poisoned].map(|case| case.run(machine.rings()));
+            let [clean, got] = [&case, &poisoned].map(|case| case.run(machine.members()));
             let of_q = clean.gradients[0].iter().zip(&got.gradients[0]);
             for (clean, got) in [(&clean.out, &got.out), (&clean.lse, &got.lse)].into_iter().chain(of_q) {
                 for at @ [entry, head, query] in clean.indices() {
@@ -225,15 +228,15 @@ proptest! {
 
     #[test]
     fn the_backend_changes_no_bit(case in cases(), ranks in 2..=5usize) {
-        use crate::{Backend, Rates, RingAttention};
+        use crate::{Backend, Rates, Rank};
         // The backends place the ranks on different hosts, which must not sway `Auto` here.
         let Rates { host_bandwidth, host_latency, .. } = Rates::CPU;
         let rates = Rates { network_bandwidth: host_bandwidth, network_latency: host_latency, ..Rates::CPU };
-        let rings = Machine::with_ranks(ranks).rings().into_iter();
-        let plain = case.run(rings.map(|ring| ring.with_rates(rates).unwrap()).collect()).bits();
+        let members = Machine::with_ranks(ranks).members().into_iter();
+        let plain = case.run(members.map(|rank| rank.with_rates(rates).unwrap()).collect()).bits();
         for backend in [Backend::Threads, Backend::Tcp].into_iter().filter(|b| b.check().is_ok()) {
-            let rings = RingAttention::builder().backend(backend).build_local(ranks).unwrap();
-            prop_assert_eq!(&case.run(rings).bits(), &plain);
+            let members = Rank::builder().backend(backend).build_local(ranks).unwrap();
+            prop_assert_eq!(&case.run(members).bits(), &plain);
         }
     }
 }

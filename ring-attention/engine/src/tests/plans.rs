@@ -1,4 +1,4 @@
-//! Masks and plans, with no thread or tensor.
+//! Masks and plans, with no thread or array.
 
 use std::collections::BTreeSet;
 
@@ -8,29 +8,28 @@ use super::{case::Machine, random::sequences, reference::sees, seeded};
 use crate::{
     Layout, Sequence,
     Strategy::{AllGather, PassQ, Ring},
-    mask::Mask,
-    plan::{Parcel, Plan, Selection},
-    strategy::Method,
+    plan::{Method, Partitions, Plan, Selection, Transfer},
+    spec::Mask,
 };
 
 /// Under the ring, unless the sequence asks for an all-gather.
 fn plans(sequence: &Sequence, ranks: usize) -> Vec<Plan> {
     let mask = Mask::new(sequence).unwrap();
-    let [queries, keys] = sequence.layout.deal(&mask, ranks);
+    let Partitions { queries, keys } = Partitions::new(sequence.layout, &mask, ranks);
     let strategy = if sequence.strategy == AllGather { AllGather } else { Ring };
-    let (method, keys) = (Method { strategy, team: 1 }, [keys]);
-    (0..ranks).map(|rank| Plan::new(&mask, (&queries, &keys), method, rank).unwrap()).collect()
+    let (method, keys) = (Method { strategy, ulysses: 1 }, [keys]);
+    (0..ranks).map(|rank| Plan::new(&mask, &queries, &keys, method, rank).unwrap()).collect()
 }
 
 fn rows(selection: &Selection, variant: usize) -> BTreeSet<usize> {
     selection.of(variant).iter().flat_map(|run| run.start()..run.end()).collect()
 }
 
-/// Each parcel that is sent, with its step and its sender.
-fn sends(plans: &[Plan]) -> impl Iterator<Item = (usize, usize, &Parcel)> {
+/// Each transfer that is sent, with its step and its sender.
+fn sends(plans: &[Plan]) -> impl Iterator<Item = (usize, usize, &Transfer)> {
     plans.iter().enumerate().flat_map(|(rank, plan)| {
-        plan.tours[0].steps.iter().enumerate().flat_map(move |(number, step)| {
-            step.relay.iter().chain(&step.supply).map(move |parcel| (number, rank, parcel))
+        plan.schedules[0].steps.iter().enumerate().flat_map(move |(number, step)| {
+            step.relay.iter().chain(&step.supply).map(move |transfer| (number, rank, transfer))
         })
     })
 }
@@ -43,11 +42,11 @@ proptest! {
         let plans = plans(&sequence, ranks);
         let mut expected = Vec::new();
         for (rank, plan) in plans.iter().enumerate() {
-            for (number, step) in plan.tours[0].steps.iter().enumerate().skip(1) {
+            for (number, step) in plan.schedules[0].steps.iter().enumerate().skip(1) {
                 let owner = &plans[(rank + ranks - number) % ranks];
                 for entry in 0..batch {
                     let seen = |key| plan.queries.positions().any(|query| sees(&sequence, entry, query, key));
-                    let needed = owner.tours[0].home().shard.positions().enumerate().filter(|&(_, key)| seen(key));
+                    let needed = owner.schedules[0].home().shard.positions().enumerate().filter(|&(_, key)| seen(key));
                     let needed: BTreeSet<_> = needed.map(|(row, _)| row).collect();
                     prop_assert_eq!(rows(&step.block.rows, plan.batch.variant(entry)), needed);
                 }
@@ -60,15 +59,15 @@ proptest! {
         sent.sort_by_key(|&(step, _, to, _)| (to, step));
         prop_assert_eq!(sent, expected);
 
-        let mut parcels = [Vec::new(), Vec::new()];
+        let mut transfers = [Vec::new(), Vec::new()];
         for (rank, plan) in plans.iter().enumerate() {
-            for (number, step) in plan.tours[0].steps.iter().enumerate() {
-                parcels[0].extend(step.homeward.iter().map(|p| (number, rank, p.peer, &p.rows)));
-                parcels[1].extend(step.homecoming.iter().map(|p| (number, p.peer, rank, &p.rows)));
+            for (number, step) in plan.schedules[0].steps.iter().enumerate() {
+                transfers[0].extend(step.grads_to_owner.iter().map(|p| (number, rank, p.peer, &p.rows)));
+                transfers[1].extend(step.grads_from_borrower.iter().map(|p| (number, p.peer, rank, &p.rows)));
             }
         }
-        parcels.iter_mut().for_each(|parcels| parcels.sort_by_key(|&(step, from, ..)| (step, from)));
-        prop_assert_eq!(&parcels[0], &parcels[1]);
+        transfers.iter_mut().for_each(|transfers| transfers.sort_by_key(|&(step, from, ..)| (step, from)));
+        prop_assert_eq!(&transfers[0], &transfers[1]);
     }
 }
 
@@ -77,12 +76,10 @@ fn a_dense_mask_gives_the_neighbour_ring() {
     for layout in Layout::FIXED {
         let plans = plans(&Sequence::new(100).layout(layout), 5);
         assert_eq!(sends(&plans).count(), 5 * 4);
-        assert!(sends(&plans).all(|(_, from, parcel)| parcel.peer == (from + 1) % 5));
-        assert!(
-            plans
-                .iter()
-                .all(|plan| plan.tours[0].steps[..4].iter().all(|step| step.homeward.is_none()))
-        );
+        assert!(sends(&plans).all(|(_, from, transfer)| transfer.peer == (from + 1) % 5));
+        assert!(plans.iter().all(|plan| {
+            plan.schedules[0].steps[..4].iter().all(|step| step.grads_to_owner.is_none())
+        }));
     }
 }
 
@@ -90,21 +87,21 @@ fn a_dense_mask_gives_the_neighbour_ring() {
 fn a_window_sends_only_its_overhang() {
     let plans = plans(&Sequence::new(8000).causal().window(10), 8);
     let sent: Vec<_> =
-        sends(&plans).map(|(step, _, parcel)| (step, rows(&parcel.rows, 0))).collect();
+        sends(&plans).map(|(step, _, transfer)| (step, rows(&transfer.rows, 0))).collect();
     assert_eq!(sent, vec![(1, (990..1000).collect()); 7]);
 }
 
 #[test]
-fn an_all_gather_takes_one_turn_and_pass_q_a_logarithm_of_rounds() {
+fn an_all_gather_takes_one_stage_and_pass_q_a_logarithm_of_rounds() {
     let sequence = Sequence::new(4096).strategy(AllGather);
-    assert!(plans(&sequence, 9).iter().all(|plan| plan.tours[0].borrowed(1).len() == 8));
+    assert!(plans(&sequence, 9).iter().all(|plan| plan.schedules[0].borrowed(1).len() == 8));
 
     let mask = Mask::new(&sequence).unwrap();
     for (ranks, rounds) in [(1, 0), (2, 1), (3, 2), (8, 3), (9, 4), (1024, 10)] {
-        let deals = Layout::Contiguous.deal(&mask, ranks);
-        let method = Method { strategy: PassQ, team: 1 };
-        let plan = Plan::new(&mask, (&deals[0], &deals[1..]), method, ranks / 2).unwrap();
-        assert_eq!((plan.rounds.len(), plan.tours[0].turns()), (rounds, 1));
+        let Partitions { queries, keys } = Partitions::new(Layout::Contiguous, &mask, ranks);
+        let method = Method { strategy: PassQ, ulysses: 1 };
+        let plan = Plan::new(&mask, &queries, &[keys], method, ranks / 2).unwrap();
+        assert_eq!((plan.rounds.len(), plan.schedules[0].stages()), (rounds, 1));
     }
 }
 
@@ -118,8 +115,8 @@ fn sizes_at_the_limits_do_not_overflow() {
     assert_eq!(range(Sequence::new(limit).window(usize::MAX), limit - 1), 0..limit);
     assert_eq!(range(Sequence::new(9).causal().query_offset([i64::MAX]), 8), 0..9);
     assert_eq!(range(Sequence::new(9).causal().query_offset([i64::MIN]), 0), 0..0);
-    let ring = &Machine::with_ranks(1).rings()[0];
-    assert_eq!(ring.prepare(Sequence::new(1 << 17)).unwrap().pairs(3), 3 << 34);
+    let rank = &Machine::with_ranks(1).members()[0];
+    assert_eq!(rank.prepare(Sequence::new(1 << 17)).unwrap().pairs(3), 3 << 34);
 }
 
 #[test]
@@ -129,7 +126,7 @@ fn the_work_on_a_ranks_own_keys_is_cut_in_half() {
     {
         for layout in [Layout::Contiguous, Layout::Zigzag, Layout::Striped] {
             for plan in plans(&sequence.clone().layout(layout), 2) {
-                let middle = plan.middle(plan.tours[0].home());
+                let middle = plan.middle(plan.schedules[0].home());
                 assert!(middle.abs_diff(expected) <= 4, "{layout}: {middle}");
             }
         }

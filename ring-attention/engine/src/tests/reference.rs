@@ -4,55 +4,17 @@ use super::{
     array::{Array, TOLERANCE},
     case::{Case, Results, SEED},
 };
-use crate::{Sequence, kernel::Dropout};
-
-/// The key position of a query, and the keys of its document.
-fn place(sequence: &Sequence, entry: usize, query: usize) -> (i128, std::ops::Range<usize>) {
-    let Some(q_ends) = &sequence.cu_seqlens else {
-        let offset = match &sequence.query_offset {
-            Some(offsets) => offsets[entry].into(),
-            None => sequence.keys as i128 - sequence.queries as i128,
-        };
-        return (query as i128 + offset, 0..sequence.keys);
-    };
-    let k_ends = sequence.cu_seqlens_k.as_ref().unwrap_or(q_ends);
-    for (q, k) in q_ends.windows(2).zip(k_ends.windows(2)) {
-        if q[0] <= query && query < q[1] {
-            return ((query + k[1]) as i128 - q[1] as i128, k[0]..k[1]);
-        }
-    }
-    (0, 0..0)
-}
+use crate::{
+    Sequence,
+    spec::reference::{QueryDropout, Reach},
+};
 
 pub(super) fn sees(sequence: &Sequence, entry: usize, query: usize, key: usize) -> bool {
-    let (position, document) = place(sequence, entry, query);
-    let distance = position - key as i128;
-    document.contains(&key)
-        && (!sequence.causal || distance >= 0)
-        && sequence.window_left.is_none_or(|left| distance <= left as i128)
-        && sequence.window_right.is_none_or(|right| -distance <= right as i128)
-        && sequence.key_lengths.as_ref().is_none_or(|lengths| key < lengths[entry])
-        && sequence.key_ranges.as_ref().is_none_or(|r| r[entry % r.len()][query].contains(&key))
+    Reach::of(sequence, entry, query).keys.contains(&key)
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
-}
-
-/// Whether dropout keeps a weight, by the formula that [`Dropout`] states.
-fn kept(rate: f32, [entry, head, query]: [usize; 3], key: usize) -> bool {
-    let dropout = Dropout {
-        seed: SEED,
-        threshold: 0,
-        boost: 0.0,
-        first_head: 0,
-        queries: vec![query as u32],
-    };
-    let [a, b] = dropout.query([entry, head, 0]);
-    let x = a.wrapping_add(Dropout::key(key as u32));
-    let x = (x ^ x >> 16).wrapping_mul(Dropout::FACTORS[0]) ^ b;
-    f64::from((x ^ x >> 15).wrapping_mul(Dropout::FACTORS[1]))
-        >= (f64::from(rate) * 2f64.powi(32)).floor()
 }
 
 fn magnitude(a: &[f64], b: &[f64]) -> f64 {
@@ -83,9 +45,9 @@ fn pairs(case: &Case, at @ [entry, head, query]: [usize; 3], kv_head: usize) -> 
     let element = |array: &Option<Array>, key| {
         array.as_ref().map(|a| a.values[a.offset([entry, head, query, key])])
     };
+    let reach = Reach::of(&case.sequence, entry, query);
     let seen = |&key: &usize| {
-        sees(&case.sequence, entry, query, key)
-            && element(&options.visible, key) != Some(0.0)
+        element(&options.visible, key) != Some(0.0)
             && element(&options.bias, key) != Some(f64::NEG_INFINITY)
     };
     let pair = |key| {
@@ -94,7 +56,7 @@ fn pairs(case: &Case, at @ [entry, head, query]: [usize; 3], kv_head: usize) -> 
         if let Some(cap) = options.softcap.map(f64::from) {
             (score, rate) = (cap * (score / cap).tanh(), scale / (score / cap).cosh().powi(2));
         }
-        let distance = (place(&case.sequence, entry, query).0 - key as i128).abs() as f64;
+        let distance = (reach.position - key as i128).abs() as f64;
         let slope = |slopes: &Vec<f32>| slopes[(entry * case.q.shape[1] + head) % slopes.len()];
         let penalty = f64::from(options.slopes.as_ref().map_or(0.0, slope)) * distance;
         let bias = element(&options.bias, key).unwrap_or(0.0);
@@ -102,7 +64,7 @@ fn pairs(case: &Case, at @ [entry, head, query]: [usize; 3], kv_head: usize) -> 
         let error = case.score_error.map_or(0.0, |share| share * size);
         Pair { key, score: score + bias - penalty, rate, error }
     };
-    (0..case.sequence.keys).filter(seen).map(pair).collect()
+    reach.keys.clone().filter(seen).map(pair).collect()
 }
 
 /// The softmax of some logits, and its log-sum-exp.
@@ -155,8 +117,8 @@ pub(super) fn solve(case: &Case) -> Solution {
         let (weights, lse) = softmax(logits.iter().copied());
         let error = pairs.iter().map(|pair| pair.error).fold(0.0, f64::max);
         let slacks = Vec::from_iter(slack(&logits, &weights, error).iter().map(|x| x / TOLERANCE));
-        let boost =
-            |key| f64::from(kept(options.dropout, at, key)) / (1.0 - f64::from(options.dropout));
+        let dropout = QueryDropout::new(options.dropout, SEED, at);
+        let boost = |key| dropout.factor(key);
         let value = |key| case.v.row([entry, kv_head, key]);
 
         let [exact, sizes, rounded] = &mut all;

@@ -1,4 +1,7 @@
-use burn::tensor::{DType, Device, Tensor, TensorData};
+//! Arrays in f64, and how near one must be to another.
+
+use super::placed::{decode, encode};
+use crate::ElementType;
 
 /// What f32 arithmetic may be off by, as a share of the size of a sum.
 pub(super) const TOLERANCE: f64 = 1e-5;
@@ -27,29 +30,23 @@ impl Array {
     }
 
     /// Values from -2 to 2 that `dtype` holds exactly.
-    pub(super) fn random(shape: [usize; 4], dtype: DType, mut seed: u64) -> Self {
+    pub(super) fn random(shape: [usize; 4], dtype: ElementType, mut seed: u64) -> Self {
         let mut array = Self::zeros(shape);
         for value in &mut array.values {
             seed = (seed ^ seed >> 31).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(1);
             *value = f64::from((seed >> 32) as i32) / 2f64.powi(30);
         }
-        Self::of(array.tensor(dtype))
+        array.map(|value| decode(dtype, &encode(dtype, value)))
     }
 
-    pub(super) fn of<const D: usize>(tensor: Tensor<D>) -> Self {
-        let shape = std::array::from_fn(|axis| tensor.dims().get(axis).copied().unwrap_or(1));
-        let data = tensor.into_data();
-        Self { shape, values: if shape.contains(&0) { Vec::new() } else { data.iter().collect() } }
-    }
-
-    pub(super) fn tensor(&self, dtype: DType) -> Tensor<4> {
-        if self.values.is_empty() {
-            return Tensor::empty(self.shape, (&Device::flex(), dtype));
+    /// The rows of these tokens.
+    pub(super) fn select(&self, tokens: &[usize]) -> Self {
+        let [batch, heads, _, columns] = self.shape;
+        let mut part = Self::zeros([batch, heads, tokens.len(), columns]);
+        for at @ [entry, head, row] in part.indices() {
+            part.row_mut(at).copy_from_slice(self.row([entry, head, tokens[row]]));
         }
-        Tensor::from_data(
-            TensorData::new(self.values.clone(), self.shape),
-            (&Device::flex(), dtype),
-        )
+        part
     }
 
     pub(super) fn indices(&self) -> impl Iterator<Item = [usize; 3]> + use<> {
@@ -88,8 +85,8 @@ impl Array {
 
     /// Asserts that each value is within f32 arithmetic and one rounding to `dtype` of `exact`.
     #[track_caller]
-    pub(super) fn assert_near(&self, exact: &Self, dtype: DType, name: &str) {
-        self.assert_near_weighted(exact, [exact; 2], [dtype, DType::F32], name);
+    pub(super) fn assert_near(&self, exact: &Self, dtype: ElementType, name: &str) {
+        self.assert_near_weighted(exact, [exact; 2], [dtype, ElementType::F32], name);
     }
 
     /// The same for sums, whose arithmetic errs by the `sizes` of their terms, if those are larger.
@@ -99,13 +96,13 @@ impl Array {
         &self,
         exact: &Self,
         [sizes, terms]: [&Self; 2],
-        dtypes: [DType; 2],
+        dtypes: [ElementType; 2],
         name: &str,
     ) {
         assert_eq!(self.shape, exact.shape, "{name}");
         let [rounding, of_weights] = dtypes.map(|dtype| match dtype {
-            DType::F16 => 2f64.powi(-11),
-            DType::BF16 => 2f64.powi(-8),
+            ElementType::F16 => 2f64.powi(-11),
+            ElementType::BF16 => 2f64.powi(-8),
             _ => 0.0,
         });
         for (index, (&got, &exact)) in self.values.iter().zip(&exact.values).enumerate() {
