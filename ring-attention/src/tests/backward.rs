@@ -1,59 +1,17 @@
-//! The backward pass at sizes that fill its schedule, and within Burn's graph.
+//! The backward pass within Burn's graph.
 
 use std::panic;
 
-use burn::tensor::{DType, Device, GradientCheckpointingStrategy, Tensor};
-use comm_core::{CommError, Communicator, conformance::on_each_rank};
+use burn::tensor::{Device, GradientCheckpointingStrategy, Tensor};
+use comm_core::{CommError, Communicator, testing::on_each_rank};
 
-use super::{
-    array::Array,
-    case::{Case, Machine},
-    reference,
-};
-use crate::{Attention, Error, Layout, RingAttention, Sequence, Strategy, kernel::cpu::Isa};
-
-#[test]
-fn many_cells_give_the_right_gradients_and_the_same_bits_on_any_threads() {
-    let sequence = Sequence::new(2500).queries(450).query_offset([1500]).window_right(600);
-    let mut case = Case::random(sequence, [1, 4, 2, 5, 3], DType::F32, 8).trained();
-    case.options.bias = Some(Array::random([1, 1, 1, 2500], DType::F32, 9));
-    for isa in Isa::available() {
-        let run = |threads| case.run(Machine { isa, threads, ..Machine::with_ranks(1) }.rings());
-        let results = run(1);
-        case.assert_right(&results);
-        assert!([1, 2, 5].into_iter().all(|threads| run(threads).bits() == results.bits()));
-    }
-}
-
-#[test]
-fn the_bf16_error_does_not_grow_with_the_ranks() {
-    let case =
-        Case::random(Sequence::new(640).causal(), [1, 2, 1, 32, 32], DType::BF16, 6).trained();
-    let exact = reference::solve(&case).exact;
-    let errors = |ranks, strategy| {
-        let case = Case { sequence: case.sequence.clone().strategy(strategy), ..case.clone() };
-        let got = case.run(Machine::with_ranks(ranks).rings());
-        let gradients = got.gradients.iter().flatten().zip(exact.gradients.iter().flatten());
-        let error = |(got, exact): (&Array, &Array)| {
-            got.values.iter().zip(&exact.values).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt()
-        };
-        gradients.chain([(&got.out, &exact.out)]).map(error).collect::<Vec<_>>()
-    };
-    let alone = errors(1, Strategy::Ring);
-    assert_eq!(alone.len(), 4);
-    for &strategy in &Strategy::FIXED[..4] {
-        let split = errors(32, strategy);
-        assert!(
-            alone.iter().zip(&split).all(|(alone, split)| *split <= 1.1 * alone),
-            "{strategy}: {alone:?} {split:?}"
-        );
-    }
-}
+use super::support::{Array, alone, random, rings};
+use crate::{Attention, Error, Layout, RingAttention, Scores, Sequence};
 
 /// Attention over 6 tokens, and this rank's part of some values, as a leaf.
 pub(super) fn leaf(ring: &RingAttention, seed: u64) -> (Attention, Tensor<4>) {
     let attention = ring.prepare(Sequence::new(6).causal().layout(Layout::Striped)).unwrap();
-    let whole = Array::random([1, 2, 6, 4], DType::F32, seed).tensor(DType::F32);
+    let whole = random([1, 2, 6, 4], seed);
     let x = attention.shard(whole, 2).unwrap().autodiff().require_grad();
     (attention, x)
 }
@@ -65,7 +23,7 @@ pub(super) fn attend(attention: &Attention, x: &Tensor<4>) -> Tensor<4> {
 #[test]
 fn layers_with_checkpointing_and_plain_backward_give_the_same_gradients() {
     let gradient = |ranks, checkpointing| {
-        on_each_rank(Machine::with_ranks(ranks).rings(), move |ring| {
+        on_each_rank(rings(ranks), move |ring| {
             let (attention, mut x) = leaf(&ring, 1);
             if checkpointing {
                 let strategy = GradientCheckpointingStrategy::Balanced;
@@ -85,14 +43,14 @@ fn layers_with_checkpointing_and_plain_backward_give_the_same_gradients() {
     let plain = gradient(1, false);
     // With 8 ranks, two have no tokens.
     for (ranks, checkpointing) in [(1, true), (3, false), (3, true), (8, true)] {
-        gradient(ranks, checkpointing).assert_near(&plain, DType::F32, "the gradient");
+        gradient(ranks, checkpointing).assert_near(&plain, "the gradient");
     }
 }
 
 #[test]
 fn a_rank_whose_loss_ignores_attention_still_does_its_part() {
     let gradient = |connected: bool| {
-        on_each_rank(Machine::with_ranks(2).rings(), move |ring| {
+        on_each_rank(rings(2), move |ring| {
             let (attention, x) = leaf(&ring, 1);
             let out = attend(&attention, &attend(&attention, &x));
             let loss = match (ring.rank(), connected) {
@@ -109,7 +67,7 @@ fn a_rank_whose_loss_ignores_attention_still_does_its_part() {
 
 #[test]
 fn graphs_that_run_their_calls_in_different_orders_fail() {
-    let texts = on_each_rank(Machine::with_ranks(2).rings(), |ring| {
+    let texts = on_each_rank(rings(2), |ring| {
         let [(attention, x), (_, y)] = [1, 2].map(|seed| leaf(&ring, seed));
         let (a, b) = (attend(&attention, &x), attend(&attention, &y));
         let loss = if ring.rank() == 0 { a + b } else { b + a }.sum();
@@ -127,7 +85,7 @@ fn graphs_that_run_their_calls_in_different_orders_fail() {
 
 #[test]
 fn ranks_that_want_different_gradients_fail() {
-    on_each_rank(Machine::with_ranks(2).rings(), |ring| {
+    on_each_rank(rings(2), |ring| {
         let (attention, x) = leaf(&ring, 1);
         let k = if ring.rank() == 0 { x.clone() } else { x.clone().without_autodiff() };
         let text = attention.forward(x.clone(), k, x).unwrap_err().to_string();
@@ -140,7 +98,7 @@ fn ranks_that_want_different_gradients_fail() {
 
 #[test]
 fn a_peer_lost_before_the_backward_pass_is_a_typed_error() {
-    on_each_rank(Machine::with_ranks(3).rings(), |ring| {
+    on_each_rank(rings(3), |ring| {
         let (attention, x) = leaf(&ring, 1);
         let loss = attend(&attention, &x).sum();
         if ring.barrier().is_ok() && ring.rank() == 2 {
@@ -154,6 +112,20 @@ fn a_peer_lost_before_the_backward_pass_is_a_typed_error() {
 #[test]
 fn a_loss_that_needs_no_gradients_is_refused() {
     let error =
-        Machine::with_ranks(1).rings()[0].backward(&Tensor::<1>::zeros([1], &Device::flex()));
+        rings(1)[0].backward(&Tensor::<1>::zeros([1], &Device::flex()));
     assert!(matches!(error, Err(Error::InvalidInput(_))));
+}
+
+#[test]
+fn the_backward_pass_drops_what_the_forward_pass_dropped() {
+    // The output is linear in v, so the two sums below are equal only if the weights are the same.
+    let (attention, scores) = (alone(Sequence::new(50).causal()), Scores::new().dropout(0.5));
+    let [q, k, v, weights] = [1, 2, 3, 4].map(|seed| random([1, 1, 50, 8], seed));
+    let v = v.autodiff().require_grad();
+    let call = || attention.forward_with(q.clone(), k.clone(), v.clone(), &scores).unwrap().out;
+    let loss = ((call() + call() * 2.0) * weights).sum();
+    let of_v = v.grad(&loss.backward()).unwrap();
+    let [loss, by_v] = [loss, (of_v * v.without_autodiff()).sum()].map(Array::of);
+    assert_ne!(loss.values, [0.0]);
+    loss.assert_within(&by_v, 1e-3, "the loss");
 }

@@ -2,21 +2,20 @@
 
 use burn::{
     backend::{BackendTensor, DispatchKindConversion, DispatchTensor, Flex},
-    tensor::{Bytes, DType, Device, Gradients, Tensor},
+    tensor::{Bytes, Device, Gradients, Tensor},
 };
-use comm_core::{Communicator, conformance::on_each_rank};
+use comm_core::{Communicator, testing::on_each_rank};
 
 use super::{
-    array::Array,
     backward::{attend, leaf},
-    case::Machine,
+    support::{Array, rings},
 };
 use crate::{Attention, Error, RingAttention, Sequence};
 
 fn on_two_ranks<T: Send + 'static>(
     work: impl Fn(&RingAttention) -> T + Clone + Send + 'static,
 ) -> Vec<T> {
-    on_each_rank(Machine::with_ranks(2).rings(), move |ring| work(&ring))
+    on_each_rank(rings(2), move |ring| work(&ring))
 }
 
 /// Two layers with a residual stream.
@@ -86,7 +85,7 @@ fn a_rank_does_its_part_in_all_that_another_reaches_and_no_more() {
             })
         };
         for (got, expected) in run(false).iter().zip(run(true)) {
-            got.assert_near(&expected, DType::F32, "the gradient");
+            got.assert_near(&expected, "the gradient");
         }
     }
 }
@@ -158,7 +157,7 @@ fn evaluating_on_an_autodiff_device_holds_a_bounded_number_of_calls() {
 
 #[test]
 fn a_graph_as_deep_as_a_large_model_survives_the_search_for_dead_calls() {
-    on_each_rank(Machine::with_ranks(1).rings(), |ring| {
+    on_each_rank(rings(1), |ring| {
         let (attention, x) = leaf(&ring, 1);
         let deep = (0..6000).fold(x.clone(), |x, _| x + 0.0);
         let got = gradient(&x, ring.backward(&attend(&attention, &deep)));

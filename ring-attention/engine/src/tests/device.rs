@@ -35,11 +35,13 @@ use crate::{
 
 type Opaque = DeviceMemory<HostBuffer>;
 
+type Hook = dyn Fn(&str) -> Result<()> + Send + Sync;
+
 /// The CPU behind a wall. Its hook is called before each operation, with the operation's name.
 #[derive(Clone)]
 struct Walled {
     cpu: Cpu,
-    hook: Arc<dyn Fn(&str) -> Result<()> + Send + Sync>,
+    hook: Arc<Hook>,
 }
 
 impl Walled {
