@@ -69,5 +69,6 @@ pub use {
 pub mod support {
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub use crate::device::cubecl::{failure as gpu_failure, wait as wait_for_gpu};
+    pub use crate::device::cpu::peak::{fma_peak, product_peak, read_bandwidth};
     pub use crate::{error::zeroed, require, spec::fingerprint};
 }

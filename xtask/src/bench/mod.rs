@@ -47,6 +47,8 @@ enum Table {
     Targets,
     /// One thread beside Burn, ONNX Runtime and llama.cpp
     Engines,
+    /// Tensors of [batch, tokens, heads, size], read in place, beside contiguous ones
+    Views,
     /// What auto chooses on two ranks, against every fixed layout and strategy
     Choice,
     /// The Llama example's losses and tokens beside those of transformers
@@ -74,6 +76,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             Table::Attention => attention::kernel::run(flags)?,
             Table::Targets => attention::targets::run(flags)?,
             Table::Engines => attention::engines::run(flags)?,
+            Table::Views => attention::views::run(flags)?,
             Table::Gpu => attention::gpu::run(flags)?,
             Table::Choice => choice::run(flags)?,
             Table::LlamaResults => llama::results(flags)?,

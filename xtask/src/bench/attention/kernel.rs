@@ -35,8 +35,8 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     let mut products = Vec::new();
     for (heads, tokens, head_dim) in SHAPES {
         for job in Job::new(heads, tokens, head_dim).variants() {
-            let at_peak = &mut || Ok(job.flops() / fma_peak());
-            let bare = &mut || Ok(job.flops() / product_peak());
+            let at_peak = &mut || Ok(job.flops() / fma_peak()?);
+            let bare = &mut || Ok(job.flops() / product_peak()?);
             let (ours, theirs) = (&mut || job.seconds(""), &mut || peer.pytorch(job));
             let [bare, least, ours, theirs] =
                 alternate(flags.rounds, [bare, at_peak, ours, theirs])?;

@@ -10,3 +10,4 @@ mod peer;
 mod plot;
 pub(super) mod targets;
 mod turns;
+pub(super) mod views;

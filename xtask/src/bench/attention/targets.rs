@@ -125,15 +125,15 @@ impl Table {
     fn decoding(&self, peer: &mut Peer) -> Result<()> {
         let job = Job { queries: 1, ..Job::new([32, 8], 32768, 128) };
         let folded = Job { heads: 8, queries: 4, ..job };
-        let cache = vec![1.0f32; 2 * job.kv_heads * job.tokens * job.head_dim];
-        let reading = &mut || Ok(size_of_val(&*cache) as f64 / read_bandwidth(&cache));
+        let cache = 2 * job.kv_heads * job.tokens * job.head_dim * size_of::<f32>();
+        let reading = &mut || Ok(cache as f64 / read_bandwidth(cache)?);
         let [least, ours, theirs] = alternate(
             self.rounds,
             [reading, &mut || job.seconds(""), &mut || peer.pytorch(folded)],
         )?;
         let name = "Decoding, 32768 keys, 32 and 8 heads of 128";
         row(name, "PyTorch, heads folded into rows", theirs.over(&ours), Target::Speed(1.3));
-        let rate = size_of_val(&*cache) as f64 / least.median() / 1e9;
+        let rate = cache as f64 / least.median() / 1e9;
         let against = format!("the read bandwidth, {rate:.1} GB/s");
         row("The same", &against, least.over(&ours), Target::Share(0.7));
         self.beside_plain(job, "decoding", &DTYPES)

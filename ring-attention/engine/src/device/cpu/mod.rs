@@ -33,6 +33,7 @@ mod mask;
 mod math;
 mod merge;
 mod params;
+pub(crate) mod peak;
 mod prefetch;
 mod q_block;
 mod qk_block;
