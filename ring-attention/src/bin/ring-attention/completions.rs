@@ -1,7 +1,9 @@
-use clap::{Args, CommandFactory};
+//! `ring-attention completions`.
+
+use clap::{Args, Command};
 use clap_complete::Shell;
 
-use crate::{failure::Result, flags::Program};
+use crate::{console, failure::Result};
 
 #[derive(Args)]
 pub(crate) struct Flags {
@@ -9,9 +11,9 @@ pub(crate) struct Flags {
     shell: Shell,
 }
 
-pub(crate) fn print(flags: &Flags) -> Result<()> {
+pub(crate) fn print(flags: &Flags, mut program: Command) -> Result<()> {
     // Not straight to stdout, because `generate` panics if a write fails.
     let mut script = Vec::new();
-    clap_complete::generate(flags.shell, &mut Program::command(), "ring-attention", &mut script);
-    crate::print(String::from_utf8_lossy(&script).trim_end())
+    clap_complete::generate(flags.shell, &mut program, "ring-attention", &mut script);
+    console::print(String::from_utf8_lossy(&script).trim_end())
 }

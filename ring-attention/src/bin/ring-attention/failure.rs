@@ -1,6 +1,8 @@
+//! Why a command failed, and the exit status that says so.
+
 use std::{fmt, process::ExitCode};
 
-use ring_attention::{Error, comm_core::CommError};
+use ring_attention_engine::{Error, comm_core::CommError};
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
@@ -33,10 +35,7 @@ impl Failure {
         Self { kind: Kind::Other, ..Self::input(text) }
     }
 
-    pub(crate) fn report(self) -> ExitCode {
-        if !self.quiet {
-            crate::note(&format!("error: {self}"));
-        }
+    pub(crate) fn exit_code(&self) -> ExitCode {
         if self.kind == Kind::Input { Self::BAD_INPUT.into() } else { ExitCode::FAILURE }
     }
 }

@@ -1,102 +1,8 @@
-use std::path::PathBuf;
+//! The flags that say what is computed, and parsers for the values of flags.
 
-use clap::{Args, Parser, Subcommand, ValueEnum, builder::RangedU64ValueParser};
+use std::time::Duration;
 
-use crate::{array::Scalar, comm, file::Order, plan::PlanFlags, ranks::RankFlags};
-
-/// Exact attention over a sequence that is split among ranks.
-#[derive(Parser)]
-#[command(name = "ring-attention", version)]
-pub(crate) struct Program {
-    #[command(subcommand)]
-    pub(crate) command: Command,
-}
-
-#[derive(Subcommand)]
-pub(crate) enum Command {
-    /// Compute attention over the q, k and v of a safetensors file
-    Run(RunFlags),
-    /// Time attention on seeded random data
-    Bench(BenchFlags),
-    /// Predict each rank's work, traffic and memory for a job of bench, and its time
-    Plan(PlanFlags),
-    #[command(flatten)]
-    Comm(comm::Command),
-    /// Print a script that has a shell complete this program's commands and flags
-    Completions(crate::completions::Flags),
-}
-
-#[derive(Args)]
-pub(crate) struct RunFlags {
-    /// A safetensors file with q, k and v, any masks and score options, and grad_out for gradients
-    pub(crate) input: PathBuf,
-    /// The safetensors file to write, with out, lse and any gradients
-    #[arg(long, short, value_name = "OUT")]
-    pub(crate) output: PathBuf,
-    /// The order of the axes of q, k, v and out
-    #[arg(long, default_value = "bhsd")]
-    pub(crate) dims: Order,
-    /// Recompute samples of every result in f64, and fail if an error is too large
-    #[arg(long)]
-    pub(crate) check: bool,
-    #[command(flatten)]
-    pub(crate) job: JobFlags,
-    #[command(flatten)]
-    pub(crate) ranks: RankFlags,
-}
-
-#[derive(Args)]
-pub(crate) struct BenchFlags {
-    /// Keys in the sequence [default: 4096, or the sum of --document-lengths]
-    #[arg(long, value_name = "N")]
-    pub(crate) tokens: Option<usize>,
-    /// Queries; 1 is a decoding step [default: as many as tokens]
-    #[arg(long, value_name = "N")]
-    pub(crate) queries: Option<usize>,
-    /// Entries in the batch
-    #[arg(long, value_name = "N", default_value = "1", value_parser = up_to(1 << 24))]
-    pub(crate) batch: usize,
-    /// Query heads
-    #[arg(long, value_name = "N", default_value = "8")]
-    pub(crate) heads: usize,
-    /// Key and value heads [default: as many as query heads]
-    #[arg(long, value_name = "N")]
-    pub(crate) kv_heads: Option<usize>,
-    /// The size of a head
-    #[arg(long, value_name = "N", default_value = "64")]
-    pub(crate) head_dim: usize,
-    /// The type of q, k and v
-    #[arg(long, default_value = "f32")]
-    pub(crate) dtype: Scalar,
-    /// Pack so many documents of equal length
-    #[arg(long, value_name = "N", value_parser = up_to(1 << 24))]
-    pub(crate) documents: Option<usize>,
-    /// Pack documents of these lengths
-    #[arg(long, value_name = "A,B,…", value_delimiter = ',', conflicts_with_all = ["documents", "queries"])]
-    pub(crate) document_lengths: Option<Vec<usize>>,
-    /// Also run the backward pass
-    #[arg(long)]
-    pub(crate) backward: bool,
-    /// Give each head an ALiBi slope
-    #[arg(long)]
-    pub(crate) alibi: bool,
-    /// Give each head a sink
-    #[arg(long)]
-    pub(crate) sinks: bool,
-    /// Time Burn's own attention instead, on one rank
-    #[arg(long)]
-    pub(crate) baseline: bool,
-    /// Timed calls, after one warm-up
-    #[arg(long, value_name = "N", default_value = "5", value_parser = up_to(1_000_000))]
-    pub(crate) repeat: usize,
-    /// Print one JSON object
-    #[arg(long)]
-    pub(crate) json: bool,
-    #[command(flatten)]
-    pub(crate) job: JobFlags,
-    #[command(flatten)]
-    pub(crate) ranks: RankFlags,
-}
+use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
 
 /// A flag with a value that turns it off. Under its own name, clap would take `Option` to mean that
 /// the flag was left out.
@@ -184,4 +90,19 @@ fn probability(text: &str) -> Result<f32, &'static str> {
         .ok()
         .filter(|p| (0.0..1.0).contains(p))
         .ok_or("expected a number from 0 to below 1")
+}
+
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.01..=31_536_000.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.01 to a year")
+}
+
+/// A number of bytes, such as `8`, `64KiB` or `16m`.
+pub(crate) fn bytes(text: &str) -> Option<usize> {
+    let text = text.trim().to_lowercase();
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let units = [["", "b"], ["k", "kib"], ["m", "mib"], ["g", "gib"]];
+    let power = units.iter().position(|names| names.contains(&unit.trim()))?;
+    number.parse::<usize>().ok()?.checked_mul(1 << (10 * power))
 }

@@ -4,53 +4,37 @@ mod array;
 mod bench;
 mod check;
 mod comm;
+mod command;
 mod completions;
+mod console;
+mod device;
 mod failure;
 mod file;
 mod flags;
 mod job;
+mod logging;
 mod memory;
+mod order;
+mod peak;
 mod plan;
 mod problem;
 mod progress;
 mod ranks;
 mod run;
+mod table;
+mod trace;
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
 use clap::Parser;
-use failure::{Failure, Result};
-use flags::{Command, Program};
+use command::Program;
 
 fn main() -> ExitCode {
-    let program = Program::parse();
-    let log = tracing_subscriber::fmt().with_writer(io::stderr).without_time();
-    log.with_max_level(tracing::Level::WARN).init();
-
-    let outcome = match program.command {
-        Command::Run(flags) => run::run(&flags),
-        Command::Bench(flags) => bench::bench(&flags),
-        Command::Plan(flags) => plan::plan(&flags),
-        Command::Comm(command) => command.run(),
-        Command::Completions(flags) => completions::print(&flags),
-    };
-    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
-}
-
-/// Writes a result to stdout. A reader that has seen enough and gone is no failure.
-fn print(text: &str) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Failure::other(format!("cannot write to stdout: {error}")))
-        }
-        _ => Ok(()),
+    let command = Program::parse().command;
+    logging::init(command.rank_flags().is_some_and(|flags| flags.trace.is_some()));
+    let Err(failure) = command.run() else { return ExitCode::SUCCESS };
+    if !failure.quiet {
+        console::note(&format!("error: {failure}"));
     }
-}
-
-/// Writes a diagnostic to stderr, if that is still there.
-fn note(text: &str) {
-    writeln!(io::stderr(), "{text}").ok();
+    failure.exit_code()
 }

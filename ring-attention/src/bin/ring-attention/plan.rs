@@ -3,18 +3,16 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use ring_attention::{Forecast, RankForecast, Rates, Strategy};
+use ring_attention_engine::{Forecast, RankForecast, Rates, Strategy};
 use serde_json::json;
 
 use crate::{
-    bench,
-    failure::{Failure, Result},
-    flags::{BenchFlags, up_to},
-    memory::size,
+    bench::BenchFlags,
+    console::{self, size},
+    failure::{Failure, Result, require},
+    flags::up_to,
+    table::{self, Row},
 };
-
-/// With more ranks, the table has only the least, the mean and the most.
-const LISTED: usize = 16;
 
 #[derive(Args)]
 pub(crate) struct PlanFlags {
@@ -80,10 +78,15 @@ impl MachineFlags {
 }
 
 pub(crate) fn plan(flags: &PlanFlags) -> Result<()> {
-    let (problem, ranks) = (bench::problem(&flags.bench)?, &flags.bench.ranks);
+    let (problem, ranks) = (flags.bench.problem()?, &flags.bench.ranks);
     if ranks.peers.is_some() {
         return Err(Failure::input("plan joins no job: give --ranks instead of --peers"));
     }
+    require!(
+        ranks.trace.is_none(),
+        "plan starts no ranks, so it has nothing to --trace: trace bench, or draw the predicted \
+         timeline with --svg"
+    );
     let (hosts, rates) = (flags.machine.hosts(ranks.ranks.unwrap_or(1)), flags.machine.rates());
     let forecast = problem.sequence().forecast(&hosts, rates)?;
     if let Some(path) = &flags.svg {
@@ -101,7 +104,7 @@ pub(crate) fn plan(flags: &PlanFlags) -> Result<()> {
             "seconds": seconds,
             "ranks": ranks.iter().map(rank).collect::<Vec<_>>(),
         });
-        return crate::print(&report.to_string());
+        return console::print(&report.to_string());
     }
     let teams =
         if *strategy == Strategy::Hybrid { format!(" in teams of {team}") } else { String::new() };
@@ -115,26 +118,15 @@ pub(crate) fn plan(flags: &PlanFlags) -> Result<()> {
         format!("plan       {layout} layout, {strategy} strategy{teams}"),
         format!("predicted  {seconds:.6} s, with {} × {gflops} GFLOP/s on {place}", ranks.len()),
     ];
-    crate::print(&format!("{}\n\n{}", head.join("\n"), table(ranks)))
+    console::print(&format!("{}\n\n{}", head.join("\n"), rank_table(ranks)))
 }
 
-fn table(ranks: &[RankForecast]) -> String {
+fn rank_table(ranks: &[RankForecast]) -> String {
     let figures =
         |rank: &RankForecast| [rank.pairs, rank.bytes_sent, rank.peak_bytes].map(|x| x as f64);
-    let over_all = |combine: fn(f64, f64) -> f64| {
-        let both = |a: [f64; 3], b: [f64; 3]| [0, 1, 2].map(|column| combine(a[column], b[column]));
-        ranks.iter().map(figures).reduce(both).unwrap_or_default()
-    };
-    let mean = over_all(|a, b| a + b).map(|sum| sum / ranks.len() as f64);
-    let rows: Vec<(String, _)> = match ranks.len() {
-        ..=LISTED => {
-            (0..).map(|rank: usize| rank.to_string()).zip(ranks.iter().map(figures)).collect()
-        }
-        _ => [("least", over_all(f64::min)), ("mean", mean), ("most", over_all(f64::max))]
-            .map(|(name, figures)| (name.into(), figures))
-            .into(),
-    };
-    let line = |(name, [pairs, sent, peak]): (String, [f64; 3])| {
+    let figures: Vec<_> = ranks.iter().map(figures).collect();
+    let (mean, rows) = (table::mean(&figures), table::rows(&figures));
+    let line = |Row { name, figures: [pairs, sent, peak] }: Row<3>| {
         let share = if pairs == mean[0] { 1.0 } else { pairs / mean[0] };
         let [sent, peak] = [sent, peak].map(size);
         format!("{name:>5}  {pairs:>18.0}  {share:>7.3}  {sent:>10}  {peak:>10}")

@@ -1,3 +1,5 @@
+//! A progress bar for work that lasts.
+
 use std::{
     io::{self, IsTerminal},
     sync::mpsc::{self, RecvTimeoutError},
@@ -6,16 +8,16 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
-use ring_attention::{RingAttention, comm_core::Communicator};
+use ring_attention_engine::{Rank, comm_core::Communicator};
 
 /// Does `work`, which computes so many `pairs` on this rank. If it lasts over a second, rank 0 shows a bar
 /// on a terminal.
 pub(crate) fn show<T>(
-    ring: &RingAttention,
+    engine: &Rank,
     pairs: impl FnOnce() -> u64 + Send,
     work: impl FnOnce() -> T,
 ) -> T {
-    if ring.rank() != 0 || !io::stderr().is_terminal() {
+    if engine.rank() != 0 || !io::stderr().is_terminal() {
         return work();
     }
     let (working, until_done) = mpsc::channel::<()>();
@@ -27,10 +29,10 @@ pub(crate) fn show<T>(
         let style = ProgressStyle::with_template("{spinner} {wide_bar} {percent:>3}%, {eta} left");
         let bar =
             ProgressBar::new(pairs()).with_style(style.unwrap_or(ProgressStyle::default_bar()));
-        bar.set_position(ring.stats().pairs);
+        bar.set_position(engine.stats().pairs);
         bar.reset_eta();
         while busy_after(Duration::from_millis(100)) {
-            bar.set_position(ring.stats().pairs);
+            bar.set_position(engine.stats().pairs);
         }
         bar.finish_and_clear();
     };

@@ -40,6 +40,9 @@ fn row(flags: &Flags, name: &str, job: Job, dtype: &str, more: &str) -> Result<(
     let memory = bshd_peak.zip(bhsd_peak).map(|(bshd, bhsd)| format!("{:.2}×", bshd / bhsd));
     let (speed, memory) = (bhsd.over(&bshd), memory.unwrap_or_default());
     let [bhsd, bshd] = [bhsd, bshd].map(|times| 1e3 * times.median());
-    println!("| {name} | {} | {dtype} | {bhsd:.1} | {bshd:.1} | {speed} | {memory} |", job.head_dim);
+    println!(
+        "| {name} | {} | {dtype} | {bhsd:.1} | {bshd:.1} | {speed} | {memory} |",
+        job.head_dim
+    );
     Ok(())
 }

@@ -36,8 +36,11 @@ pub fn read_bandwidth(bytes: usize) -> Result<f64> {
     let count = bytes / size_of::<Line>();
     let lines = collected(count, iter::repeat_n([1.0; MAX_LEN], count))?;
     let each = DURATION / 2;
-    let rates =
-        [rate(each, Read::<1>(&lines)), rate(each, Read::<2>(&lines)), rate(each, Read::<4>(&lines))];
+    let rates = [
+        rate(each, Read::<1>(&lines)),
+        rate(each, Read::<2>(&lines)),
+        rate(each, Read::<4>(&lines)),
+    ];
     Ok(rates.into_iter().fold(0.0, f64::max))
 }
 

@@ -18,8 +18,7 @@ impl Source for Random<'_> {
             (x ^ x >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9)
         };
         let mut array = self.0.zeros(operand, selection)?;
-        let (dtype, [_, heads, tokens, _], row_bytes) =
-            (array.dtype, array.shape, array.row_bytes());
+        let (dtype, indices) = (array.dtype, array.order.rows(array.shape));
         if operand == Operand::AlibiSlopes {
             let heads = self.0.dims.heads as f64;
             dtype.encode(
@@ -28,13 +27,12 @@ impl Source for Random<'_> {
             );
             return Ok(array);
         }
-        for (number, row) in array.bytes.chunks_exact_mut(row_bytes).enumerate() {
-            let entry = selection.entries.start + number / tokens / heads;
-            let head = selection.heads.start + number / tokens % heads;
-            let place = [operand as usize + 1, entry, head, selection.tokens[number % tokens]];
+        for index @ [entry, head, token] in indices {
+            let (entry, head) = (selection.entries.start + entry, selection.heads.start + head);
+            let place = [operand as usize + 1, entry, head, selection.tokens[token]];
             let key = place.into_iter().fold(self.0.flags.seed, mix);
             let unit = |column| f64::from((mix(key, column) >> 32) as i32) / 2f64.powi(31);
-            dtype.encode((0..).map(|column| unit(column) * 3f64.sqrt()), row);
+            dtype.encode((0..).map(|column| unit(column) * 3f64.sqrt()), array.row_mut(index));
         }
         Ok(array)
     }

@@ -4,11 +4,11 @@
 //! Each rank adds up what its own queries give. To recompute every query's softmax would cost as much
 //! as the job, so a query that was not sampled takes its `lse` and `out` from the results.
 
-use ring_attention::comm_core::{Collectives, Communicator, Reduction};
+use ring_attention_engine::comm_core::{Collectives, Communicator, Reduction};
 
 use super::{
-    BUDGET, CHUNK, Checker,
     approx::{Approx, summing},
+    checker::{BUDGET, Checker},
     query::{Queries, Query},
     rows::{Summaries, Summary},
     softmax::{Softmax, Target},
@@ -16,41 +16,41 @@ use super::{
 };
 use crate::{
     failure::Result,
-    problem::{Operand, Selection},
+    problem::{CHUNK, Operand, Selection},
 };
 
 /// The fewest and the most keys that are sampled over all ranks.
 const SAMPLES: [usize; 2] = [8, 64];
-/// About how many sums of `grad_k` and `grad_v` the ranks pool at a time.
-const POOLED: usize = 1 << 14;
+/// About how many sums of `grad_k` and `grad_v` the ranks add up at a time.
+const SUMS_PER_CALL: usize = 1 << 14;
 
 pub(super) fn compare(checker: &Checker, known: &Summaries, tally: &mut Tally) -> Result<()> {
     let dims = &checker.problem.dims;
     let mut columns = Columns::new(checker, known)?;
-    let (units, size) = (dims.batch * dims.kv_heads, columns.unit_size());
-    let step = POOLED.div_ceil(size);
-    for first in (0..units).step_by(step) {
-        let units = first..units.min(first + step);
-        let mut sums = Sums::new(units.len() * size);
-        for (number, unit) in units.enumerate() {
-            let unit = [unit / dims.kv_heads, unit % dims.kv_heads];
+    let (kv_heads, size) = (dims.batch * dims.kv_heads, columns.sums_per_kv_head());
+    let step = SUMS_PER_CALL.div_ceil(size);
+    for first in (0..kv_heads).step_by(step) {
+        let kv_heads = first..kv_heads.min(first + step);
+        let mut sums = Sums::new(kv_heads.len() * size);
+        for (number, kv_head) in kv_heads.enumerate() {
+            let kv_head = [kv_head / dims.kv_heads, kv_head % dims.kv_heads];
             let part = number * size..(number + 1) * size;
-            columns.expect(unit, &mut sums.want[part.clone()])?;
-            columns.observe(unit, &mut sums.got[part]);
+            columns.expect(kv_head, &mut sums.want[part.clone()])?;
+            columns.observe(kv_head, &mut sums.got[part]);
         }
-        sums.pool(checker.ring)?;
+        sums.all_reduce(checker.engine)?;
         sums.compare(tally, |at| columns.describe(first + at / size, at % size));
     }
     columns.compare_sinks(tally)?;
     columns.compare_bias(tally)
 }
 
-/// The sums of a unit, which is a K/V head of an entry, are laid out so: for each sampled key its row
+/// The sums of one K/V head of one entry are laid out so: for each sampled key its row
 /// of `grad_k` and its row of `grad_v`, and then the sum of `grad_v` over all keys.
 struct Columns<'a> {
     checker: &'a Checker<'a>,
     known: &'a Summaries,
-    /// The sampled keys, in rising order. They are the same for every unit and on every rank.
+    /// The sampled keys, in rising order. They are the same for every K/V head and on every rank.
     keys: Vec<usize>,
     sinks: Vec<Approx>,
     bias: Option<Bias>,
@@ -93,13 +93,13 @@ impl<'a> Columns<'a> {
     }
 
     /// Under dropout a query's weights have no known total, so the sum of `grad_v` is left out.
-    fn unit_size(&self) -> usize {
+    fn sums_per_kv_head(&self) -> usize {
         let problem = self.checker.problem;
         let total = if problem.flags.dropout > 0.0 { 0 } else { problem.dims.value_dim };
         (self.keys.len() * self.key_size() + total).max(1)
     }
 
-    /// Adds what this rank's queries give to a unit's sums.
+    /// Adds what this rank's queries give to a K/V head's sums.
     fn expect(&mut self, [entry, kv_head]: [usize; 2], sums: &mut [Approx]) -> Result<()> {
         let Checker { problem, source, positions, .. } = *self.checker;
         let read = |operand| -> Result<Vec<Vec<f64>>> {
@@ -192,7 +192,7 @@ impl<'a> Columns<'a> {
         }
     }
 
-    /// Puts in what this rank's results say of a unit's sums.
+    /// Puts in what this rank's results say of a K/V head's sums.
     fn observe(&self, [entry, kv_head]: [usize; 2], sums: &mut [Approx]) {
         let checker = self.checker;
         let add = |operand, token, sums: &mut [Approx]| {
@@ -210,11 +210,11 @@ impl<'a> Columns<'a> {
         (0..checker.positions.keys.len()).for_each(|token| add(Operand::V, token, total));
     }
 
-    /// One of a unit's sums, in words.
-    fn describe(&self, unit: usize, at: usize) -> String {
+    /// One of a K/V head's sums, in words.
+    fn describe(&self, kv_head: usize, at: usize) -> String {
         let dims = &self.checker.problem.dims;
         let (entry, head, column) =
-            (unit / dims.kv_heads, unit % dims.kv_heads, at % self.key_size());
+            (kv_head / dims.kv_heads, kv_head % dims.kv_heads, at % self.key_size());
         let Some(&key) = self.keys.get(at / self.key_size()) else {
             return format!(
                 "the sum of grad_v over the keys at entry {entry}, head {head}, column {column}"
@@ -232,7 +232,7 @@ impl<'a> Columns<'a> {
         let Some(got) = checker.results.gradients.get(&like) else { return Ok(()) };
         let got = got.values([0; 3]).map(|got| checker.stored(got, like)).collect();
         let mut sums = Sums { got, want: self.sinks.clone() };
-        sums.pool(checker.ring)?;
+        sums.all_reduce(checker.engine)?;
         let place = |head| Place { name: "grad_sinks", like, index: [0, 0, 0, head] };
         sums.compare(tally, |head| place(head).to_string());
         Ok(())
@@ -251,7 +251,7 @@ impl<'a> Columns<'a> {
             |at| checker.stored(checker.results.gradients[&like].value(row(at), key(at)), like);
         let mut sums = Sums { got: (0..want.len()).map(got).collect(), want };
         if checker.problem.is_whole(like) {
-            sums.pool(checker.ring)?;
+            sums.all_reduce(checker.engine)?;
         }
         sums.compare(tally, |at| {
             let [entry, head, token] = row(at);
@@ -267,11 +267,11 @@ fn sample_keys(checker: &Checker) -> Result<Vec<usize>> {
     let (dims, own, ranks) = (&checker.problem.dims, &checker.positions.keys, checker.ranks());
     let rows = (dims.batch * dims.heads).saturating_mul(dims.queries);
     let cheap = BUDGET / rows.saturating_mul(dims.head_dim + dims.value_dim).max(1);
-    let takes_part = checker.ring.rank().is_multiple_of(ranks.div_ceil(SAMPLES[1]));
+    let takes_part = checker.engine.rank().is_multiple_of(ranks.div_ceil(SAMPLES[1]));
     let count = cheap.clamp(SAMPLES[0], SAMPLES[1]).div_ceil(ranks).min(own.len());
     let samples = (0..if takes_part { count } else { 0 })
         .map(|sample| own[sample * (own.len() - 1) / (count - 1).max(1)] as u64);
-    let all = checker.ring.all_gather(samples.collect())?.concat();
+    let all = checker.engine.all_gather(samples.collect())?.concat();
     let mut keys: Vec<_> = all.into_iter().map(|key| key as usize).collect();
     keys.retain(|&key| key < dims.keys);
     keys.sort_unstable();
@@ -287,6 +287,6 @@ fn largest_value(checker: &Checker) -> Result<f64> {
         largest[0] = finite.map(f64::abs).fold(largest[0], f64::max);
         Ok(())
     })?;
-    checker.ring.all_reduce(&mut largest, Reduction::Max)?;
+    checker.engine.all_reduce(&mut largest, Reduction::Max)?;
     Ok(largest[0])
 }

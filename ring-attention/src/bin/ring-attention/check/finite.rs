@@ -1,20 +1,21 @@
 //! The search of whole tensors for NaN and infinity.
 
-use ring_attention::RingAttention;
+use ring_attention_engine::Rank;
 
 use super::{
-    Checker,
+    checker::Checker,
     tally::{Place, Tally, first_text},
 };
 use crate::{
     array::Array,
     failure::Result,
+    job::NamedResult,
     problem::{Operand, Positions, Problem, Selection, Source},
 };
 
 /// For each operand that is not finite, one place where it is not. All ranks get the same.
 pub(crate) fn input_not_finite(
-    ring: &RingAttention,
+    engine: &Rank,
     positions: &Positions,
     problem: &Problem,
     source: &dyn Source,
@@ -34,14 +35,14 @@ pub(crate) fn input_not_finite(
             }
             Ok(())
         })?;
-        places.extend(first_text(ring, found)?);
+        places.extend(first_text(engine, found)?);
     }
     Ok(places)
 }
 
 /// Fails a result that is not finite anywhere. Only `lse` has a use for infinities.
 pub(super) fn search_results(checker: &Checker, tally: &mut Tally) {
-    for (name, like, array) in checker.results.named() {
+    for NamedResult { name, like, array } in checker.results.named() {
         let allowed = if like == Operand::GradLse { |x: f64| !x.is_nan() } else { f64::is_finite };
         let tokens = checker.positions.of(checker.problem, like);
         let rows = Selection { entries: 0..array.shape[0], heads: 0..array.shape[1], tokens };
@@ -61,14 +62,9 @@ fn search(
     allowed: fn(f64) -> bool,
 ) -> Option<String> {
     let (at, value) = array.all_values().enumerate().find(|&(_, value)| !allowed(value))?;
-    let [_, heads, tokens, columns] = array.shape;
-    let row = at / columns;
-    let (entry, head) = (row / tokens / heads, row / tokens % heads);
-    let index = [
-        rows.entries.start + entry,
-        rows.heads.start + head,
-        rows.tokens[row % tokens],
-        at % columns,
-    ];
+    let columns = array.shape[3];
+    let [entry, head, token] = array.order.index(array.shape, at / columns);
+    let index =
+        [rows.entries.start + entry, rows.heads.start + head, rows.tokens[token], at % columns];
     Some(format!("{} is {value}", Place { name, like, index }))
 }

@@ -3,8 +3,8 @@
 use std::{collections::HashMap, ops::Range};
 
 use super::{
-    BUDGET, CHUNK, Checker,
     approx::{Approx, summing},
+    checker::{BUDGET, Checker},
     query::Queries,
     softmax::{Softmax, Target},
     tally::{Place, Tally},
@@ -12,7 +12,7 @@ use super::{
 use crate::{
     array::Array,
     failure::Result,
-    problem::{Operand, Selection},
+    problem::{CHUNK, Operand, Selection},
 };
 
 /// Rows sampled over all ranks, and on each, at least.

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use ring_attention::{
-    RingAttention,
+use ring_attention_engine::{
+    Rank,
     comm_core::{Collectives, Reduction},
 };
 
@@ -79,18 +79,18 @@ impl Tally {
     }
 
     /// The tally of all ranks.
-    pub(super) fn pool(self, ring: &RingAttention) -> Result<Self> {
+    pub(super) fn all_reduce(self, engine: &Rank) -> Result<Self> {
         let mut worst = [self.error, self.fault.as_ref().map_or(0.0, |fault| fault.excess)];
-        ring.all_reduce(&mut worst, Reduction::Max)?;
+        engine.all_reduce(&mut worst, Reduction::Max)?;
         let [error, excess] = worst;
         let own = self.fault.filter(|fault| fault.excess == excess).map(|fault| fault.text);
-        Ok(Self { error, fault: first_text(ring, own)?.map(|text| Fault { excess, text }) })
+        Ok(Self { error, fault: first_text(engine, own)?.map(|text| Fault { excess, text }) })
     }
 }
 
 /// The text of the first rank that has one.
-pub(super) fn first_text(ring: &RingAttention, own: Option<String>) -> Result<Option<String>> {
-    let texts = ring.all_gather(own.unwrap_or_default().into_bytes())?;
+pub(super) fn first_text(engine: &Rank, own: Option<String>) -> Result<Option<String>> {
+    let texts = engine.all_gather(own.unwrap_or_default().into_bytes())?;
     let first = texts.iter().find(|text| !text.is_empty());
     Ok(first.map(|text| String::from_utf8_lossy(text).into_owned()))
 }
@@ -107,10 +107,10 @@ impl Sums {
     }
 
     /// Adds up the ranks' shares.
-    pub(super) fn pool(&mut self, ring: &RingAttention) -> Result<()> {
+    pub(super) fn all_reduce(&mut self, engine: &Rank) -> Result<()> {
         let all = self.got.iter().chain(&self.want);
         let mut numbers: Vec<_> = all.flat_map(|sum| [sum.value, sum.slack]).collect();
-        ring.all_reduce(&mut numbers, Reduction::Sum)?;
+        engine.all_reduce(&mut numbers, Reduction::Sum)?;
         let all = self.got.iter_mut().chain(&mut self.want);
         for (sum, &[value, slack]) in all.zip(numbers.as_chunks().0) {
             *sum = Approx { value, slack };

@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use burn::tensor::Device;
 use clap::Parser;
-use ring_attention::{
-    RingAttention,
+use ring_attention_engine::{
+    Rank,
     comm_core::{Communicator, conformance::on_each_rank},
 };
 
-use super::Checker;
+use super::checker::Checker;
 use crate::{
     array::Array,
-    bench::{self, Random},
+    bench::Random,
+    command::{Command, Program},
+    device::DeviceName,
     failure::Result,
-    flags::{Command, Program},
-    job::{Job, Results},
+    job::{self, Results},
     problem::{Operand, Positions, Problem, Selection, Source},
 };
 
@@ -25,7 +25,7 @@ fn problem(flags: &str, operands: &[(Operand, [usize; 4])]) -> Problem {
     let Command::Bench(flags) = Program::parse_from(line.split_whitespace()).command else {
         panic!("the command is bench")
     };
-    let mut problem = bench::problem(&flags).unwrap();
+    let mut problem = flags.problem().unwrap();
     for &(operand, shape) in operands {
         problem.add(operand);
         problem.operands.get_mut(&operand).unwrap().shape = shape;
@@ -68,23 +68,24 @@ struct Plant {
     words: &'static str,
 }
 
-/// Asserts that the library's results pass, and that with each planted error both ranks fail.
+/// Asserts that the engine's results pass, and that with each planted error both ranks fail.
 fn assert_found(problem: Problem, logits: fn(f64) -> f64, plants: Vec<Plant>) {
     let shared = Arc::new((problem, plants));
-    let rings = RingAttention::builder().threads(1).build_local(2).unwrap();
-    on_each_rank(rings, move |ring| {
-        let (ring, (problem, plants)) = (&ring, &*shared);
+    let engines = Rank::builder().threads(1).build_local(2).unwrap();
+    on_each_rank(engines, move |engine| {
+        let (engine, (problem, plants)) = (&engine, &*shared);
         let source = &Changed(Random(problem), logits);
-        let (attention, device) = (ring.prepare(problem.sequence()).unwrap(), Device::flex());
-        let job = Job::load(problem, source, (&attention, &device), None).unwrap();
-        let mut results = job.compute(ring).unwrap().into_results(problem).unwrap();
+        let attention = engine.prepare(problem.sequence()).unwrap();
+        let cpu = DeviceName::Cpu.open(engine).unwrap();
+        let job = job::load(problem, source, &attention, &cpu).unwrap();
+        let mut results = job.compute().unwrap().into_results().unwrap();
         let positions = &Positions::new(&attention);
         let check =
-            |results: &Results| Checker { ring, positions, problem, source, results }.check();
+            |results: &Results| Checker { engine, positions, problem, source, results }.check();
         check(&results).unwrap();
         for Plant { name, new, words } in plants {
             let right = result(&mut results, name).bytes.clone();
-            if ring.rank() == 1 {
+            if engine.rank() == 1 {
                 change(result(&mut results, name), new);
             }
             let text = check(&results).err().map(|failure| failure.to_string()).unwrap_or_default();

@@ -4,14 +4,16 @@ use std::time::{Duration, Instant};
 
 use clap::{Args, ValueEnum};
 use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget};
-use ring_attention::comm_core::{Collectives, Communicator, Group, Limits, Reduction};
+use ring_attention_engine::comm_core::{Collectives, Communicator, Group, Limits, Reduction};
 use serde_json::json;
 
 use super::operations::{Operation, Place, Work};
 use crate::{
+    console,
     failure::Result,
+    flags::{self, seconds},
     memory::Room,
-    ranks::{self, BackendName, RankFlags, seconds},
+    ranks::{self, BackendName, RankFlags},
 };
 
 /// The time for a size is cut into about so many batches.
@@ -32,17 +34,11 @@ pub(crate) struct Flags {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    ranks: RankFlags,
+    pub(super) ranks: RankFlags,
 }
 
 fn size(text: &str) -> std::result::Result<usize, String> {
-    let (text, limit) = (text.trim().to_lowercase(), Limits::default().message);
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let units = [["", "b"], ["k", "kib"], ["m", "mib"], ["g", "gib"]];
-    let power = units.iter().position(|names| names.contains(&unit.trim()));
-    let bytes =
-        power.and_then(|power| number.parse::<usize>().ok()?.checked_mul(1 << (10 * power)));
+    let (bytes, limit) = (flags::bytes(text), Limits::default().message);
     bytes.filter(|&bytes| bytes as u64 <= limit && bytes % size_of::<f32>() == 0).ok_or_else(|| {
         format!(
             "expected a multiple of 4 bytes up to {}, such as 8, 64KiB or 16MiB",
@@ -51,16 +47,30 @@ fn size(text: &str) -> std::result::Result<usize, String> {
     })
 }
 
+/// One row of the report.
+#[derive(Clone, Copy)]
+struct Case {
+    op: Operation,
+    bytes: usize,
+}
+
+impl Case {
+    fn name(self) -> String {
+        self.op.to_possible_value().map(|name| name.get_name().to_owned()).unwrap_or_default()
+    }
+}
+
 pub(super) fn bench(flags: &Flags) -> Result<()> {
     let sizes = |&op: &Operation| {
         let sizes = if op == Operation::Barrier { &[0] } else { &flags.bytes[..] };
-        sizes.iter().map(move |&bytes| (op, bytes))
+        sizes.iter().map(move |&bytes| Case { op, bytes })
     };
     let cases: Vec<_> = flags.op.iter().flat_map(sizes).collect();
-    ranks::run(&flags.ranks, |ring| {
-        let comm = ring.group();
-        let most = cases.iter().map(|&(op, bytes)| op.copies() * bytes as f64).fold(0.0, f64::max);
-        Room::survey(ring)?.admit(most)?;
+    ranks::run(&flags.ranks, &[], |engine| {
+        let comm = engine.group();
+        let most =
+            cases.iter().map(|case| case.op.copies() * case.bytes as f64).fold(0.0, f64::max);
+        Room::survey(engine)?.admit(most)?;
         let mut place = place(comm, flags.ranks.backend)?;
         let bar = ProgressBar::new(cases.len() as u64 * u64::from(BATCHES));
         if comm.rank() > 0 || flags.seconds.mul_f64(cases.len() as f64) <= Duration::from_secs(1) {
@@ -68,12 +78,11 @@ pub(super) fn bench(flags: &Flags) -> Result<()> {
         }
         let (ranks, backend) = (comm.world_size(), comm.backend());
         let (mut rows, mut lines) = (Vec::new(), vec![format!("{ranks} ranks over {backend}")]);
-        for &(op, bytes) in &cases {
-            let name =
-                op.to_possible_value().map(|name| name.get_name().to_owned()).unwrap_or_default();
+        for &case in &cases {
+            let (Case { op, bytes }, name) = (case, case.name());
             comm.agree(&format!("bench-comm of {name} on {bytes} bytes"))?;
             let mut work = Work::new(comm, &mut *place, op, bytes)?;
-            let seconds = time(comm, &mut work, flags.seconds, &bar)?;
+            let seconds = time(comm, &mut work, case, flags.seconds, &bar)?;
             work.check()?;
             let algorithm = place.algorithm(op);
             rows.push(json!({
@@ -89,8 +98,8 @@ pub(super) fn bench(flags: &Flags) -> Result<()> {
         // Rank 0 reports only if every rank's data was right.
         comm.barrier()?;
         match (comm.rank(), flags.json) {
-            (0, true) => crate::print(&json!(rows).to_string()),
-            (0, false) => crate::print(&lines.join("\n")),
+            (0, true) => console::print(&json!(rows).to_string()),
+            (0, false) => console::print(&lines.join("\n")),
             _ => Ok(()),
         }
     })
@@ -106,12 +115,22 @@ fn place(comm: &Group, backend: BackendName) -> Result<Box<dyn Place>> {
 }
 
 /// The time per call in the median batch. A batch lasts until its slowest rank is done.
-fn time(comm: &Group, work: &mut Work, total: Duration, bar: &ProgressBar) -> Result<f64> {
+fn time(
+    comm: &Group,
+    work: &mut Work,
+    case: Case,
+    total: Duration,
+    bar: &ProgressBar,
+) -> Result<f64> {
+    let (op, bytes) = (case.name(), case.bytes);
     let mut batch = |calls: u64| -> Result<f64> {
         comm.barrier()?;
+        // One span for each call would take longer than a small call does.
+        let span = tracing::debug_span!("batch", rank = comm.rank(), op, bytes, calls).entered();
         let start = Instant::now();
         (0..calls).try_for_each(|_| work.call())?;
         let mut seconds = [start.elapsed().as_secs_f64()];
+        drop(span);
         comm.all_reduce(&mut seconds, Reduction::Max)?;
         Ok(seconds[0].max(1e-9))
     };

@@ -6,7 +6,7 @@ use comm_nccl::{
     NcclComm,
     cudarc::driver::{CudaSlice, DriverError},
 };
-use ring_attention::comm_core::{Communicator, Reduction};
+use ring_attention_engine::comm_core::{Communicator, Reduction};
 
 use super::operations::{Buffers, Operation, Place};
 use crate::failure::{Failure, Result};

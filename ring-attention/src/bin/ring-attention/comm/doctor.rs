@@ -2,41 +2,46 @@
 
 mod links;
 
-use ring_attention::{
-    Backend, RingAttention,
+use ring_attention_engine::{
+    Backend, Rank,
     comm_core::{Communicator, Group},
 };
 
 use crate::{
+    console,
+    device::{self, DeviceName, Found},
     failure::{Failure, Result},
-    ranks::{self, DeviceName, RankFlags, device},
+    ranks::{self, RankFlags},
 };
 
 pub(super) fn doctor(flags: &RankFlags) -> Result<()> {
-    let outcome = ranks::run(flags, |ring| {
-        let links = (ring.world_size() > 1).then(|| links::test(ring.group())).transpose()?;
-        if ring.rank() > 0 {
+    let outcome = ranks::run(flags, &[], |engine| {
+        let links = (engine.world_size() > 1).then(|| links::test(engine.group())).transpose()?;
+        if engine.rank() > 0 {
             return Ok(());
         }
-        crate::print(&[machine()?].into_iter().chain(links).collect::<Vec<_>>().join("\n"))
+        console::print(&[machine()?].into_iter().chain(links).collect::<Vec<_>>().join("\n"))
     });
     // What a rank sees is most needed when its job does not form.
     if outcome.as_ref().is_err_and(|failure: &Failure| !failure.quiet) {
-        crate::note(&machine()?);
+        console::note(&machine()?);
     }
     outcome
 }
 
 fn machine() -> Result<String> {
-    let alone = RingAttention::builder().communicator(&Group::solo()).build()?;
+    let alone = Rank::builder().communicator(&Group::solo()).build()?;
     let backends = [("threads", Backend::Threads), ("shm", Backend::Shm), ("tcp", Backend::Tcp)];
     let backend = |(name, backend): (&str, Backend)| {
-        let built = RingAttention::builder().backend(backend).threads(1).build_local(2);
+        let built = Rank::builder().backend(backend).threads(1).build_local(2);
         (name.to_owned(), built.map_or_else(|error| format!("no: {error}"), |_| "works".into()))
     };
     let mut facts = vec![
         ("version".to_owned(), env!("CARGO_PKG_VERSION").to_owned()),
-        ("kernel".into(), format!("{}, with {} cores to use", alone.kernel(), alone.threads())),
+        (
+            "kernel".into(),
+            format!("{}, with {} cores to use", alone.cpu().kernel(), alone.cpu().threads()),
+        ),
     ];
     let gpus = [("wgpu", DeviceName::Wgpu), ("cuda", DeviceName::Cuda)];
     facts.extend(gpus.map(|(name, kind)| (name.to_owned(), devices(kind))));
@@ -51,9 +56,13 @@ fn machine() -> Result<String> {
 }
 
 fn devices(kind: DeviceName) -> String {
-    match kind.devices() {
-        Ok((all, false)) => format!("{} × {}", all.len(), device::name(&all[0])),
-        Ok((all, true)) => format!("no GPU, only software: {}", device::name(&all[0])),
+    match kind.find() {
+        Ok(Found { devices: all, software: false }) => {
+            format!("{} × {}", all.len(), device::name(&all[0]))
+        }
+        Ok(Found { devices: all, software: true }) => {
+            format!("no GPU, only software: {}", device::name(&all[0]))
+        }
         Err(error) => format!("no: {error}"),
     }
 }

@@ -17,6 +17,13 @@ pub(crate) enum Command {
 }
 
 impl Command {
+    pub(crate) fn rank_flags(&self) -> &RankFlags {
+        match self {
+            Self::BenchComm(flags) => &flags.ranks,
+            Self::Doctor(flags) => flags,
+        }
+    }
+
     pub(crate) fn run(self) -> Result<()> {
         match self {
             Self::BenchComm(flags) => bench::bench(&flags),

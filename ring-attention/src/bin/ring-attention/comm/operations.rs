@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use clap::ValueEnum;
-use ring_attention::comm_core::{Collectives, Communicator, Group, Reduction, Slices};
+use ring_attention_engine::comm_core::{Collectives, Communicator, Group, Reduction, Slices};
 
 use crate::failure::{Failure, Result};
 

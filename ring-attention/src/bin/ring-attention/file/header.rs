@@ -35,8 +35,13 @@ pub(super) fn brief(text: &str) -> String {
     }
 }
 
-/// Returns the tensors, and where their data starts.
-pub(super) fn read(path: &Path) -> Result<(Metadata, u64)> {
+pub(super) struct Header {
+    pub(super) tensors: Metadata,
+    /// Where in the file their data starts.
+    pub(super) data_start: u64,
+}
+
+pub(super) fn read(path: &Path) -> Result<Header> {
     let (name, unreadable) = (path.display(), |error| unreadable(path, error));
     // Asked first, because opening a pipe waits for its writer.
     let facts = fs::metadata(path).map_err(unreadable)?;
@@ -85,7 +90,7 @@ pub(super) fn read(path: &Path) -> Result<(Metadata, u64)> {
         "{name} is truncated: it has {size} bytes, and its tensors need {needed}"
     );
     require!(size == needed, "{name} is damaged: {} bytes follow its last tensor", size - needed);
-    Ok((tensors, start))
+    Ok(Header { tensors, data_start: start })
 }
 
 /// What a file that starts so is, and how to get safetensors from it.

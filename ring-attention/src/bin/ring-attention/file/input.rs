@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use clap::ValueEnum;
-use ring_attention::{Dimensions, RingAttention};
+use ring_attention_engine::{Dimensions, Rank};
 
 use super::{
-    Entry, Order,
-    shapes::{order_of, spec, stored_shape},
+    output::Entry,
+    shapes::{spec, stored_shape},
     store::{Reader, Store},
 };
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
     failure::{Failure, Result, require},
     flags::JobFlags,
     memory,
+    order::Order,
     problem::{Masks, Operand, Problem, Selection, Source, Spec},
 };
 
@@ -98,8 +99,8 @@ impl Input {
     }
 
     /// Collective. Fails unless all ranks have the same input.
-    pub(crate) fn compare_copies(&self, ring: &RingAttention) -> Result<()> {
-        self.store.file.compare_copies(ring)
+    pub(crate) fn compare_copies(&self, engine: &Rank) -> Result<()> {
+        self.store.file.compare_copies(engine)
     }
 
     /// A result, to be written in the shape and order that `like` has, or would have.
@@ -108,7 +109,7 @@ impl Input {
             Some(tensor) => tensor.shape.clone(),
             None => stored_shape(self.order, like, array.shape),
         };
-        Entry { name, shape, order: order_of(self.order, like), array }
+        Entry { name, shape, order: like.order(self.order), array }
     }
 }
 
@@ -164,7 +165,7 @@ impl Input {
         operand: Operand,
         selection: &Selection,
     ) -> Result<Array> {
-        let order = order_of(self.order, operand);
+        let order = operand.order(self.order);
         let Spec { shape, dtype: stored } = self.problem.operands[&operand];
         let mut array = self.problem.zeros(operand, selection)?;
         let (computed, mut row) = (array.dtype, vec![0; shape[3] * stored.size()]);

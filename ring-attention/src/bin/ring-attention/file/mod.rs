@@ -1,15 +1,14 @@
-//! Safetensors files, as people save them.
+//! Reading safetensors files as people save them, and writing files whole or not at all.
 
 mod destination;
 mod header;
 mod input;
 mod names;
-mod order;
 mod output;
 mod shapes;
 mod stamp;
 mod store;
 
+pub(crate) use destination::{Destination, InUse};
 pub(crate) use input::Input;
-pub(crate) use order::Order;
 pub(crate) use output::{Entry, Output};

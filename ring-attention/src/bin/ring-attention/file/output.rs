@@ -1,20 +1,17 @@
-//! The output file, which appears whole or not at all.
+//! The safetensors file that `run` writes.
 
-use std::{
-    fs::File,
-    io::{self, BufWriter, Write},
-    path::Path,
-};
+use std::{io, path::Path};
 
 use safetensors::{
     Dtype,
     tensor::{Metadata, TensorInfo},
 };
 
-use super::{Order, destination::Destination};
+use super::destination::{Destination, InUse};
 use crate::{
     array::{Array, Scalar},
-    failure::{Failure, Result},
+    failure::Result,
+    order::Order,
 };
 
 /// A tensor to write.
@@ -33,48 +30,22 @@ pub(crate) struct Output(Destination);
 impl Output {
     /// Checks, before any work is done, that tensors of so many `bytes` can be written.
     pub(crate) fn create(path: &Path, input: &Path, bytes: u64) -> Result<Self> {
-        Destination::new(path, input, bytes.saturating_add(HEADER)).map(Self)
+        let input = InUse { role: "input", path: input };
+        let mut destination = Destination::new("--output", path, &[input])?;
+        destination.reserve(bytes.saturating_add(HEADER))?;
+        Ok(Self(destination))
     }
 
-    pub(crate) fn write(mut self, mut entries: Vec<Entry>) -> Result<()> {
+    pub(crate) fn write(self, mut entries: Vec<Entry>) -> Result<()> {
         // Wide elements first keeps every tensor aligned.
         entries.sort_by_key(|entry| std::cmp::Reverse(entry.array.dtype.size()));
-        drop(self.0.reservation.take());
-        let contents = |file: &File| {
-            self.0.inherit(file)?;
-            let mut file = BufWriter::with_capacity(1 << 20, file);
+        self.0.write(|file| {
             file.write_all(&header(&entries)?)?;
             for Entry { order, array, .. } in &entries {
                 order.rows(array.shape).try_for_each(|index| file.write_all(array.row(index)))?;
             }
-            file.into_inner()?.sync_all()
-        };
-        (self.replace(contents)).map_err(|error| {
-            Failure::other(format!("cannot write {}: {error}", self.0.path.display()))
+            Ok(())
         })
-    }
-
-    fn replace(&self, contents: impl Fn(&File) -> io::Result<()>) -> io::Result<()> {
-        let mut names = tempfile::Builder::new();
-        names.prefix(".ring-attention-");
-        // A file with no name leaves nothing behind if the process is killed while it writes.
-        #[cfg(target_os = "linux")]
-        {
-            use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
-            let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-            if let Ok(file) = open(&self.0.folder, flags, Mode::from(0o666)).map(File::from) {
-                contents(&file)?;
-                let handle = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&file));
-                let link =
-                    |path: &Path| Ok(linkat(CWD, &handle, CWD, path, AtFlags::SYMLINK_FOLLOW)?);
-                if let Ok(named) = names.make_in(&self.0.folder, link) {
-                    return Ok(named.persist(&self.0.path)?);
-                }
-            }
-        }
-        let named = names.make_in(&self.0.folder, |path| File::create_new(path))?;
-        contents(named.as_file())?;
-        Ok(named.persist(&self.0.path).map(drop)?)
     }
 }
 

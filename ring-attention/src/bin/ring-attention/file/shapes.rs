@@ -1,22 +1,17 @@
 //! The shapes that the operands besides q, k and v may have in a file.
 
-use super::{Order, names, store::Stored};
+use super::{names, store::Stored};
 use crate::{
     failure::{Failure, Result, require},
+    order::Order,
     problem::{Operand, Problem, Spec},
 };
-
-/// `--dims` applies to the operands that have a head's columns.
-pub(super) fn order_of(order: Order, operand: Operand) -> Order {
-    let follows = matches!(operand, Operand::Q | Operand::K | Operand::V | Operand::GradOut);
-    if follows { order } else { Order::Bhsd }
-}
 
 pub(super) fn stored_shape(order: Order, operand: Operand, shape: [usize; 4]) -> Vec<usize> {
     match operand {
         Operand::GradLse => shape[usize::from(order == Order::Thd)..3].to_vec(),
         Operand::Sinks | Operand::AlibiSlopes => vec![shape[3]],
-        _ => order_of(order, operand).write(shape),
+        _ => operand.order(order).write(shape),
     }
 }
 

@@ -7,8 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use ring_attention::{
-    RingAttention,
+use ring_attention_engine::{
+    Rank,
     comm_core::{Collectives, Communicator},
 };
 use twox_hash::XxHash64;
@@ -50,16 +50,16 @@ impl Stamped {
     ///
     /// Ranks of one host that have the same stamp have the same file. So one rank reads each copy, and
     /// none does if there is only one.
-    pub(super) fn compare_copies(&self, ring: &RingAttention) -> Result<()> {
+    pub(super) fn compare_copies(&self, engine: &Rank) -> Result<()> {
         self.verify()?;
-        let stamps = ring.all_gather(vec![self.stamp])?;
-        let copies: Vec<_> = ring.group().hosts().into_iter().zip(stamps).collect();
+        let stamps = engine.all_gather(vec![self.stamp])?;
+        let copies: Vec<_> = engine.group().hosts().into_iter().zip(stamps).collect();
         if copies.iter().all(|copy| *copy == copies[0]) {
             return Ok(());
         }
-        let reads = !copies[..ring.rank()].contains(&copies[ring.rank()]);
+        let reads = !copies[..engine.rank()].contains(&copies[engine.rank()]);
         let own = reads.then(|| self.read(|file| self.digest(file))).transpose()?;
-        let digests = ring.all_gather(Vec::from_iter(own))?;
+        let digests = engine.all_gather(Vec::from_iter(own))?;
         match digests.iter().position(|digest| !digest.is_empty() && *digest != digests[0]) {
             None => Ok(()),
             Some(rank) => Err(Failure::input(format!(

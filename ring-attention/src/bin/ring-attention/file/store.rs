@@ -10,7 +10,7 @@ use std::{
 use safetensors::Dtype;
 
 use super::{
-    header::{self, brief, unreadable},
+    header::{self, Header, brief, unreadable},
     names,
     stamp::Stamped,
 };
@@ -70,7 +70,7 @@ impl Store {
     pub(super) fn open(path: &Path) -> Result<Self> {
         let file = Stamped::new(path)?;
         let header = header::read(path);
-        let (contents, data) = file.verify().and(header)?;
+        let Header { tensors: contents, data_start } = file.verify().and(header)?;
         let mut tensors = BTreeMap::new();
         for (name, info) in contents.tensors().into_iter().collect::<BTreeMap<_, _>>() {
             let Some(proper) = names::proper(&name, info) else {
@@ -86,7 +86,7 @@ impl Store {
                 name: name.clone(),
                 shape,
                 dtype: info.dtype,
-                start: data + from as u64,
+                start: data_start + from as u64,
                 bytes: to - from,
             };
             if let Some(twin) = tensors.insert(proper, stored) {

@@ -1,22 +1,24 @@
 //! About how much of its host's memory a rank of `run` or `bench` takes.
 
-use ring_attention::{
-    Rates, RingAttention, Strategy,
+use ring_attention_engine::{
+    Rank, Rates, Strategy,
     comm_core::{Collectives, Communicator},
 };
 
-use super::Room;
+use super::room::Room;
 use crate::{
     array::Scalar,
+    device::DeviceName,
     failure::Result,
     problem::{Operand, Problem, Spec},
-    ranks::DeviceName,
 };
 
 /// Bytes in the lists of positions and in the plan, for a token of the rank under one mask.
 const PER_TOKEN: f64 = 32.0;
 /// Bytes that the check keeps for each key of the row that it recomputes.
 const PER_CHECKED_KEY: f64 = 40.0;
+/// Bytes that the forward pass saves of each query's softmax, for the backward pass.
+const PER_SAVED_QUERY: f64 = 12.0;
 /// A rank holds so many copies of the integer tensors.
 const MASK_COPIES: f64 = 2.0;
 
@@ -27,43 +29,43 @@ pub(crate) struct Uses {
     pub(crate) checks: bool,
     /// Whether rank 0 collects the results.
     pub(crate) gathers: bool,
-    /// Further bytes that each rank needs while it computes.
-    pub(crate) extra: f64,
+    /// If Burn's attention computes in place of the engine, the bytes that it needs to work in.
+    pub(crate) baseline: Option<f64>,
 }
 
 /// Collective. Fails unless every rank has room for its part.
-pub(crate) fn admit_job(ring: &RingAttention, problem: &Problem, uses: Uses) -> Result<()> {
-    let (room, need) = (Room::survey(ring)?, Need { problem, uses, ring });
-    // The library's working memory takes a pass over the tokens to forecast, so a job whose tensors
+pub(crate) fn admit_job(engine: &Rank, problem: &Problem, uses: Uses) -> Result<()> {
+    let (room, need) = (Room::survey(engine)?, Need { problem, uses, engine });
+    // The engine's working memory takes a pass over the tokens to forecast, so a job whose tensors
     // alone are too large is refused first.
     room.admit(need.peak(0.0))?;
-    let forecast = (ring.rank() == 0 && uses.device == DeviceName::Cpu)
-        .then(|| problem.sequence().forecast(&ring.group().hosts(), Rates::default()).ok());
+    let forecast = (engine.rank() == 0 && uses.device == DeviceName::Cpu)
+        .then(|| problem.sequence().forecast(&engine.group().hosts(), Rates::default()).ok());
     let peaks = forecast.flatten().map(|forecast| {
         // The forecast leaves out that rows of a bias and a dense mask follow queries that move.
         let copies = match forecast.strategy {
-            Strategy::PassQ => ring.world_size() - 1,
+            Strategy::PassQ => engine.world_size() - 1,
             _ => usize::from(forecast.team > 1),
         };
         let moved = copies as f64 * need.dense();
         forecast.ranks.iter().map(|rank| rank.peak_bytes as f64 + moved).collect()
     });
-    let peaks: Vec<f64> = ring.broadcast(peaks.unwrap_or_default(), 0)?;
-    room.admit(need.peak(peaks.get(ring.rank()).copied().unwrap_or(0.0)))
+    let peaks: Vec<f64> = engine.broadcast(peaks.unwrap_or_default(), 0)?;
+    room.admit(need.peak(peaks.get(engine.rank()).copied().unwrap_or(0.0)))
 }
 
 struct Need<'a> {
     problem: &'a Problem,
     uses: Uses,
-    ring: &'a RingAttention,
+    engine: &'a Rank,
 }
 
 impl Need<'_> {
-    /// Given what the library forecasts for q, k, v, the results and its own work, or else 0.
+    /// Given what the engine forecasts for q, k, v, the results and its own work, or else 0.
     fn peak(&self, forecast: f64) -> f64 {
         let problem = self.problem;
         let inputs = || problem.operands.keys().map(|&operand| self.own(operand));
-        let gradients = problem.differentiated().map(|operand| self.own(operand));
+        let gradients = problem.differentiated().map(|operand| self.gradient(operand));
         let [out, lse] =
             [(Operand::GradOut, problem.dtype.computed()), (Operand::GradLse, Scalar::F32)].map(
                 |(like, dtype)| self.share(like, Spec { shape: problem.full_shape(like), dtype }),
@@ -75,14 +77,22 @@ impl Need<'_> {
         let computing = match self.uses.device {
             DeviceName::Cpu => {
                 let tensors = inputs().sum::<f64>() + held;
-                tensors.max(forecast + self.dense()) + self.autodiff(out) + self.uses.extra
+                match self.uses.baseline {
+                    Some(working) => tensors + working,
+                    None => (tensors + self.saved()).max(forecast + self.dense()),
+                }
             }
             // Each operand passes through the host on its way to the GPU.
             _ => 2.0 * inputs().fold(0.0, f64::max),
         };
         let checked = if self.uses.checks { PER_CHECKED_KEY * self.widest_row() } else { 0.0 };
-        // A result is copied out of its tensor.
-        let afterwards = held + (2.0 * largest).max(checked).max(self.gathered());
+        let copied = match (self.uses.device, self.uses.baseline) {
+            // The results are the program's own arrays. Only the gradient of a bias may yet be rounded.
+            (DeviceName::Cpu, None) => self.rounded_bias(),
+            // Each result is read from its device, and then copied into an array.
+            _ => 2.0 * largest,
+        };
+        let afterwards = held + copied.max(checked).max(self.gathered());
         self.bookkeeping() + computing.max(afterwards)
     }
 
@@ -92,9 +102,28 @@ impl Need<'_> {
         self.share(operand, Spec { dtype, ..self.problem.operands[&operand] })
     }
 
+    /// The same for its gradient. That of a bias is summed in f32.
+    fn gradient(&self, operand: Operand) -> f64 {
+        match operand {
+            Operand::Bias => self.in_f32(operand),
+            _ => self.own(operand),
+        }
+    }
+
+    fn in_f32(&self, operand: Operand) -> f64 {
+        self.share(operand, Spec { dtype: Scalar::F32, ..self.problem.operands[&operand] })
+    }
+
+    /// The gradient of a bias in the dtype of the bias, if that is narrower than f32.
+    fn rounded_bias(&self) -> f64 {
+        let bias = self.problem.differentiated().filter(|&operand| operand == Operand::Bias);
+        let narrow = bias.filter(|&bias| self.problem.computed(bias) != Scalar::F32);
+        narrow.map(|bias| self.own(bias)).sum()
+    }
+
     fn share(&self, like: Operand, mut spec: Spec) -> f64 {
         if !self.problem.is_whole(like) {
-            spec.shape[2] = spec.shape[2].div_ceil(self.ring.world_size());
+            spec.shape[2] = spec.shape[2].div_ceil(self.engine.world_size());
         }
         spec.bytes()
     }
@@ -102,28 +131,30 @@ impl Need<'_> {
     /// The rank's own rows of a bias, its gradient and a dense mask, which the forecast does not know of.
     fn dense(&self) -> f64 {
         let problem = self.problem;
-        let all = problem.operands.keys().copied().chain(problem.differentiated());
-        let is_dense = |&operand: &Operand| matches!(operand, Operand::Bias | Operand::Visible);
-        let dense = all.filter(is_dense).filter(|&operand| !problem.is_whole(operand));
-        dense.map(|operand| self.own(operand)).sum()
+        let is_dense = |&operand: &Operand| {
+            matches!(operand, Operand::Bias | Operand::Visible) && !problem.is_whole(operand)
+        };
+        let given = problem.operands.keys().copied().filter(is_dense);
+        let gradients = problem.differentiated().filter(is_dense);
+        let gradients = gradients.map(|operand| self.gradient(operand));
+        given.map(|operand| self.own(operand)).chain(gradients).sum()
     }
 
-    /// The loss and its gradient take arrays like `out`, and δ and the gradient of a bias come from
-    /// copies in f32.
-    fn autodiff(&self, out: f64) -> f64 {
-        let problem = self.problem;
-        if !problem.has(Operand::GradOut) {
+    /// What the forward pass saves for the backward pass: each query's softmax, and the output in f32 if
+    /// the program's is rounded.
+    fn saved(&self) -> f64 {
+        if !self.problem.has(Operand::GradOut) {
             return 0.0;
         }
-        let in_f32 = [Operand::GradOut, Operand::Bias].into_iter().filter_map(|like| {
-            Some(self.share(like, Spec { dtype: Scalar::F32, ..*problem.operands.get(&like)? }))
-        });
-        2.0 * out + in_f32.sum::<f64>()
+        let out = self.in_f32(Operand::GradOut);
+        let queries = out / (size_of::<f32>() * self.problem.dims.value_dim.max(1)) as f64;
+        let rounded = self.problem.dtype.computed() != Scalar::F32;
+        PER_SAVED_QUERY * queries + if rounded { out } else { 0.0 }
     }
 
     /// Rank 0 holds all the results, and the one that it is putting together also in parts.
     fn gathered(&self) -> f64 {
-        if !self.uses.gathers || self.ring.rank() > 0 {
+        if !self.uses.gathers || self.engine.rank() > 0 {
             return 0.0;
         }
         let (dims, sizes) = (&self.problem.dims, || self.problem.outputs().map(Spec::bytes));
@@ -136,7 +167,7 @@ impl Need<'_> {
         let lists = masks.key_ranges.as_ref().map_or(0, Vec::len);
         let by_entry = masks.key_lengths.is_some() || masks.query_offset.is_some() || lists > 1;
         let variants = if by_entry { dims.batch } else { 1 };
-        let tokens = (dims.queries * variants + dims.keys) as f64 / self.ring.world_size() as f64;
+        let tokens = (dims.queries * variants + dims.keys) as f64 / self.engine.world_size() as f64;
         let ends = [&masks.cu_seqlens, &masks.cu_seqlens_k].into_iter().flatten().map(Vec::len);
         let integers = 2 * lists * dims.queries + ends.sum::<usize>();
         PER_TOKEN * tokens + MASK_COPIES * 8.0 * integers as f64

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use comm_tcp::{ChildFailure, LocalProcesses, StartError};
-use ring_attention::{Builder, RingAttention};
+use ring_attention_engine::{Builder, Rank};
 
 use crate::failure::{Failure, Kind, Result};
 
@@ -11,7 +11,7 @@ pub(super) fn run(
     ranks: usize,
     timeout: Duration,
     builder: Builder,
-    work: impl Fn(RingAttention) -> Result<()>,
+    work: impl Fn(Rank) -> Result<()>,
 ) -> Result<()> {
     if LocalProcesses::is_child() {
         return be_child(builder, work).map_err(|mut failure| {
@@ -20,13 +20,13 @@ pub(super) fn run(
         });
     }
     let host = move |listener, secret| builder.secret(secret).host(listener, ranks).build();
-    let (mut children, ring) =
+    let (mut children, engine) =
         LocalProcesses::start(ranks, host).map_err(|error| match &error {
             StartError::Io(error) => Failure::other(format!("cannot start {ranks} ranks: {error}")),
             StartError::Children(failures) if let Some(failure) = most_telling(failures) => failure,
             _ => Failure::other(error.to_string()),
         })?;
-    let outcome = ring.map_err(Failure::from).and_then(work);
+    let outcome = engine.map_err(Failure::from).and_then(work);
     children.wait(if outcome.is_ok() { timeout } else { Duration::from_secs(1) });
     match (outcome, most_telling(&children.failures())) {
         (Ok(()), failure) => failure.map_or(Ok(()), Err),
@@ -37,7 +37,7 @@ pub(super) fn run(
     }
 }
 
-fn be_child(builder: Builder, work: impl Fn(RingAttention) -> Result<()>) -> Result<()> {
+fn be_child(builder: Builder, work: impl Fn(Rank) -> Result<()>) -> Result<()> {
     LocalProcesses::exit_with_parent().map_err(|error| Failure::other(error.to_string()))?;
     work(builder.build()?)
 }

@@ -1,9 +1,13 @@
-use std::time::Duration;
+//! The flags of every command that starts ranks.
+
+use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum};
 
-use super::DeviceName;
-use crate::flags::up_to;
+use crate::{
+    device::DeviceName,
+    flags::{seconds, up_to},
+};
 
 #[derive(Args)]
 #[command(next_help_heading = "Where the ranks come from")]
@@ -33,6 +37,9 @@ pub(crate) struct RankFlags {
     /// Join by address, one host:port per rank; @FILE reads one per line
     #[arg(long, value_name = "A,B,…", requires = "rank")]
     pub(crate) peers: Option<String>,
+    /// Write a timeline of every rank's compute, transfers and waits, for Perfetto
+    #[arg(long, value_name = "FILE", help_heading = "Profiling")]
+    pub(crate) trace: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -47,9 +54,4 @@ pub(crate) enum BackendName {
     Tcp,
     /// One process per rank, each with a GPU, over NCCL
     Nccl,
-}
-
-pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.01..=31_536_000.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.01 to a year")
 }

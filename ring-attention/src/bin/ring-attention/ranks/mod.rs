@@ -2,28 +2,39 @@
 
 #[cfg(feature = "tcp")]
 mod children;
-pub(crate) mod device;
 mod flags;
 mod peers;
 
-use std::thread;
+use std::{path::Path, thread};
 
-pub(crate) use device::DeviceName;
-pub(crate) use flags::{BackendName, RankFlags, seconds};
-use ring_attention::{
-    Backend, Builder, RingAttention,
+pub(crate) use flags::{BackendName, RankFlags};
+use ring_attention_engine::{
+    Backend, Builder, Rank,
     comm_core::{Communicator, Limits},
 };
 
-use crate::failure::{Failure, Result};
+use crate::{
+    failure::{Failure, Result},
+    file::InUse,
+    trace::Trace,
+};
 
-/// Runs `work` for each rank that lives in this process. A rank that fails ends the job.
+/// Runs `work` for each rank that lives in this process, and writes the trace if one is asked for. That
+/// may not replace a file which is `in_use`. A rank that fails ends the job.
 pub(crate) fn run(
     flags: &RankFlags,
-    work: impl Fn(&RingAttention) -> Result<()> + Sync,
+    in_use: &[InUse],
+    work: impl Fn(&Rank) -> Result<()> + Sync,
 ) -> Result<()> {
+    let peers = flags.peers.as_ref().and_then(|peers| peers.strip_prefix('@'));
+    let peers = peers.map(|path| InUse { role: "--peers", path: Path::new(path) });
+    let trace = Trace::new(flags.trace.as_deref(), in_use.iter().copied().chain(peers).collect());
+    trace.finish(start(flags, |engine| trace.record(engine, || work(engine))))
+}
+
+fn start(flags: &RankFlags, work: impl Fn(&Rank) -> Result<()> + Sync) -> Result<()> {
     let work =
-        |ring: RingAttention| work(&ring).inspect_err(|failure| ring.abort(&failure.to_string()));
+        |engine: Rank| work(&engine).inspect_err(|failure| engine.abort(&failure.to_string()));
     let backend = match flags.backend {
         BackendName::Auto => Backend::Auto,
         BackendName::Threads => Backend::Threads,
@@ -35,7 +46,7 @@ pub(crate) fn run(
     flags.device.check()?;
     let mut limits = Limits::default();
     limits.deadline = flags.deadline;
-    let builder = RingAttention::builder().backend(backend).timeout(flags.timeout).limits(limits);
+    let builder = Rank::builder().backend(backend).timeout(flags.timeout).limits(limits);
     let builder = flags.threads.into_iter().fold(builder, Builder::threads);
 
     if let (Some(list), Some(rank)) = (&flags.peers, flags.rank) {
@@ -51,13 +62,10 @@ pub(crate) fn run(
     on_threads(builder.build_local(ranks)?, work)
 }
 
-fn on_threads(
-    rings: Vec<RingAttention>,
-    work: impl Fn(RingAttention) -> Result<()> + Sync,
-) -> Result<()> {
+fn on_threads(engines: Vec<Rank>, work: impl Fn(Rank) -> Result<()> + Sync) -> Result<()> {
     thread::scope(|scope| {
-        let start = |ring| thread::Builder::new().spawn_scoped(scope, || work(ring));
-        let threads: Vec<_> = rings.into_iter().map(start).collect();
+        let start = |engine| thread::Builder::new().spawn_scoped(scope, || work(engine));
+        let threads: Vec<_> = engines.into_iter().map(start).collect();
         let outcomes = threads.into_iter().enumerate().map(|(rank, thread)| {
             let thread =
                 thread.map_err(|e| Failure::other(format!("cannot start rank {rank}: {e}")))?;

@@ -1,124 +1,23 @@
-//! A job as the program knows it, wherever its numbers come from.
+//! The sizes, masks and options of a job.
 
 use std::{collections::BTreeMap, ops::Range};
 
-use burn::tensor::Device;
-use ring_attention::{
-    Attention, Dimensions, Layout, Rates, RingAttention, Sequence, Strategy, Workload,
-    comm_core::Communicator,
+use ring_attention_engine::{
+    Dimensions, Layout, Rank, Rates, Sequence, Strategy, Workload, comm_core::Communicator,
 };
 
+use super::{
+    operand::{Operand, Spec},
+    source::Selection,
+};
 use crate::{
     array::{Array, Scalar},
     failure::{Result, require},
     flags::{JobFlags, LayoutName, StrategyName},
-    job::Ran,
-    ranks::device,
+    order::Order,
 };
 
 const MAX_EMPTY_TOKENS: usize = 1 << 20;
-
-/// The tensors that are read as `[batch, heads, tokens, columns]`, with 1 for an axis that they lack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Operand {
-    Q,
-    K,
-    V,
-    Sinks,
-    Bias,
-    AlibiSlopes,
-    Visible,
-    GradOut,
-    GradLse,
-}
-
-impl Operand {
-    pub(crate) const ALL: [Self; 9] = {
-        use Operand::*;
-        [Q, K, V, Sinks, Bias, AlibiSlopes, Visible, GradOut, GradLse]
-    };
-
-    pub(crate) fn name(self) -> &'static str {
-        ["q", "k", "v", "sinks", "bias", "alibi_slopes", "visible", "grad_out", "grad_lse"]
-            [self as usize]
-    }
-
-    /// Whether its tokens are keys.
-    pub(crate) fn of_keys(self) -> bool {
-        matches!(self, Self::K | Self::V)
-    }
-}
-
-/// An operand's shape and dtype, as stored.
-#[derive(Clone, Copy)]
-pub(crate) struct Spec {
-    pub(crate) shape: [usize; 4],
-    pub(crate) dtype: Scalar,
-}
-
-impl Spec {
-    /// In f64, which no product of sizes overflows.
-    pub(crate) fn bytes(self) -> f64 {
-        self.shape.iter().map(|&axis| axis as f64).product::<f64>() * self.dtype.size() as f64
-    }
-}
-
-/// Some rows of an operand: these tokens, in rising order, of these entries and heads.
-pub(crate) struct Selection<'a> {
-    pub(crate) entries: Range<usize>,
-    pub(crate) heads: Range<usize>,
-    pub(crate) tokens: &'a [usize],
-}
-
-impl<'a> Selection<'a> {
-    pub(crate) fn of_head(entry: usize, head: usize, tokens: &'a [usize]) -> Self {
-        Self { entries: entry..entry + 1, heads: head..head + 1, tokens }
-    }
-}
-
-/// The tokens that are read at a time, where an operand is not needed whole.
-pub(crate) const CHUNK: usize = 1024;
-
-/// Where one rank's tokens lie in the sequence, in rising order.
-pub(crate) struct Positions {
-    pub(crate) queries: Vec<usize>,
-    pub(crate) keys: Vec<usize>,
-}
-
-impl Positions {
-    pub(crate) fn new(attention: &Attention) -> Self {
-        Self { queries: attention.positions(), keys: attention.key_positions() }
-    }
-
-    /// Those of the rank's rows of an operand.
-    pub(crate) fn of(&self, problem: &Problem, operand: Operand) -> &[usize] {
-        match operand {
-            _ if operand.of_keys() => &self.keys,
-            _ if problem.is_whole(operand) => &[0],
-            _ => &self.queries,
-        }
-    }
-
-    /// Visits the rank's rows of an operand, a few at a time.
-    pub(crate) fn each_chunk(
-        &self,
-        problem: &Problem,
-        operand: Operand,
-        mut visit: impl FnMut(&Selection) -> Result<()>,
-    ) -> Result<()> {
-        let [batch, heads, ..] = problem.operands[&operand].shape;
-        (0..batch * heads).try_for_each(|head| {
-            self.of(problem, operand).chunks(CHUNK).try_for_each(|tokens| {
-                visit(&Selection::of_head(head / heads, head % heads, tokens))
-            })
-        })
-    }
-}
-
-/// Supplies any rows of the operands, in the dtype that is computed in.
-pub(crate) trait Source {
-    fn rows(&self, operand: Operand, selection: &Selection) -> Result<Array>;
-}
 
 #[derive(Clone, Default)]
 pub(crate) struct Masks {
@@ -133,6 +32,8 @@ pub(crate) struct Problem {
     pub(crate) dims: Dimensions,
     /// Of q, k and v, as stored.
     pub(crate) dtype: Scalar,
+    /// How q, k, v, the output and their gradients lie in a rank's memory.
+    pub(crate) order: Order,
     pub(crate) flags: JobFlags,
     pub(crate) masks: Masks,
     pub(crate) operands: BTreeMap<Operand, Spec>,
@@ -153,8 +54,14 @@ impl Problem {
             "q has a batch of 0 with {tokens} tokens, and an empty batch may have \
              {MAX_EMPTY_TOKENS} at most"
         );
-        let mut problem =
-            Self { dims, dtype, flags: flags.clone(), masks, operands: BTreeMap::new() };
+        let mut problem = Self {
+            dims,
+            dtype,
+            order: Order::Bhsd,
+            flags: flags.clone(),
+            masks,
+            operands: BTreeMap::new(),
+        };
         [Operand::Q, Operand::K, Operand::V].into_iter().for_each(|operand| problem.add(operand));
         problem.sequence().check(dims.batch)?;
         Ok(problem)
@@ -170,10 +77,10 @@ impl Problem {
     }
 
     /// The query-key pairs that one job is forecast to compute on this rank, in all its passes.
-    pub(crate) fn pairs(&self, ring: &RingAttention) -> u64 {
+    pub(crate) fn pairs(&self, engine: &Rank) -> u64 {
         let passes = 1 + u64::from(self.has(Operand::GradOut));
-        let forecast = self.sequence().forecast(&ring.group().hosts(), Rates::default());
-        forecast.map_or(0, |forecast| forecast.ranks[ring.rank()].pairs.saturating_mul(passes))
+        let forecast = self.sequence().forecast(&engine.group().hosts(), Rates::default());
+        forecast.map_or(0, |forecast| forecast.ranks[engine.rank()].pairs.saturating_mul(passes))
     }
 
     pub(crate) fn sequence(&self) -> Sequence {
@@ -214,7 +121,7 @@ impl Problem {
     fn workload(&self) -> Workload {
         let Dimensions { batch, heads, kv_heads, head_dim, value_dim, .. } = self.dims;
         let workload = Workload::new(heads, head_dim).batch(batch).kv_heads(kv_heads);
-        let workload = workload.value_dim(value_dim).dtype(self.dtype.computed().burn());
+        let workload = workload.value_dim(value_dim).dtype(self.dtype.computed().element());
         if self.has(Operand::GradOut) { workload.backward() } else { workload }
     }
 
@@ -240,7 +147,7 @@ impl Problem {
             && self.operands[&operand].shape[2] == 1
     }
 
-    /// The dtype in which an operand is given to the library. Shares of a gradient are summed before
+    /// The dtype in which an operand is given to the engine. Shares of a gradient are summed before
     /// they are rounded.
     pub(crate) fn computed(&self, operand: Operand) -> Scalar {
         match self.operands[&operand].dtype.computed() {
@@ -269,6 +176,7 @@ impl Problem {
         Array::zeros(
             self.computed(operand),
             [rows.entries.len(), rows.heads.len(), rows.tokens.len(), columns],
+            operand.order(self.order),
         )
     }
 
@@ -284,23 +192,4 @@ impl Problem {
              head size {head_dim}{values}, {dtype}{causal}"
         )
     }
-}
-
-/// What runs where, in words.
-pub(crate) fn placement(
-    ring: &RingAttention,
-    (attention, device): (&Attention, &Device),
-    Ran { strategy, kernel }: Ran,
-) -> String {
-    let count = |n: usize, noun: &str| format!("{n} {noun}{}", if n == 1 { "" } else { "s" });
-    let processor = match *device == Device::flex() {
-        true => format!("{} each", count(ring.threads(), "CPU thread")),
-        false => device::name(device),
-    };
-    format!(
-        "{} over {}, {} layout, {strategy} strategy, {kernel} kernel on {processor}",
-        count(ring.world_size(), "rank"),
-        ring.group().backend(),
-        attention.layout(),
-    )
 }

@@ -1,8 +1,10 @@
+//! The order in which the rows of a tensor lie.
+
 use std::fmt;
 
 use clap::ValueEnum;
 
-/// The order of the axes of a tensor in a file.
+/// The order of the axes of a tensor in a file, or in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Order {
     /// [batch, heads, tokens, head size]
@@ -14,7 +16,7 @@ pub(crate) enum Order {
 }
 
 impl Order {
-    pub(super) fn axes(self) -> &'static str {
+    pub(crate) fn axes(self) -> &'static str {
         match self {
             Self::Bhsd => "[batch, heads, tokens, head size]",
             Self::Bshd => "[batch, tokens, heads, head size]",
@@ -23,7 +25,7 @@ impl Order {
     }
 
     /// A stored shape as `[batch, heads, tokens, columns]`, if it has this order's number of axes.
-    pub(super) fn read(self, shape: &[usize]) -> Option<[usize; 4]> {
+    pub(crate) fn read(self, shape: &[usize]) -> Option<[usize; 4]> {
         match (self, shape) {
             (Self::Bhsd, &[b, h, s, d]) | (Self::Bshd, &[b, s, h, d]) => Some([b, h, s, d]),
             (Self::Thd, &[s, h, d]) => Some([1, h, s, d]),
@@ -31,7 +33,7 @@ impl Order {
         }
     }
 
-    pub(super) fn write(self, [b, h, s, d]: [usize; 4]) -> Vec<usize> {
+    pub(crate) fn write(self, [b, h, s, d]: [usize; 4]) -> Vec<usize> {
         match self {
             Self::Bhsd => vec![b, h, s, d],
             Self::Bshd => vec![b, s, h, d],
@@ -40,7 +42,7 @@ impl Order {
     }
 
     /// Where the row at `[entry, head, token]` of such a shape is stored.
-    pub(super) fn row(
+    pub(crate) fn row(
         self,
         [_, heads, tokens, _]: [usize; 4],
         [entry, head, token]: [usize; 3],
@@ -53,15 +55,22 @@ impl Order {
         }
     }
 
-    /// The `[entry, head, token]` of every row of such a shape, in stored order.
-    pub(super) fn rows(
-        self,
-        [batch, heads, tokens, _]: [usize; 4],
-    ) -> impl Iterator<Item = [usize; 3]> {
-        (0..batch * heads * tokens).map(move |row| match self {
+    /// The inverse of [`row`](Self::row): the `[entry, head, token]` of the row that is stored there.
+    pub(crate) fn index(self, [_, heads, tokens, _]: [usize; 4], row: usize) -> [usize; 3] {
+        match self {
             Self::Bhsd => [row / tokens / heads, row / tokens % heads, row % tokens],
             Self::Bshd | Self::Thd => [row / heads / tokens, row % heads, row / heads % tokens],
-        })
+        }
+    }
+
+    /// The `[entry, head, token]` of every row of such a shape, in stored order.
+    pub(crate) fn rows(self, shape: [usize; 4]) -> impl Iterator<Item = [usize; 3]> {
+        (0..shape[0] * shape[1] * shape[2]).map(move |row| self.index(shape, row))
+    }
+
+    /// The shape of such a tensor as it lies in memory, with four axes.
+    pub(crate) fn in_memory(self, [b, h, s, d]: [usize; 4]) -> [usize; 4] {
+        if self == Self::Bhsd { [b, h, s, d] } else { [b, s, h, d] }
     }
 }
 
