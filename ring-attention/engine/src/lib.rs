@@ -70,6 +70,7 @@ pub mod support {
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub use crate::device::cubecl::{failure as gpu_failure, wait as wait_for_gpu};
     pub use crate::{
+        device::cpu::peak::{fma_peak, product_peak, read_bandwidth},
         error::zeroed,
         require,
         spec::{fingerprint, reference},

@@ -111,8 +111,7 @@ fn a_peer_lost_before_the_backward_pass_is_a_typed_error() {
 
 #[test]
 fn a_loss_that_needs_no_gradients_is_refused() {
-    let error =
-        rings(1)[0].backward(&Tensor::<1>::zeros([1], &Device::flex()));
+    let error = rings(1)[0].backward(&Tensor::<1>::zeros([1], &Device::flex()));
     assert!(matches!(error, Err(Error::InvalidInput(_))));
 }
 

@@ -3,7 +3,10 @@
 use burn::tensor::{DType, Device, Int, Tensor};
 use comm_core::{CommError, Communicator, testing::on_each_rank};
 
-use super::{options::assert_right_on, support::{Array, alone, random, refused, rings}};
+use super::{
+    options::assert_right_on,
+    support::{Array, alone, random, refused, rings},
+};
 use crate::{CacheConfig, Error, Scores, SelfAttentionConfig, Sequence};
 
 fn device() -> Device {

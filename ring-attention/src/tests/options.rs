@@ -20,8 +20,9 @@ enum Loss {
 
 impl Loss {
     fn of(self, out: Tensor<4>, lse: Tensor<4>, [of_out, of_lse]: [Tensor<4>; 2]) -> Tensor<1> {
-        let [out, lse] = [(out, of_out), (lse, of_lse)]
-            .map(|(result, weight)| (result.to_device(&Device::flex()).cast(DType::F32) * weight).sum());
+        let [out, lse] = [(out, of_out), (lse, of_lse)].map(|(result, weight)| {
+            (result.to_device(&Device::flex()).cast(DType::F32) * weight).sum()
+        });
         match self {
             Self::Out => out,
             Self::Lse => lse,
@@ -33,7 +34,13 @@ impl Loss {
 /// q, k and v with their tokens before their heads, the sinks, and the bias.
 fn inputs() -> [Tensor<4>; 5] {
     let rows = |heads, columns, seed| random([2, TOKENS, heads, columns], seed);
-    [rows(4, 8, 1), rows(2, 8, 2), rows(2, 4, 3), random([1, 4, 1, 1], 4), random([1, 4, 1, TOKENS], 5)]
+    [
+        rows(4, 8, 1),
+        rows(2, 8, 2),
+        rows(2, 4, 3),
+        random([1, 4, 1, 1], 4),
+        random([1, 4, 1, TOKENS], 5),
+    ]
 }
 
 fn visible() -> Tensor<4, Bool> {
@@ -49,7 +56,8 @@ fn weights() -> [Tensor<4>; 2] {
 fn plain(loss: Loss) -> Vec<Array> {
     let leaves = inputs().map(|x| x.autodiff().require_grad());
     let [q, k, v, sinks, bias] = leaves.clone();
-    let for_each_head = |x: Tensor<4>| x.swap_dims(1, 2).unsqueeze_dim::<5>(2).repeat_dim(2, 2).flatten::<4>(1, 2);
+    let for_each_head =
+        |x: Tensor<4>| x.swap_dims(1, 2).unsqueeze_dim::<5>(2).repeat_dim(2, 2).flatten::<4>(1, 2);
     let scores = q.swap_dims(1, 2).matmul(for_each_head(k).transpose()) / 8f32.sqrt();
     let positions = Tensor::<1, Int>::arange(0..TOKENS as i64, &Device::flex()).float();
     let distance = (positions.clone().reshape([1, 1, TOKENS, 1]) - positions.unsqueeze()).abs();
@@ -71,10 +79,16 @@ fn sharded(loss: Loss, strategy: Strategy, device: Device, dtype: DType) -> Vec<
         let attention = ring.prepare(Sequence::new(TOKENS).strategy(strategy)).unwrap();
         let [q, k, v, sinks, bias] = inputs();
         let [q, k, v] = [q, k, v].map(|x| attention.shard(x, 1).unwrap());
-        let leaves = [q, k, v, sinks, bias].map(|x| x.cast(dtype).to_device(&device).autodiff().require_grad());
+        let leaves = [q, k, v, sinks, bias]
+            .map(|x| x.cast(dtype).to_device(&device).autodiff().require_grad());
         let [q, k, v, sinks, bias] = leaves.clone();
         let visible = attention.shard(visible(), 2).unwrap().to_device(&device);
-        let scores = Scores::new().softcap(CAP).alibi(SLOPES).sinks(sinks.flatten(0, 3)).bias(bias).visible(visible);
+        let scores = Scores::new()
+            .softcap(CAP)
+            .alibi(SLOPES)
+            .sinks(sinks.flatten(0, 3))
+            .bias(bias)
+            .visible(visible);
         let [q, k, v] = [q, k, v].map(|x| x.swap_dims(1, 2));
         let output = attention.forward_with(q, k, v, &scores).unwrap();
         assert_eq!((output.out.dtype(), output.lse.dtype()), (dtype, DType::F32));
@@ -84,7 +98,9 @@ fn sharded(loss: Loss, strategy: Strategy, device: Device, dtype: DType) -> Vec<
         let all = ring.backward(&loss.of(out.clone(), lse.clone(), weights)).unwrap();
         let [q, k, v, sinks, bias] = leaves.map(|x| x.grad(&all).unwrap());
         assert!([&q, &k, &v, &sinks, &bias].iter().all(|gradient| gradient.dtype() == dtype));
-        let whole = |(part, axis): (Tensor<4>, _)| Array::of(attention.gather(part.to_device(&Device::flex()), axis).unwrap());
+        let whole = |(part, axis): (Tensor<4>, _)| {
+            Array::of(attention.gather(part.to_device(&Device::flex()), axis).unwrap())
+        };
         let sums = [sinks, bias].map(Array::of).map(|mut share| {
             ring.all_reduce(&mut share.values, Reduction::Sum).unwrap();
             share
@@ -101,7 +117,9 @@ pub(super) fn assert_right_on(device: &Device, dtype: DType) {
         DType::F16 => 4.0 * 2f64.powi(-11),
         _ => 4.0 * 2f64.powi(-8),
     };
-    for (loss, strategy) in [(Loss::Out, Strategy::Ring), (Loss::Lse, Strategy::Ring), (Loss::Both, Strategy::Ulysses)] {
+    for (loss, strategy) in
+        [(Loss::Out, Strategy::Ring), (Loss::Lse, Strategy::Ring), (Loss::Both, Strategy::Ulysses)]
+    {
         let names = ["out", "lse", "grad_q", "grad_k", "grad_v", "grad_sinks", "grad_bias"];
         let pairs = sharded(loss, strategy, device.clone(), dtype).into_iter().zip(plain(loss));
         for ((got, expected), name) in pairs.zip(names) {
