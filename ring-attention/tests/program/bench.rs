@@ -67,3 +67,51 @@ fn impossible_sizes_are_refused() {
         Sandbox::new().start(&format!("bench {flags}")).finish().failed(2, text);
     }
 }
+
+#[test]
+fn the_order_of_the_axes_in_memory_changes_no_result() {
+    for flags in [
+        "--causal",
+        "--backward --dtype bf16 --dropout 0.2 --sinks --alibi",
+        "--backward --ranks 3 --strategy ring --causal",
+        "--backward --ranks 2 --strategy all-gather --dtype f16",
+        "--backward --ranks 4 --strategy ulysses",
+        "--queries 1 --ranks 2 --strategy pass-q",
+        "--backward --baseline",
+    ] {
+        let [bhsd, bshd] = ["bhsd", "bshd"]
+            .map(|dims| bench(&format!("--batch 2 --tokens 50 {flags} --dims {dims}")));
+        for field in ["max_error", "flops", "bytes_sent"] {
+            assert_eq!(bhsd[field], bshd[field], "{field} of {flags}");
+        }
+    }
+    Sandbox::new().start("bench --dims thd").finish().failed(2, "possible values: bhsd, bshd");
+}
+
+#[test]
+fn each_rank_reports_where_the_time_of_its_call_went() {
+    for flags in ["--ranks 3 --backend threads", "--ranks 3 --backend tcp", "--baseline"] {
+        let report = bench(&format!("--tokens 90 {flags}"));
+        let ranks = report["rank_times"].as_array().unwrap();
+        assert_eq!(ranks.len(), report["ranks"]);
+        for rank in ranks {
+            let [call, compute, wait] = ["seconds", "compute_seconds", "wait_seconds"]
+                .map(|field| rank[field].as_f64().unwrap());
+            assert!(compute > 0.0 && wait >= 0.0 && compute + wait <= call + 1e-9, "{report}");
+        }
+        assert!(ranks[0]["seconds"].as_f64() <= report["seconds"].as_f64(), "{report}");
+    }
+}
+
+#[test]
+fn the_table_of_times_lists_few_ranks_and_sums_up_many() {
+    for (ranks, rows) in [(2, &["rank", "0", "1"][..]), (17, &["rank", "least", "mean", "most"])] {
+        let words = format!("bench --tokens 40 --repeat 1 --threads 1 --ranks {ranks}");
+        let stdout = Sandbox::new().start(&words).finish().succeeded().stdout;
+        let table = stdout.split_once("\n\n").unwrap().1.lines();
+        assert_eq!(
+            table.filter_map(|line| line.split_whitespace().next()).collect::<Vec<_>>(),
+            rows
+        );
+    }
+}

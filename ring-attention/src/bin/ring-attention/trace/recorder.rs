@@ -69,6 +69,8 @@ pub(super) fn take() -> BTreeMap<usize, Timeline> {
 
 /// Records the spans of the engine and of the program that have a field `rank`.
 pub(crate) fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> impl Layer<S> {
+    // The first reading starts the clock, so that times count from the start of the process.
+    clock::now();
     Recorder.with_filter(Targets::new().with_target("ring_attention", Level::TRACE))
 }
 
