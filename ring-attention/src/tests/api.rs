@@ -115,4 +115,3 @@ fn a_panic_that_is_caught_above_a_call_ends_the_job() {
     });
     assert!(rings.iter().all(|ring| ring.barrier().is_err()));
 }
-

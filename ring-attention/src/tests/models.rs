@@ -1,9 +1,9 @@
 //! What a model relies on without asking: its shards, its labels, and its positions.
 
-use burn::tensor::{Bool, DType, Device, Int, Tensor};
-use comm_core::{Communicator, testing::on_each_rank};
 use super::support::{Array, alone, random, refused, rings};
 use crate::{CacheConfig, Layout, SelfAttentionConfig, Sequence};
+use burn::tensor::{Bool, DType, Device, Int, Tensor};
+use comm_core::{Communicator, testing::on_each_rank};
 
 /// A global layer and then a windowed one, over the same hidden states.
 fn two_layers(ranks: usize, layout: Layout) -> Array {
