@@ -1,34 +1,10 @@
-//! Tests of the stages together, against plain attention in f64.
+//! Tests of what this crate adds to the engine: Burn's tensors, its graph, and the layers on top.
 
 mod api;
-mod array;
 mod backward;
-mod cache;
-mod case;
-mod choices;
-mod defaults;
-mod device;
-mod dropout;
-mod edges;
-mod forecasts;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
 mod graphs;
-mod numbers;
-mod plans;
-mod random;
-mod reference;
-
-use proptest::{prelude::ProptestConfig, test_runner::RngSeed};
-
-/// So many seeded cases, unless `PROPTEST_CASES` or `PROPTEST_RNG_SEED` ask for others.
-fn seeded(cases: u32) -> ProptestConfig {
-    let mut config = ProptestConfig { failure_persistence: None, ..Default::default() };
-    if std::env::var_os("PROPTEST_CASES").is_none() {
-        config.cases = cases;
-    }
-    if config.rng_seed == RngSeed::Random {
-        config.rng_seed = RngSeed::Fixed(1);
-    }
-    config
-}
+mod models;
+mod options;
+mod support;
