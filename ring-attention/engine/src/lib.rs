@@ -67,16 +67,12 @@ pub use {
 /// What this project's own fronts share with the engine. It may change in any release.
 #[doc(hidden)]
 pub mod support {
+    pub use crate::device::cpu::peak::{fma_peak, product_peak, read_bandwidth};
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub use crate::device::cubecl::{failure as gpu_failure, wait as wait_for_gpu};
-<<<<<<< HEAD
     pub use crate::{
         error::zeroed,
         require,
         spec::{fingerprint, reference},
     };
-=======
-    pub use crate::device::cpu::peak::{fma_peak, product_peak, read_bandwidth};
-    pub use crate::{error::zeroed, require, spec::fingerprint};
->>>>>>> program
 }

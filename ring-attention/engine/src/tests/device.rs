@@ -77,7 +77,6 @@ fn open_params(params: Params<'_, Opaque>) -> Params<'_, [u8]> {
     Params { dims, precision, q: q.map(open), scores, bias, visible }
 }
 
-
 impl Device for Walled {
     type Memory = Opaque;
     type Buffer = Opaque;
