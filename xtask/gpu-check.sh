@@ -24,6 +24,7 @@ part() {
   $*"
 }
 
+part ./ring_attention_engine --test-threads 1 gpu::
 part ./ring_attention --test-threads 1 gpu::
 part ./gpu trains
 

@@ -1,10 +1,13 @@
-use std::{collections::BTreeSet, env};
+//! `ci`: every check, in an order that keeps two cores busy.
 
-use anyhow::{Result, ensure};
+use std::{env, path::PathBuf};
+
+use anyhow::Result;
 
 use crate::{
     fuzz, gpu_ci,
     shell::{self, cargo},
+    structure,
 };
 
 #[derive(clap::Args)]
@@ -23,7 +26,7 @@ pub(crate) struct Flags {
 }
 
 /// Each is linted. The whole workspace, with every feature but the GPU kernels, comes on top.
-const FEATURE_SETS: [&str; 9] = [
+const FEATURE_SETS: [&str; 10] = [
     "-p comm-core --no-default-features",
     "-p comm-core --no-default-features --features collectives",
     "-p comm-core --no-default-features --features burn",
@@ -32,6 +35,7 @@ const FEATURE_SETS: [&str; 9] = [
     "-p comm-tcp",
     "-p core-only",
     "-p outside-backend",
+    "-p ring-attention-engine --no-default-features",
     "-p ring-attention --no-default-features",
 ];
 
@@ -39,13 +43,33 @@ const FEATURE_SETS: [&str; 9] = [
 const BACKENDS: [&str; 4] = ["", "shm", "tcp", "nccl"];
 
 /// For tests that spend no time in the CPU kernel, which is most of the time of an optimised build.
-pub(crate) const UNOPTIMISED: &str = "--config profile.dev.package.ring-attention.opt-level=0";
-
-/// The most crates that `comm-core` may bring with it, without its default features.
-const CORE_CRATES: usize = 24;
+pub(crate) const UNOPTIMISED: &str =
+    "--config profile.dev.package.ring-attention-engine.opt-level=0";
 
 pub(crate) fn run(flags: &Flags) -> Result<()> {
     shell::run(&mut cargo("fmt --all --check"))?;
+    // Tests wait much of the time, and so does the end of each build. The preparations fill those gaps.
+    let prepare = || {
+        shell::give_way()?;
+        if flags.cluster {
+            torch()?;
+            fuzz::build()?;
+        }
+        if flags.gpu { gpu_ci::prepare() } else { Ok(()) }
+    };
+    shell::together(|| lint(flags).and_then(|()| test()), prepare)?;
+
+    let vulkan = || if flags.gpu { gpu_ci::test_on_vulkan() } else { Ok(()) };
+    shell::together(vulkan, || {
+        if flags.gpu {
+            gpu_ci::test_on_opengl()?;
+        }
+        if flags.cluster { test_as_a_cluster() } else { Ok(()) }
+    })
+}
+
+fn lint(flags: &Flags) -> Result<()> {
+    structure::check()?;
     shell::run(&mut cargo(
         "clippy --locked --workspace --all-targets --features ring-attention/nccl,fuzz/libfuzzer -- -D warnings",
     ))?;
@@ -58,9 +82,10 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             "clippy --locked {set} --bins --test backends -- -D warnings"
         )))?;
     }
-    let mut doc = cargo("doc --locked --workspace --features ring-attention/nccl --no-deps");
+    // With the examples, Burn has the features that it was checked with above.
+    let mut doc =
+        cargo("doc --locked --workspace --lib --examples --features ring-attention/nccl --no-deps");
     shell::run(doc.env("RUSTDOCFLAGS", "-D warnings"))?;
-    check_dependencies()?;
 
     if flags.python {
         let python = shell::python_with("lint-venv", "ruff mypy")?;
@@ -69,7 +94,10 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             shell::run(&mut shell::command(&python, &format!("-m {check} xtask/peers")))?;
         }
     }
+    Ok(())
+}
 
+fn test() -> Result<()> {
     shell::run(&mut cargo("test --locked --workspace"))?;
     shell::run(&mut cargo("test --locked -p comm-core --no-default-features --lib --test wire"))?;
     for backend in BACKENDS {
@@ -79,10 +107,11 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
         };
         shell::run(&mut cargo(&format!("{UNOPTIMISED} test --locked {tests}")))?;
     }
-    if flags.gpu {
-        gpu_ci::run()?;
-    }
-    if flags.cluster { test_as_a_cluster() } else { Ok(()) }
+    Ok(())
+}
+
+fn torch() -> Result<PathBuf> {
+    shell::python_with("peers-venv", "torch numpy")
 }
 
 /// With the whole workspace selected, Burn's dependencies keep their features, and are not built again.
@@ -93,7 +122,7 @@ fn only(backend: &str) -> String {
 }
 
 fn test_as_a_cluster() -> Result<()> {
-    let python = shell::python_with("peers-venv", "torch numpy")?;
+    let python = torch()?;
     let path = env::var_os("PATH").unwrap_or_default();
     let path = python.parent().map(Into::into).into_iter().chain(env::split_paths(&path));
     // PyTorch brings NVIDIA's build of NCCL with it.
@@ -106,20 +135,4 @@ fn test_as_a_cluster() -> Result<()> {
         "-fsyntax-only -Wall -Werror xtask/peers/mpi_bench.c",
     ))?;
     fuzz::run(&fuzz::Flags { seconds: 15 })
-}
-
-fn check_dependencies() -> Result<()> {
-    let crates = |set: &str| -> Result<BTreeSet<String>> {
-        let tree = shell::output(&mut cargo(&format!(
-            "tree --locked {set} --edges normal --prefix none"
-        )))?;
-        Ok(tree.lines().filter_map(|line| line.split(' ').next()).map(Into::into).collect())
-    };
-    let core = crates("-p comm-core --no-default-features")?;
-    ensure!(core.len() <= CORE_CRATES, "comm-core alone needs {} crates: {core:?}", core.len());
-    let default = crates("-p ring-attention")?;
-    for gpu in ["comm-nccl", "cubecl", "cudarc", "wgpu"] {
-        ensure!(!default.contains(gpu), "the default build of ring-attention compiles {gpu}");
-    }
-    Ok(())
 }

@@ -1,6 +1,6 @@
 //! Coverage-guided fuzzing with libFuzzer, on the stable compiler.
 
-use std::fs;
+use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -17,7 +17,8 @@ const COVERAGE: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-l
     -Cllvm-args=-sanitizer-coverage-inline-8bit-counters -Cllvm-args=-sanitizer-coverage-pc-table \
     -Cllvm-args=-sanitizer-coverage-trace-compares -Cdebug-assertions -Coverflow-checks";
 
-pub(crate) fn run(flags: &Flags) -> Result<()> {
+/// Returns the folder of the targets.
+pub(crate) fn build() -> Result<PathBuf> {
     // With a target named, build scripts and macros are not instrumented.
     let version = shell::output(&mut cargo("-vV"))?;
     let host = version.lines().find_map(|line| line.strip_prefix("host: ")).context("no host")?;
@@ -25,7 +26,11 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     let mut build =
         cargo(&format!("build --locked --release -p fuzz --features libfuzzer --target {host}"));
     shell::run(build.arg("--target-dir").arg(&folder).env("RUSTFLAGS", COVERAGE))?;
+    Ok(folder.join(host).join("release"))
+}
 
+pub(crate) fn run(flags: &Flags) -> Result<()> {
+    let (programs, folder) = (build()?, shell::target().join("fuzz"));
     for (target, seed) in [("wire", frames()), ("handshake", greeting()), ("records", records())] {
         let corpus = folder.join("corpus").join(target);
         fs::create_dir_all(&corpus)?;
@@ -35,7 +40,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             "-max_total_time={} -timeout=10 -malloc_limit_mb=40 -verbosity=0 -print_final_stats=1",
             flags.seconds
         );
-        let mut fuzzer = shell::command(folder.join(host).join("release").join(target), &words);
+        let mut fuzzer = shell::command(programs.join(target), &words);
         shell::run(fuzzer.arg(corpus).current_dir(&folder))?;
     }
     Ok(())

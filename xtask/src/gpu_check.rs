@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use crate::shell::{self, cargo};
 
-const BINARIES: [&str; 5] = ["conformance", "typed", "ring_attention", "gpu", "ring-attention"];
+const BINARIES: [&str; 6] =
+    ["conformance", "typed", "ring_attention_engine", "ring_attention", "gpu", "ring-attention"];
 
 pub(crate) fn run() -> Result<()> {
     let folder = shell::target().join("gpu-check");
@@ -15,8 +16,8 @@ pub(crate) fn run() -> Result<()> {
     let mut copied = 0;
     for build in [
         "test --no-run -p comm-nccl --test conformance --test typed",
-        // The second test needs the program, which is therefore built too.
-        "test --no-run -p ring-attention --features nccl,wgpu --lib --test gpu",
+        // The last test needs the program, which is therefore built too.
+        "test --no-run -p ring-attention -p ring-attention-engine --features ring-attention/nccl,ring-attention/wgpu --lib --test gpu",
     ] {
         let words = format!("{build} --locked --release --message-format json-render-diagnostics");
         for line in shell::output(&mut cargo(&words))?.lines() {

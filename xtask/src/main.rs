@@ -9,6 +9,7 @@ mod gpu_ci;
 mod package;
 mod shell;
 mod simulate;
+mod structure;
 
 use clap::Parser;
 

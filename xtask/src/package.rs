@@ -9,7 +9,8 @@ use tempfile::TempDir;
 use crate::shell::{self, cargo};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const CRATES: [&str; 5] = ["comm-core", "comm-nccl", "comm-shm", "comm-tcp", "ring-attention"];
+const CRATES: [&str; 6] =
+    ["comm-core", "comm-nccl", "comm-shm", "comm-tcp", "ring-attention-engine", "ring-attention"];
 
 /// The workspace's debug profile. Packages have none, and with the same one all the builds here share
 /// their dependencies.

@@ -5,6 +5,8 @@ use std::{
     ffi::OsStr,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    thread,
+    time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -38,9 +40,28 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
     let words = [command.get_program()].into_iter().chain(command.get_args());
     let line = words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ");
     eprintln!("$ {line}");
+    let start = Instant::now();
     let status = command.status().with_context(|| format!("cannot start `{line}`"))?;
     ensure!(status.success(), "`{line}` ended with {status}");
+    eprintln!("{:.0} s for: {line}", start.elapsed().as_secs_f32());
     Ok(())
+}
+
+/// Runs both at once. It waits for both, even if one fails.
+pub(crate) fn together(
+    first: impl FnOnce() -> Result<()>,
+    second: impl FnOnce() -> Result<()> + Send,
+) -> Result<()> {
+    thread::scope(|scope| {
+        let second = scope.spawn(second);
+        first().and(second.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
+}
+
+/// From now on, the programs that this thread starts get only the time that others leave. On a system
+/// other than Linux, that holds for all threads.
+pub(crate) fn give_way() -> Result<()> {
+    Ok(rustix::process::nice(19).map(drop)?)
 }
 
 pub(crate) fn output(command: &mut Command) -> Result<String> {
@@ -70,6 +91,6 @@ pub(crate) fn python_with(name: &str, packages: &str) -> Result<PathBuf> {
     if !python.exists() {
         run(command("python3", "-m venv").arg(&folder))?;
     }
-    run(&mut command(&python, &format!("-m pip install --quiet {packages}")))?;
+    run(&mut command(&python, &format!("-m pip install --quiet --no-compile {packages}")))?;
     Ok(python)
 }

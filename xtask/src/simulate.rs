@@ -9,7 +9,8 @@ use crate::{
     shell::{self, cargo},
 };
 
-const TEST: &str = "test --locked -p ring-attention --features cuda,nccl --lib --test gpu -- gpu \
+const TEST: &str = "test --locked -p ring-attention -p ring-attention-engine \
+                    --features ring-attention/cuda,ring-attention/nccl --lib --test gpu -- gpu \
                     --include-ignored --test-threads 1";
 
 pub(crate) fn run() -> Result<()> {
