@@ -21,9 +21,9 @@ pub(crate) fn run() -> Result<()> {
     fs::remove_dir_all(&kernels).ok();
     [&driver, &kernels].into_iter().try_for_each(fs::create_dir_all)?;
 
-    shell::run(&mut cargo("build --locked -p xtask --example simulator"))?;
+    shell::run(&mut cargo("build --locked --release -p xtask --example simulator"))?;
     let library = driver.join("libcuda.so");
-    fs::copy(shell::target().join("debug/examples/libsimulator.so"), &library)?;
+    fs::copy(shell::target().join("release/examples/libsimulator.so"), &library)?;
 
     // With `DOCS_RS`, CubeCL's build fetches and links no LLVM, so this one takes its place.
     let glue = folder.join("llvm.o");

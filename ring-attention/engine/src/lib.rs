@@ -67,7 +67,6 @@ pub use {
 /// What this project's own fronts share with the engine. It may change in any release.
 #[doc(hidden)]
 pub mod support {
-    pub use crate::device::cpu::peak::{fma_peak, product_peak, read_bandwidth};
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub use crate::device::cubecl::{failure as gpu_failure, wait as wait_for_gpu};
     pub use crate::{

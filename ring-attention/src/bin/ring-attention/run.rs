@@ -120,7 +120,8 @@ fn check(
     if engine.rank() == 0 && !places.is_empty() {
         console::note(&format!("warning: the input is not finite: {}", places.join("; ")));
     }
-    Checker { engine, positions, problem, source: input, results }.check()
+    Checker { engine, positions, problem, sequence: &problem.sequence(), source: input, results }
+        .check()
 }
 
 /// Gives rank 0 the tensors to write, and the others none.

@@ -30,7 +30,7 @@ use crate::{
 pub(super) struct BackwardKernel<'a> {
     pass: Pass<'a>,
     upstream: Upstream<View<'a, GpuBuffer>>,
-    /// For each query, its [`STATISTICS`].
+    /// The [`STATISTICS`] of each query.
     statistics: GpuBuffer,
     /// The f32 gradients of the chunk's queries.
     state: Option<GpuBuffer>,

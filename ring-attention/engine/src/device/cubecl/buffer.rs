@@ -36,14 +36,16 @@ pub struct GpuBuffer {
     pub(super) queue: Queue,
     handle: Handle,
     size: usize,
-    /// Host memory that blocks arrive in on their way here. It is kept for the next.
+    /// Host memory that K/V blocks arrive in on their way to this buffer. It is kept for the next
+    /// block.
     pub(super) stage: Arc<Vec<u8>>,
-    /// Whether the stage stands for the buffer, so that a block can travel on without the device.
+    /// Whether the host copy is current, so that a block can be sent on without a read of the
+    /// device.
     pub(super) staged: bool,
 }
 
 impl Queue {
-    /// Memory that holds anything.
+    /// New memory, which is not cleared.
     pub(super) fn allocate(&self, shape: &[usize], element: usize) -> Result<GpuBuffer> {
         let size = Some(self.fit(shape, element)?).filter(|&size| size > 0).unwrap_or(4);
         Ok(GpuBuffer::new(self, self.client.empty(size), size))
@@ -66,7 +68,7 @@ impl Queue {
     }
 }
 
-/// As a kernel takes it, which reads so many elements at a time.
+/// A view as the argument of a kernel that reads it in vectors of so many elements.
 pub(super) fn strides(geometry: Geometry, vector: usize) -> StridesLaunch {
     let ([entry, head, token], [_, heads, tokens, _]) =
         (geometry.strides.map(|at| at / vector), geometry.shape);
@@ -79,7 +81,7 @@ pub(super) fn on_host(bytes: &Bytes) -> Option<&[u8]> {
 }
 
 impl GpuBuffer {
-    /// What CubeCL knows it by.
+    /// The handle that CubeCL knows this memory by.
     pub fn handle(&self) -> &Handle {
         &self.handle
     }
@@ -90,7 +92,7 @@ impl GpuBuffer {
         Self { queue: queue.clone(), handle, size, stage: Arc::default(), staged: false }
     }
 
-    /// As an argument of a kernel that takes it in elements of so many bytes.
+    /// The buffer as the argument of a kernel whose elements have so many bytes.
     #[allow(unsafe_code)]
     pub(super) fn of(&self, element: usize) -> BufferArg {
         // SAFETY: the handle has at least `size` bytes. Every caller gives the size of the type that it
@@ -102,7 +104,8 @@ impl GpuBuffer {
     pub(super) fn read(&self) -> DynFut<Result<Bytes>> {
         let (client, handle) = (self.queue.client.clone(), self.handle.clone());
         let mut copy = Box::pin(async move {
-            // A read borrows its client, so it has to be made in here, which then pauses once.
+            // A read borrows its client, so it must be made inside this future. The future pauses
+            // once, right after the read has joined the queue.
             let (read, mut paused) = (client.read_async(vec![handle]), false);
             poll_fn(
                 |_| if mem::replace(&mut paused, true) { Poll::Ready(()) } else { Poll::Pending },
@@ -177,7 +180,7 @@ impl GpuBuffer {
         self.transfer(&merged, segments(iter::once(0..bytes), targets()), false)
     }
 
-    /// A new buffer of just its `spans`, which have so many `bytes`.
+    /// Packs the `spans`, which have so many `bytes` in all, into a new buffer.
     pub(super) fn packed(
         &self,
         spans: impl Iterator<Item = Range<usize>>,

@@ -22,7 +22,8 @@ use crate::{
     spec::{Precision, STATE_HEADER},
 };
 
-/// With fewer cubes than this, as in decoding, several share a sweep, down to so many keys each.
+/// A launch with fewer cubes than this, as in decoding, splits each sweep among several cubes. The
+/// second number is the fewest keys that a split may have.
 const CUBES: usize = 512;
 const KEYS: usize = 256;
 

@@ -42,17 +42,17 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// The rows of queries that share a K/V head.
+    /// How many rows of queries share one K/V head.
     pub(super) fn head_rows(&self) -> usize {
         self.params.dims.heads_per_kv() * self.params.dims.queries
     }
 
-    /// The chunk's, among all of the rank's.
+    /// The head chunk's rows of queries, as a range within all of the rank's.
     pub(super) fn rows(&self) -> Range<usize> {
         self.kv_heads.start * self.head_rows()..self.kv_heads.end * self.head_rows()
     }
 
-    /// For cubes that share so many `rows` between them.
+    /// The tiling of a launch whose cubes own so many `rows` in all.
     pub(super) fn tiling(&self, rows: usize) -> Result<Tiling> {
         Tiling::choose(
             self.queue.client.properties(),
@@ -67,7 +67,7 @@ impl<'a> Pass<'a> {
         memory.of(tiling.vector * self.params.precision.element().size())
     }
 
-    /// Those of the inputs, the tiles, the bias and the dense mask.
+    /// The element types of the inputs, the tiles, the bias and the dense mask.
     pub(super) fn types(&self, tiling: &Tiling) -> Result<[ElemType; 4]> {
         let Params { precision, ref bias, ref visible, .. } = self.params;
         let of_bias =
@@ -112,7 +112,8 @@ impl<'a> Pass<'a> {
         )
     }
 
-    /// For some `heads` of a block, counted within the chunk, with so many cubes to a sweep.
+    /// Describes a launch over some `heads` of a block, counted within the head chunk, in which so
+    /// many cubes split each sweep.
     pub(super) fn grid(
         &self,
         launch: &Launch,

@@ -74,7 +74,7 @@ impl Memory for Download {
     }
 }
 
-/// A buffer's stage, for as long as the device reads it.
+/// Keeps a buffer's host copy alive for as long as the device reads it.
 struct Upload(Arc<Vec<u8>>, usize);
 
 impl AsRef<[u8]> for Upload {

@@ -14,14 +14,14 @@ use crate::{
     spec::{Interval, Kv, Packed},
 };
 
-/// Whose rows a cube owns.
+/// Whether a cube owns rows of queries or rows of keys.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Owner {
     Queries,
     Keys,
 }
 
-/// A block, as [`CubeWork`](super::code::block::CubeWork) reads it.
+/// A K/V block, described in the words that [`CubeWork`](super::code::block::CubeWork) reads.
 pub(super) struct Table {
     pub(super) words: Vec<u32>,
     /// The most cubes that a K/V head needs, and the longest of their sweeps.
@@ -30,7 +30,8 @@ pub(super) struct Table {
 }
 
 impl Table {
-    /// For cubes of so many `rows`. Each query has a row for each head of the `group`, side by side.
+    /// Describes the block for cubes that own so many `rows` each. A query has one row for each of
+    /// the `group` of heads that share its K/V head, and those rows are neighbours.
     pub(super) fn new(kv_heads: &[HeadRows], owner: Owner, tiling: &Tiling) -> Self {
         let Tiling { rows, group, vector, .. } = *tiling;
         let mut table = Self { words: vec![0; kv_heads.len() * HEADER], tiles: 0, sweep: 0 };
@@ -79,7 +80,8 @@ pub(super) fn pairs(kv_heads: &[HeadRows], group: usize) -> u64 {
     kv_heads.chunk_by(alike).map(|same| of_one(&same[0]) * (same.len() * group) as u64).sum()
 }
 
-/// For each tile of rows of queries, from the first key that any sees to the last.
+/// For each tile of rows of queries, the range from the first key that any of them sees to the
+/// last.
 fn keys_seen(ranges: &[Interval<Packed>], rows: usize, group: usize) -> Vec<Range<usize>> {
     let hull = |first: usize| {
         let queries = &ranges[first / group..(first + rows).div_ceil(group).min(ranges.len())];
@@ -89,8 +91,8 @@ fn keys_seen(ranges: &[Interval<Packed>], rows: usize, group: usize) -> Vec<Rang
     (0..ranges.len() * group).step_by(rows).map(hull).collect()
 }
 
-/// For each tile of keys, rows of queries outside which none sees it. Where ranges rise, as they do
-/// under every mask but explicit ones, there are no fewer.
+/// For each tile of keys, a range that holds every row of queries that sees it. The range is tight
+/// if the queries' ranges rise, as they do under every mask but `key_ranges`.
 fn queries_that_see(
     ranges: &[Interval<Packed>],
     keys: usize,

@@ -11,10 +11,12 @@ use crate::{
 /// The most rows in a cube, and the most threads.
 const ROWS: usize = 64;
 const THREADS: usize = 256;
-/// What a thread keeps in registers: scores, and without matrix units, columns of the sums.
+/// The most that a thread keeps in registers: scores, and without matrix units, columns of the
+/// sums.
 const SCORES: usize = 16;
 const COLUMNS: usize = 64;
-/// And with them, fragments across a head. Lavapipe takes half a second to compile the product of each.
+/// The most matrix fragments across a head that stay in registers. Lavapipe has a lower limit,
+/// because it takes half a second to compile the product of each.
 const FRAGMENTS: usize = 16;
 const LAVAPIPE_FRAGMENTS: usize = 3;
 
@@ -26,7 +28,7 @@ pub(crate) static PLANE: std::sync::atomic::AtomicUsize = std::sync::atomic::Ato
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tiling {
     pub(super) rows: usize,
-    /// The threads that share each of those.
+    /// How many threads share each row that the cube owns.
     pub(super) lanes: usize,
     /// The rows of a tile.
     pub(super) span: usize,
@@ -44,8 +46,9 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    /// For cubes that share `rows` between them. Whether it uses the matrix units does not depend on
-    /// those, since every sweep of a call must round a score in the same way.
+    /// Chooses the tiling of a launch whose cubes own so many `rows` in all. Whether it uses the
+    /// matrix units must not depend on `rows`, since every sweep of a call must round a score in
+    /// the same way.
     pub(super) fn choose(
         device: &DeviceProperties,
         dims: &Dimensions,
@@ -118,7 +121,7 @@ impl Tiling {
         self.rows * self.lanes
     }
 
-    /// A thread's scores in each tile.
+    /// How many scores of each tile one thread holds.
     pub(super) fn scores(&self) -> usize {
         self.span.div_ceil(self.lanes)
     }
@@ -128,12 +131,13 @@ impl Tiling {
         columns.next_multiple_of(self.side.max(1))
     }
 
-    /// From one such row to the next, so that they fall in different banks.
+    /// The stride between the rows of a tile, padded so that they fall in different banks of shared
+    /// memory.
     pub(super) fn stride(&self, columns: usize) -> usize {
         self.padded(columns) + if self.side > 0 { 8 } else { self.vector }
     }
 
-    /// The same for scores, which lie as `[row of the tile][row of the cube]`.
+    /// The padded stride of the scores, which lie as `[row of the tile][row of the cube]`.
     pub(super) fn pitch(&self) -> usize {
         self.rows + if self.side > 0 { 8 } else { 0 }
     }

@@ -56,7 +56,9 @@ fn bench_rank(engine: &Rank, flags: &BenchFlags, problem: &Problem) -> Result<()
         engine.barrier()?;
         drop(job);
         let (results, positions) = (&computed.into_results()?, &Positions::new(attention));
-        let verdict = Checker { engine, positions, problem, source, results }.check()?;
+        let verdict =
+            Checker { engine, positions, problem, sequence: &problem.sequence(), source, results }
+                .check()?;
 
         let pairs = attention.pairs(dims.batch).saturating_mul(dims.heads as u64);
         let mut sums = [pairs, timings.bytes_sent];

@@ -19,6 +19,8 @@ pub(crate) struct Checker<'a> {
     pub(crate) engine: &'a Rank,
     pub(crate) positions: &'a Positions,
     pub(crate) problem: &'a Problem,
+    /// The problem's, which is costly to make.
+    pub(crate) sequence: &'a Sequence,
     pub(crate) source: &'a dyn Source,
     pub(crate) results: &'a Results,
 }

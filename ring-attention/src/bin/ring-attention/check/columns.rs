@@ -111,7 +111,13 @@ impl<'a> Columns<'a> {
         let group = problem.dims.heads / problem.dims.kv_heads;
         for head in kv_head * group..(kv_head + 1) * group {
             for (first, positions) in (0..).step_by(CHUNK).zip(positions.queries.chunks(CHUNK)) {
-                let queries = Queries::read(problem, source, [entry, head], positions)?;
+                let queries = Queries::read(
+                    problem,
+                    self.checker.sequence,
+                    source,
+                    [entry, head],
+                    positions,
+                )?;
                 for number in 0..positions.len() {
                     let (query, index) = (queries.get(number), [entry, head, first + number]);
                     let summary = self.summary(&query, index);

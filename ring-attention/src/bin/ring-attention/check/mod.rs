@@ -3,7 +3,6 @@
 mod approx;
 mod checker;
 mod columns;
-mod dropout;
 mod finite;
 mod query;
 mod rows;

@@ -2,10 +2,12 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use super::{
-    approx::{Approx, EPSILON},
-    dropout::Dropout,
+use ring_attention_engine::{
+    Sequence,
+    support::reference::{QueryDropout, Reach},
 };
+
+use super::approx::{Approx, EPSILON};
 use crate::{
     array::Array,
     failure::Result,
@@ -15,6 +17,7 @@ use crate::{
 /// Some queries of one head, with their rows of every operand but k and v.
 pub(super) struct Queries<'a> {
     problem: &'a Problem,
+    sequence: &'a Sequence,
     entry: usize,
     head: usize,
     positions: &'a [usize],
@@ -24,6 +27,7 @@ pub(super) struct Queries<'a> {
 impl<'a> Queries<'a> {
     pub(super) fn read(
         problem: &'a Problem,
+        sequence: &'a Sequence,
         source: &dyn Source,
         [entry, head]: [usize; 2],
         positions: &'a [usize],
@@ -35,7 +39,7 @@ impl<'a> Queries<'a> {
             let tokens = if problem.is_whole(operand) { &[0] } else { positions };
             rows.insert(operand, source.rows(operand, &Selection::of_head(entry, head, tokens))?);
         }
-        Ok(Self { problem, entry, head, positions, rows })
+        Ok(Self { problem, sequence, entry, head, positions, rows })
     }
 
     pub(super) fn get(&self, index: usize) -> Query<'_> {
@@ -46,7 +50,7 @@ impl<'a> Queries<'a> {
         let all = |operand| row(operand).map_or(Vec::new(), |row| row.all());
         let of_head = |operand| row(operand).map(|row| row.at(self.head));
         let (problem, position) = (self.problem, self.positions[index]);
-        let (keys, place) = reach(problem, self.entry, position);
+        let Reach { keys, position: place } = Reach::of(self.sequence, self.entry, position);
         let sink = of_head(Operand::Sinks).filter(|&sink| sink != f64::NEG_INFINITY);
         let default_scale = (problem.dims.head_dim as f64).sqrt().recip();
         Query {
@@ -55,7 +59,11 @@ impl<'a> Queries<'a> {
             grad_lse: row(Operand::GradLse).map_or(0.0, |row| row.at(0)),
             keys,
             sink: sink.map(|sink| Approx::exact(sink).widened(4.0 * EPSILON)),
-            dropout: Dropout::new(&problem.flags, [self.entry, self.head, position]),
+            dropout: QueryDropout::new(
+                problem.flags.dropout,
+                problem.flags.seed,
+                [self.entry, self.head, position],
+            ),
             scale: problem.flags.scale.map_or(default_scale, f64::from),
             softcap: problem.flags.softcap.map(f64::from),
             slope: of_head(Operand::AlibiSlopes).unwrap_or(0.0),
@@ -91,7 +99,7 @@ pub(super) struct Query<'a> {
     /// It sees no others.
     pub(super) keys: Range<usize>,
     pub(super) sink: Option<Approx>,
-    pub(super) dropout: Dropout,
+    pub(super) dropout: QueryDropout,
     pub(super) scale: f64,
     softcap: Option<f64>,
     slope: f64,
@@ -145,38 +153,4 @@ impl Query<'_> {
     pub(super) fn mean_grad_weight(&self, delta: Approx) -> Approx {
         delta + Approx::exact(self.grad_lse)
     }
-}
-
-/// The keys that the flags and the integer tensors leave a query, and its position among the keys.
-fn reach(problem: &Problem, entry: usize, query: usize) -> (Range<usize>, i128) {
-    let Problem { dims, flags, masks, .. } = problem;
-    let mut keys = 0..dims.keys;
-    let mut offset = dims.keys as i128 - dims.queries as i128;
-    if let Some(offsets) = &masks.query_offset {
-        offset = offsets[entry].into();
-    }
-    if let Some(q_ends) = &masks.cu_seqlens {
-        let k_ends = masks.cu_seqlens_k.as_ref().unwrap_or(q_ends);
-        let next = q_ends.partition_point(|&end| end <= query);
-        if next == 0 || next == q_ends.len() {
-            return (0..0, 0);
-        }
-        keys = k_ends[next - 1]..k_ends[next];
-        offset = k_ends[next] as i128 - q_ends[next] as i128;
-    }
-    let place = query as i128 + offset;
-    let listed = masks.key_ranges.as_ref().map(|all| &all[entry % all.len()][query]);
-    let starts = [
-        flags.window_left.map(|left| place - left as i128),
-        listed.map(|range| range.start as i128),
-    ];
-    let ends = [
-        flags.causal.then_some(place + 1),
-        flags.window_right.map(|right| place + right as i128 + 1),
-        masks.key_lengths.as_ref().map(|lengths| lengths[entry] as i128),
-        listed.map(|range| range.end as i128),
-    ];
-    let start = starts.into_iter().flatten().fold(keys.start as i128, i128::max);
-    let end = ends.into_iter().flatten().fold(keys.end as i128, i128::min);
-    (if start < end { start as usize..end as usize } else { 0..0 }, place)
 }

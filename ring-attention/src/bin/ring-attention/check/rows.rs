@@ -50,7 +50,7 @@ pub(super) fn compare(checker: &Checker, tally: &mut Tally) -> Result<Summaries>
 fn compare_row(checker: &Checker, index: [usize; 3], tally: &mut Tally) -> Result<Summary> {
     let (Checker { problem, source, results, .. }, [entry, head, token]) = (checker, index);
     let position = [checker.positions.queries[token]];
-    let queries = Queries::read(problem, *source, [entry, head], &position)?;
+    let queries = Queries::read(problem, checker.sequence, *source, [entry, head], &position)?;
     let query = queries.get(0);
     let each = |operand, visit: &mut dyn FnMut(usize, &[f64])| {
         each_key(checker, operand, [entry, head], query.keys.clone(), visit)

@@ -80,8 +80,10 @@ fn assert_found(problem: Problem, logits: fn(f64) -> f64, plants: Vec<Plant>) {
         let job = job::load(problem, source, &attention, &cpu).unwrap();
         let mut results = job.compute().unwrap().into_results().unwrap();
         let positions = &Positions::new(&attention);
-        let check =
-            |results: &Results| Checker { engine, positions, problem, source, results }.check();
+        let check = |results: &Results| {
+            Checker { engine, positions, problem, sequence: &problem.sequence(), source, results }
+                .check()
+        };
         check(&results).unwrap();
         for Plant { name, new, words } in plants {
             let right = result(&mut results, name).bytes.clone();

@@ -56,8 +56,8 @@ pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
     let mut sums = Sums::<N>::new(&scratch, tiling.value_dim, tiling);
     let mut top = scoring.minus_infinity;
     let mut total = 0.0f32;
-    // The same of the weights as the values got them. Their mean divides by this, so that what the
-    // values have in common comes through whole.
+    // The total of the weights after rounding, as the values were multiplied by them. Their mean
+    // divides by this total, so that an offset that all values share comes through exactly.
     let mut applied = 0.0f32;
 
     let mut start = first;

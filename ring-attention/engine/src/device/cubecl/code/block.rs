@@ -18,7 +18,7 @@ pub struct Grid {
     pub end_head: usize,
     pub tiles: usize,
     pub splits: usize,
-    /// Of one head.
+    /// The queries of one head.
     pub queries: usize,
     /// The chunk's first row of queries.
     pub origin: usize,
@@ -30,7 +30,8 @@ pub struct Grid {
     pub value_stride: usize,
 }
 
-/// A K/V head's rows of an array. The heads of a query count as neighbours, so a tile has few queries.
+/// The rows of an array that belong to one K/V head. The heads of one query are numbered as
+/// neighbours, so a tile spans few queries and so few different ranges of keys.
 #[derive(CubeType, Clone)]
 #[expand(derive(Clone))]
 pub struct RowMap {
@@ -48,7 +49,7 @@ pub struct RowMap {
 
 #[cube]
 impl RowMap {
-    /// A row past the last stands for the last.
+    /// Clamps a row to the last, so that threads past the end read valid memory.
     pub fn within(&self, row: usize) -> usize {
         min(row, self.count - 1)
     }
@@ -159,8 +160,9 @@ impl Grid {
     }
 }
 
-/// `count`, as the end of a loop that a driver is not to unroll for a wide head: lavapipe would take
-/// half a minute over the kernel. It cannot know that the grid is flat.
+/// Returns `count` in a form that a driver cannot take for a constant, since it cannot know that
+/// the grid is flat. That keeps it from unrolling a loop over a wide head, which would take
+/// lavapipe half a minute.
 #[cube]
 pub fn rounds(#[comptime] count: usize, #[comptime] tiling: Tiling) -> usize {
     if comptime!(tiling.resident) { count.runtime() } else { count + CUBE_POS_Z as usize }
@@ -172,7 +174,8 @@ pub fn row(#[comptime] tiling: Tiling) -> usize {
     UNIT_POS as usize % tiling.rows
 }
 
-/// The `index`th of the things that this thread has, of those that its row's lanes share.
+/// The threads of a row share out its items in turn. This is the number of this thread's `index`th
+/// item.
 #[cube]
 pub fn share(index: usize, #[comptime] tiling: Tiling) -> usize {
     let mut at = index * tiling.lanes;

@@ -185,8 +185,9 @@ pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
         sync_cube();
 
         if comptime!(of_bias) {
-            // Queries may share an element, so one thread adds for all of its key's. It adds up
-            // neighbours that do so first, which keeps the error of a long sum small.
+            // Several queries may share an element of the bias, so one thread does all the
+            // additions for its key. It first adds up neighbours that share one, which keeps the
+            // error of a long sum small.
             if real && share(0usize, tiling) == 0 {
                 let mut element = scoring.facts(work.queries.locate(start) - grid.origin).grad_bias;
                 let mut sum = 0.0f32;

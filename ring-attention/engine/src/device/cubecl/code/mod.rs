@@ -4,6 +4,9 @@
 //! time: it multiplies its rows by the tile, turns the products into weights, and adds the weighted
 //! rows of the tile to its sums. Only [`products`] and [`sums`] differ with matrix units.
 //!
+//! The words are CubeCL's: a *cube* is CUDA's thread block, and a *plane* is its warp. A *square* is
+//! one operand of a matrix unit, such as 16 × 16, and a *fragment* is the registers that hold it.
+//!
 //! Only loops over registers are unrolled here. CubeCL is slow to compile long kernels, and drivers
 //! unroll the rest as they see fit.
 

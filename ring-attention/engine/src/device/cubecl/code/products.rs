@@ -30,13 +30,13 @@ pub struct Own<T: Float, N: Size> {
     /// With matrix units, the plane's rows; or if those are not resident, a tile of the cube's.
     fragments: Sequence<Matrix<T>>,
     stored: Tile<T, N>,
-    /// Without, where the thread's row starts in the array.
+    /// Without matrix units, where the thread's row starts in the array.
     start: usize,
 }
 
 #[cube]
 impl<T: Float, N: Size> Own<T, N> {
-    /// Those from `first`. They may pass through the `tile`.
+    /// Loads the rows from `first`. It may overwrite the `tile` on the way.
     pub fn new<E: Float>(
         source: &[Vector<E, N>],
         rows: &RowMap,
@@ -111,7 +111,8 @@ impl<T: Float, N: Size> Own<T, N> {
             }
         } else {
             let stride = comptime!(tiling.stride(tile.columns));
-            // Apart from the result, which loops index, so that these are sure to be registers.
+            // These are kept apart from the result, which loops index, so that they are sure to
+            // stay in registers.
             let mut sums = Array::<f32>::new(count);
             #[unroll]
             for index in 0..count {

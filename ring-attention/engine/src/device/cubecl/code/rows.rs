@@ -19,7 +19,7 @@ pub fn blank(state: &mut [f32], count: usize, columns: usize) {
     }
 }
 
-/// The total of the running state at `row`, under another maximum.
+/// The total of the running state at `row`, rescaled to another maximum.
 #[cube]
 fn total_under(partials: &[f32], row: usize, top: f32) -> f32 {
     partials[row + 1] * f32::exp(partials[row] - top)
@@ -61,19 +61,19 @@ pub fn merge(
 #[derive(CubeType, CubeLaunch)]
 pub struct Complete {
     pub state: Box<[f32]>,
-    /// One for each of the `heads`, or a single -inf.
+    /// The sink of each of the `heads`, or a single -inf if there are none.
     pub sinks: Box<[f32]>,
     pub heads: usize,
-    /// Of one head.
+    /// The queries of one head.
     pub queries: usize,
     pub first: usize,
-    /// Of the values.
+    /// The head size of the values.
     pub columns: usize,
-    /// WGSL has no literal for it.
+    /// Minus infinity is passed in, because WGSL has no literal for it.
     pub minus_infinity: f32,
 }
 
-/// As [`Softmax::finalize`] gives it.
+/// The device's version of [`Softmax::finalize`].
 #[derive(CubeType)]
 struct Finalized {
     max: f32,
@@ -163,8 +163,8 @@ pub fn statistics<E: Float, N: Size>(
     #[define(E)] _element: ElemType,
 ) {
     if ABSOLUTE_POS < count {
-        // In the order of a value times the gradient, so that where one key has all the weight, the
-        // two cancel.
+        // This sum has the order that the backward kernel uses for a value times the gradient. So
+        // where one key has all the weight, the two cancel exactly.
         let mut product = 0.0f32;
         let row = of_out.start(ABSOLUTE_POS);
         let grad_row = of_grad_out.start(ABSOLUTE_POS);

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use crate::spec::Dropout;
 
-/// The words of [`Facts`].
+/// How many words one [`Facts`] takes in its table.
 pub const FACTS: usize = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,18 +24,18 @@ impl Switches {
 
 #[derive(CubeType, CubeLaunch)]
 pub struct Scoring<B: Float, V: Int> {
-    /// For each row of queries in the chunk of heads.
+    /// The [`Facts`] of each row of queries in the head chunk.
     pub facts: Box<[u32]>,
     pub bias: Box<[B]>,
     pub visible: Box<[V]>,
-    /// From one key's element to the next.
+    /// The stride from one key's element to the next.
     pub bias_step: usize,
     pub visible_step: usize,
     pub scale: f32,
     pub softcap: f32,
     pub threshold: u32,
     pub boost: f32,
-    /// WGSL has no literal for it.
+    /// Minus infinity is passed in, because WGSL has no literal for it.
     pub minus_infinity: f32,
     #[cube(comptime)]
     pub on: Switches,
@@ -120,13 +120,13 @@ impl<B: Float, V: Int> Scoring<B, V> {
     }
 }
 
-/// By its bits, as a driver may assume that no number is infinite.
+/// Tests the bits, because a driver may assume that no number is infinite.
 #[cube]
 pub fn is_hidden(score: f32) -> bool {
     u32::reinterpret(score) == 0xff80_0000u32
 }
 
-/// A device's own may be far less exact than f32, above all near 0.
+/// Our own version, because a device's may be far less exact than f32, above all near 0.
 #[cube]
 fn tanh(x: f32) -> f32 {
     let square = x * x;

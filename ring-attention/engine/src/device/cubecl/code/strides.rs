@@ -2,7 +2,8 @@
 
 use cubecl::prelude::*;
 
-/// Of an array `[batch, heads, tokens, columns]`, in elements or in vectors, as the kernel reads it.
+/// The strides of an array `[batch, heads, tokens, columns]`, in elements or in vectors, whichever
+/// the kernel reads.
 #[derive(CubeType, CubeLaunch)]
 pub struct Strides {
     pub offset: usize,

@@ -17,10 +17,10 @@ use crate::device::cubecl::tiling::Tiling;
 pub struct Sums<N: Size> {
     /// With matrix units, the plane's rows.
     fragments: Sequence<Matrix<f32>>,
-    /// Where threads reach them, as `[column][row]`: a square at a time, or if they are not resident,
-    /// all of them always.
+    /// Shared memory in which single threads can reach the fragments' elements, as `[column][row]`.
+    /// It holds one square at a time if the fragments stay in registers, and otherwise all of them.
     memory: Shared<[f32]>,
-    /// Without, the thread's share of the columns of its row.
+    /// Without matrix units, the thread's share of the columns of its row.
     registers: Array<Vector<f32, N>>,
     #[cube(comptime)]
     count: usize,

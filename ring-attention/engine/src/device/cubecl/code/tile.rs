@@ -1,4 +1,4 @@
-//! RowMap of the kind that a cube sweeps over, in shared memory.
+//! A tile of the rows that a cube sweeps over, in shared memory.
 
 use cubecl::{
     cmma::{self, Matrix},
@@ -8,7 +8,7 @@ use cubecl::{
 use super::block::{RowMap, rounds};
 use crate::device::cubecl::tiling::Tiling;
 
-/// What matrix units need of the memory that they read.
+/// The alignment that matrix units need of the memory that they read.
 pub const ALIGNMENT: usize = 32;
 
 #[derive(CubeType, Clone)]
