@@ -26,9 +26,10 @@ impl Attention {
     ///
     /// Each tensor is `[batch, heads, this rank's tokens, head size]`, and all are f32, f16 or bf16.
     /// `k` and `v` may have fewer heads than `q`, and `v` another head size. Transposed, sliced and
-    /// expanded tensors are read where they lie, if the elements of each head are neighbours, and the
-    /// output has its heads and tokens in the order that `q` has them in memory. It runs on their device: the CPU, or with
-    /// the feature `wgpu` or `cuda` a GPU.
+    /// expanded tensors are read where they lie, if the elements of each head are neighbours. The
+    /// output has its heads and tokens in the order that `q` has them in memory.
+    ///
+    /// It runs on the tensors' device: the CPU, or with the feature `wgpu` or `cuda` a GPU.
     ///
     /// Under autodiff it keeps only its inputs, its output in f32 and three numbers for each query,
     /// and its backward pass is collective too.

@@ -22,9 +22,9 @@ use crate::{
     spec::{Precision, STATE_HEADER},
 };
 
-/// A launch with fewer cubes than this, as in decoding, splits each sweep among several cubes. The
-/// second number is the fewest keys that a split may have.
+/// A launch with fewer cubes than this, as in decoding, splits each sweep among several cubes.
 const CUBES: usize = 512;
+/// The fewest keys that a split may have.
 const KEYS: usize = 256;
 
 pub(super) struct ForwardKernel<'a> {

@@ -1,6 +1,6 @@
 //! What every comparison starts from.
 
-use ring_attention_engine::{Rank, comm_core::Communicator};
+use ring_attention_engine::{Rank, Sequence, comm_core::Communicator};
 
 use super::approx::Approx;
 use crate::{
