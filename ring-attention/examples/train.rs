@@ -1,7 +1,8 @@
 //! Trains a small transformer on the bytes of a text, with the sequence split among ranks.
 //!
-//! `cargo run --release -p ring-attention --example train -- 2` runs two ranks as threads. Without the
-//! number, the process is one rank of the job that `RANK` and its fellow variables describe.
+//! `cargo run --release -p ring-attention --example train -- 4 2` runs four ranks as threads, in two
+//! data-parallel replicas. Without the numbers, the process is one rank of the job that `RANK` and its
+//! fellow variables describe.
 #![allow(clippy::print_stdout)]
 
 use std::{error::Error, thread};
@@ -21,6 +22,8 @@ use ring_attention::{
 };
 
 const WIDTH: usize = 64;
+/// A step takes all the text, in so many rows. Each is a micro-batch of one replica.
+const ROWS: usize = 4;
 const TEXT: &[u8] = include_bytes!("train.rs");
 
 #[derive(Module, Debug)]
@@ -69,26 +72,34 @@ impl Model {
     }
 }
 
-fn train(ring: RingAttention) -> Result<()> {
-    let device = Device::flex().autodiff();
+/// One row of the text, in which each paragraph is a document of its own.
+fn row(number: usize) -> (Sequence, TensorData) {
+    let bytes = &TEXT[number * TEXT.len() / ROWS..(number + 1) * TEXT.len() / ROWS];
+    let starts = (2..bytes.len()).filter(|&at| bytes[..at].ends_with(b"\n\n"));
+    let boundaries: Vec<_> = [0].into_iter().chain(starts).chain([bytes.len()]).collect();
+    let sequence = Sequence::new(bytes.len()).causal().documents(boundaries);
+    (sequence, TensorData::new(bytes.to_vec(), [1, bytes.len()]))
+}
+
+fn train(job: RingAttention, replicas: usize) -> Result<()> {
+    let (ring, device) = (job.split_replicas(replicas)?, Device::flex().autodiff());
     let mut model = ring.replicate(&Model::new(&device)?)?;
     let mut optimiser = AdamConfig::new().init();
 
-    let attention = ring.prepare(Sequence::new(TEXT.len()).causal())?;
-    let tokens = Tensor::from_data(TensorData::new(TEXT.to_vec(), [1, TEXT.len()]), &device);
-    let batch = attention.next_tokens(tokens)?;
-
     for step in 1..=50 {
-        let logits = model.logits(batch.inputs.clone(), &attention)?;
-        let losses = -log_softmax(logits, 2).gather(2, batch.labels.clone().unsqueeze_dim(2));
-        let loss = ring.mean_loss(losses.squeeze_dim(2), batch.counted.clone())?;
-
-        let mut gradients = ring.backward(&loss.share)?;
-        ring.sum_gradients(&model, &mut gradients)?;
-        let gradients = GradientsParams::from_grads(gradients, &model);
+        let mut accumulator = ring.accumulator(&model);
+        for (sequence, tokens) in (ring.replica()..ROWS).step_by(ring.replicas()).map(row) {
+            let attention = ring.prepare(sequence)?;
+            let batch = attention.next_tokens(Tensor::from_data(tokens, &device))?;
+            let logits = model.logits(batch.inputs, &attention)?;
+            let losses = -log_softmax(logits, 2).gather(2, batch.labels.unsqueeze_dim(2));
+            accumulator.add(losses.squeeze_dim(2), batch.counted)?;
+        }
+        let whole = accumulator.finish()?;
+        let gradients = GradientsParams::from_grads(whole.gradients, &model);
         model = optimiser.step(1e-2, model, gradients);
-        if ring.rank() == 0 && (step == 1 || step % 10 == 0) {
-            println!("step {step:2}: loss {:.3}", loss.mean);
+        if job.rank() == 0 && (step == 1 || step % 10 == 0) {
+            println!("step {step:2}: loss {:.3} over {} tokens", whole.mean, whole.tokens);
         }
     }
     Ok(())
@@ -99,7 +110,9 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
         Some(ranks) => RingAttention::builder().build_local(ranks.parse()?)?,
         None => vec![RingAttention::builder().build()?],
     };
-    let threads: Vec<_> = rings.into_iter().map(|ring| thread::spawn(|| train(ring))).collect();
+    let replicas = std::env::args().nth(2).map_or(Ok(1), |count| count.parse())?;
+    let threads: Vec<_> =
+        rings.into_iter().map(|ring| thread::spawn(move || train(ring, replicas))).collect();
     for thread in threads {
         thread.join().map_err(|_| "a rank panicked")??;
     }

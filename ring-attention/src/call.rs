@@ -19,7 +19,7 @@ use crate::{
     scores::Scores,
 };
 
-/// The results of a call, for this rank's queries. Both are differentiable.
+/// The results of a call, for this rank's queries. `out` and `lse` are differentiable.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Output {
@@ -27,6 +27,9 @@ pub struct Output {
     pub out: Tensor<4>,
     /// `[batch, heads, queries]` in f32: the natural logarithm of each row's sum of e^score.
     pub lse: Tensor<3>,
+    /// If [asked for](Scores::max_logits), `[heads]` in f32: each head's largest visible score over
+    /// all batch entries and ranks, or -inf if it has none. It leaves out sinks, and has no gradient.
+    pub max_logits: Option<Tensor<1>>,
     /// The strategy that ran. It is never [`Strategy::Auto`].
     pub strategy: Strategy,
     /// The kernel that ran: on the CPU its [instruction set](crate::RingAttention::kernel); on a GPU
@@ -65,7 +68,8 @@ impl Arguments<'_> {
         let views = inputs.as_ref().map(Strided::view);
         let mut forward = Forward::new(&device, views, out.view_mut(), lse.view_mut());
         (forward.scores, forward.wanted) = (options, self.wanted());
-        let engine::Outcome { strategy, kernel, saved, .. } = attention.forward(forward)?;
+        let engine::Outcome { strategy, kernel, max_logits, saved, .. } =
+            attention.forward(forward)?;
 
         let number = saved.as_ref().map(Saved::number);
         let pass = saved.map(|saved| BackwardPass {
@@ -95,6 +99,8 @@ impl Arguments<'_> {
         Ok(Output {
             out: Tensor::from_dispatch(out),
             lse: Tensor::from_dispatch(lse),
+            max_logits: max_logits
+                .map(|logits| Tensor::from_data(&logits[..], (&home, DType::F32))),
             strategy,
             kernel,
         })

@@ -51,8 +51,10 @@ pub use comm_core;
 pub use device::check_device;
 pub use ring::{Builder, RingAttention};
 pub use ring_attention_engine::{
-    Backend, CacheConfig, Dimensions, Error, Forecast, Layout, RankForecast, Rates, Result,
-    Sequence, Stats, Strategy, Workload,
+    Backend, Branch, CacheConfig, Dimensions, Error, Forecast, Layout, Pattern, RankForecast,
+    Rates, Rectangle, Result, Sequence, Stats, Strategy, Workload,
 };
 pub use scores::Scores;
-pub use training::{Loss, NextTokens, SelfAttention, SelfAttentionConfig};
+pub use training::{
+    Accumulated, Accumulator, Loss, NextTokens, SelfAttention, SelfAttentionConfig,
+};

@@ -16,13 +16,15 @@ pub type Builder = ring_attention_engine::Builder<RingAttention>;
 #[derive(Clone)]
 pub struct RingAttention {
     pub(crate) engine: Rank,
+    /// The same rank among those of all replicas, which share the parameters and the loss.
+    pub(crate) job: Rank,
     tape: Arc<Tape>,
 }
 
 /// Has a rank of the engine take Burn's tensors too.
 impl From<Rank> for RingAttention {
     fn from(engine: Rank) -> Self {
-        Self { tape: Arc::new(Tape::new(engine.clone())), engine }
+        Self { tape: Arc::new(Tape::new(engine.clone())), job: engine.clone(), engine }
     }
 }
 
@@ -36,6 +38,27 @@ impl RingAttention {
     /// Every rank must be given the same.
     pub fn with_rates(self, rates: Rates) -> Result<Self> {
         Ok(Self { engine: self.engine.with_rates(rates)?, ..self })
+    }
+
+    /// Divides the ranks into so many data-parallel replicas of neighbours. It is collective.
+    ///
+    /// Attention, `rank()` and the collectives of the result are those of this rank's replica, which
+    /// works on its own batches. [`replicate`](Self::replicate), [`mean_loss`](Self::mean_loss),
+    /// [`sum_gradients`](Self::sum_gradients) and an [`accumulator`](Self::accumulator) still span all
+    /// replicas. So a training loop gives the gradient of the mean over all their tokens, with no factor
+    /// to apply.
+    pub fn split_replicas(&self, replicas: usize) -> Result<Self> {
+        Ok(Self { job: self.job.clone(), ..self.engine.split_replicas(replicas)?.into() })
+    }
+
+    /// The number of this rank's [replica](Self::split_replicas), by which to choose its batches.
+    pub fn replica(&self) -> usize {
+        self.job.rank() / self.world_size()
+    }
+
+    /// How many [replicas](Self::split_replicas) there are.
+    pub fn replicas(&self) -> usize {
+        self.job.world_size() / self.world_size()
     }
 
     /// Plans this rank's part of attention over `sequence`. It sends nothing, and is cheap enough to

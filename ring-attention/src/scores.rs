@@ -77,6 +77,12 @@ impl Scores {
         self
     }
 
+    /// Also returns each head's [largest logit](crate::Output::max_logits), which QK-clip needs.
+    pub fn max_logits(mut self) -> Self {
+        self.options.max_logits = true;
+        self
+    }
+
     /// Where each tensor is.
     pub(crate) fn devices(&self) -> impl Iterator<Item = (&'static str, Device)> {
         [

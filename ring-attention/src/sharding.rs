@@ -28,6 +28,14 @@ impl Attention {
         self.engine.positions_in(entry)
     }
 
+    /// What rotary embeddings should turn each of this rank's queries by, as one list for the whole
+    /// batch or one for each entry. They are the [`positions`](Self::positions), except that in a
+    /// [tree](crate::Pattern::tree) they count along each path, and in a cache's step from each entry's
+    /// own length.
+    pub fn position_ids(&self) -> Vec<Vec<usize>> {
+        self.engine.position_ids()
+    }
+
     /// This rank's queries, from a tensor that has the whole sequence on `axis`. It sends nothing.
     pub fn shard<const D: usize, K: Basic>(
         &self,

@@ -13,7 +13,8 @@ use burn::{
     },
 };
 use ring_attention::{
-    Backend, Error, Layout, RingAttention, SelfAttention, SelfAttentionConfig, Sequence,
+    Attention, Backend, Error, Layout, Pattern, RingAttention, SelfAttention, SelfAttentionConfig,
+    Sequence,
     comm_core::{Collectives, Communicator, conformance::on_each_rank},
 };
 
@@ -311,4 +312,97 @@ fn a_layer_refuses_bad_settings() {
     ] {
         assert!(matches!(bad.init(&device()), Err(Error::InvalidInput(_))), "{bad:?}");
     }
+}
+
+/// Two rows of 13 tokens, each with its own documents, and with every third token not to be predicted.
+fn micro_batch(ring: &RingAttention, model: &Model, number: usize) -> (Tensor<2>, Tensor<2, Bool>) {
+    let ids = [3 + number, 9 - number]
+        .map(|length| Vec::from_iter((0..13).map(|at| (at % length) as i64)));
+    let attention = ring.prepare(Sequence::new(13).causal().position_ids(ids)).unwrap();
+    let counting =
+        Tensor::<1, Int>::arange(0..26, &device()).reshape([2, 13]) * (number as i64 + 1);
+    let is_label = counting.clone().remainder_scalar(3).not_equal_elem(0);
+    let batch =
+        attention.next_tokens_where(counting.remainder_scalar(WORDS as i64), is_label).unwrap();
+    (losses_of(model, [batch.inputs, batch.labels], &attention), batch.counted)
+}
+
+fn losses_of(model: &Model, batch: [Tensor<2, Int>; 2], attention: &Attention) -> Tensor<2> {
+    model.losses(batch, |layer, x| layer.forward(x, attention).unwrap())
+}
+
+/// The weights after one step of plain gradient descent with a rate of 1.
+fn stepped(model: Model, gradients: burn::tensor::Gradients) -> Vec<f32> {
+    let gradients = GradientsParams::from_grads(gradients, &model);
+    SgdConfig::new().init().step(1.0, model, gradients).weights()
+}
+
+#[track_caller]
+fn assert_alike(got: &[f32], expected: &[f32]) {
+    assert_eq!(got.len(), expected.len());
+    for (got, expected) in got.iter().zip(expected) {
+        assert!((got - expected).abs() < 1e-5, "{got} is not {expected}");
+    }
+}
+
+#[test]
+fn replicas_that_accumulate_have_the_gradients_of_one_process() {
+    let (start, alone) = (Model::new(), RingAttention::builder().build().unwrap());
+    let model = alone.replicate(&start).unwrap();
+    // No token of the third counts.
+    let whole = |batches: usize| {
+        let (losses, counted): (Vec<_>, Vec<_>) =
+            (0..batches).map(|number| micro_batch(&alone, &model, number)).unzip();
+        let (losses, counted) = (Tensor::cat(losses, 0), Tensor::cat(counted, 0).float());
+        let tokens: f32 = counted.clone().sum().into_scalar();
+        let mean = (losses * counted).sum() / tokens;
+        (stepped(model.clone(), mean.backward()), mean.into_scalar::<f32>(), tokens as u64)
+    };
+    let (of_five, of_two, of_one) = (whole(5), whole(2), whole(1));
+    assert!(of_one.2 == 11 && of_five.0 != start.weights());
+
+    on_each_rank(RingAttention::builder().build_local(4).unwrap(), move |job| {
+        let ring = job.split_replicas(2).unwrap();
+        assert_eq!((ring.replica(), ring.replicas(), ring.world_size()), (job.rank() / 2, 2, 2));
+        let model = ring.replicate(&start).unwrap();
+        // The replicas get different numbers of micro-batches, and then one gets none.
+        for (batches, (weights, mean, tokens)) in [(5, &of_five), (1, &of_one)] {
+            let mut accumulator = ring.accumulator(&model);
+            for number in (ring.replica()..batches).step_by(2) {
+                let (losses, counted) = micro_batch(&ring, &model, number);
+                accumulator.add(losses, counted).unwrap();
+            }
+            let step = accumulator.finish().unwrap();
+            assert_eq!(step.tokens, *tokens);
+            assert_alike(&[step.mean as f32], &[*mean]);
+            assert_alike(&stepped(model.clone(), step.gradients), weights);
+        }
+
+        // The loop without accumulation needs no change for replicas.
+        let (losses, counted) = micro_batch(&ring, &model, ring.replica());
+        let loss = ring.mean_loss(losses, counted).unwrap();
+        let mut gradients = ring.backward(&loss.share).unwrap();
+        ring.sum_gradients(&model, &mut gradients).unwrap();
+        assert_eq!(loss.tokens, of_two.2);
+        assert_alike(&stepped(model, gradients), &of_two.0);
+    });
+}
+
+#[test]
+fn each_answer_to_a_shared_prefix_has_the_losses_that_it_has_alone() {
+    let start = Model::new();
+    on_each_rank(RingAttention::builder().build_local(2).unwrap(), move |ring| {
+        let model = ring.replicate(&start).unwrap();
+        let losses = |sequence: Sequence, tokens: &[i64]| -> Vec<f32> {
+            let attention = ring.prepare(sequence).unwrap();
+            let tokens = Tensor::<1, Int>::from_data(tokens, &device()).unsqueeze();
+            let batch = attention.next_tokens(tokens).unwrap();
+            let own = losses_of(&model, [batch.inputs, batch.labels], &attention);
+            attention.gather(own, 1).unwrap().into_data().iter().collect()
+        };
+        let shared = Sequence::new(10).pattern(Pattern::shared_prefix(3, [3, 4]).unwrap());
+        let both = losses(shared, &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]);
+        let second = losses(Sequence::new(7).causal(), &[1, 2, 3, 7, 8, 9, 10]);
+        assert_alike(&both[6..], &second[3..]);
+    });
 }

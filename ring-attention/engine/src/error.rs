@@ -54,6 +54,13 @@ pub fn zeroed<T: bytemuck::Zeroable>(axes: &[usize]) -> Result<Vec<T>> {
         .ok_or_else(|| no_memory::<T>(axes))
 }
 
+/// Makes room for so many `more` elements. A list may have as many as 32 bits can number.
+pub(crate) fn reserve<T>(list: &mut Vec<T>, more: usize) -> Result<()> {
+    let length = list.len().saturating_add(more);
+    let fits = u32::try_from(length).is_ok() && list.try_reserve(more).is_ok();
+    if fits { Ok(()) } else { Err(no_memory::<T>(&[length])) }
+}
+
 /// A vector of at most `length` `items`, or an error if so many do not fit.
 pub(crate) fn collected<T>(length: usize, items: impl Iterator<Item = T>) -> Result<Vec<T>> {
     let mut all = Vec::new();

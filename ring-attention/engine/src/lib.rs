@@ -57,7 +57,10 @@ pub use job::{
     Rank, Saved, Side, TokenSlice,
 };
 pub use plan::{Forecast, RankForecast, Rates};
-pub use spec::{Dimensions, Layout, ScoreOptions, Sequence, Strategy, Wanted, Workload};
+pub use spec::{
+    Branch, Dimensions, Layout, Pattern, Rectangle, ScoreOptions, Sequence, Strategy, Wanted,
+    Workload,
+};
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub use {
     cubecl,

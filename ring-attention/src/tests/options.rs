@@ -52,7 +52,7 @@ fn weights() -> [Tensor<4>; 2] {
     [random([2, 4, TOKENS, 4], 7), random([2, 4, TOKENS, 1], 8)]
 }
 
-/// The output, the log-sum-exp, and the gradient of each input.
+/// The output, the log-sum-exp, the gradient of each input, and the largest logits.
 fn plain(loss: Loss) -> Vec<Array> {
     let leaves = inputs().map(|x| x.autodiff().require_grad());
     let [q, k, v, sinks, bias] = leaves.clone();
@@ -64,13 +64,15 @@ fn plain(loss: Loss) -> Vec<Array> {
     let slopes = Tensor::<1>::from_data(SLOPES, &Device::flex()).reshape([1, 4, 1, 1]);
     let scores = (scores / CAP).tanh() * CAP + bias - distance * slopes;
     let scores = scores.mask_fill(visible().bool_not().expand([2, 4, TOKENS, TOKENS]), -1e30);
+    let largest =
+        Array::of(scores.clone().swap_dims(0, 1).flatten::<2>(1, 3).max_dim(1).flatten::<1>(0, 1));
     let logits = Tensor::cat(vec![scores, sinks.expand([2, 4, TOKENS, 1])], 3);
     let out = softmax(logits.clone(), 3).narrow(3, 0, TOKENS).matmul(for_each_head(v));
     let lse = logits.exp().sum_dim(3).log();
 
     let all = loss.of(out.clone(), lse.clone(), weights()).backward();
     let gradients = leaves.map(|x| x.grad(&all).unwrap_or(x.zeros_like()));
-    [out, lse].into_iter().chain(gradients).map(Array::of).collect()
+    [out, lse].into_iter().chain(gradients).map(Array::of).chain([largest]).collect()
 }
 
 /// The same from attention on three ranks.
@@ -88,11 +90,13 @@ fn sharded(loss: Loss, strategy: Strategy, device: Device, dtype: DType) -> Vec<
             .alibi(SLOPES)
             .sinks(sinks.flatten(0, 3))
             .bias(bias)
-            .visible(visible);
+            .visible(visible)
+            .max_logits();
         let [q, k, v] = [q, k, v].map(|x| x.swap_dims(1, 2));
         let output = attention.forward_with(q, k, v, &scores).unwrap();
         assert_eq!((output.out.dtype(), output.lse.dtype()), (dtype, DType::F32));
 
+        let largest = Array::of(output.max_logits.unwrap());
         let (out, lse) = (output.out, output.lse.unsqueeze_dim(3));
         let weights = weights().map(|x| attention.shard(x, 2).unwrap());
         let all = ring.backward(&loss.of(out.clone(), lse.clone(), weights)).unwrap();
@@ -105,7 +109,12 @@ fn sharded(loss: Loss, strategy: Strategy, device: Device, dtype: DType) -> Vec<
             ring.all_reduce(&mut share.values, Reduction::Sum).unwrap();
             share
         });
-        [(out, 2), (lse, 2), (q, 1), (k, 1), (v, 1)].map(whole).into_iter().chain(sums).collect()
+        [(out, 2), (lse, 2), (q, 1), (k, 1), (v, 1)]
+            .map(whole)
+            .into_iter()
+            .chain(sums)
+            .chain([largest])
+            .collect()
     })
     .remove(0)
 }
@@ -120,7 +129,8 @@ pub(super) fn assert_right_on(device: &Device, dtype: DType) {
     for (loss, strategy) in
         [(Loss::Out, Strategy::Ring), (Loss::Lse, Strategy::Ring), (Loss::Both, Strategy::Ulysses)]
     {
-        let names = ["out", "lse", "grad_q", "grad_k", "grad_v", "grad_sinks", "grad_bias"];
+        let names =
+            ["out", "lse", "grad_q", "grad_k", "grad_v", "grad_sinks", "grad_bias", "max_logits"];
         let pairs = sharded(loss, strategy, device.clone(), dtype).into_iter().zip(plain(loss));
         for ((got, expected), name) in pairs.zip(names) {
             got.assert_within(&expected, share, &format!("{loss:?}, {dtype:?}: {name}"));

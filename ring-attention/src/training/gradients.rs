@@ -1,6 +1,6 @@
 //! Summing gradients over the ranks, those of many small parameters in one all-reduce.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, ops::Mul};
 
 use burn::{
     module::{Module, ModuleVisitor, Param, ParamId},
@@ -18,7 +18,17 @@ pub(super) fn sum(group: &Group, module: &impl Module, gradients: &mut Gradients
     if group.world_size() == 1 {
         return Ok(());
     }
-    let (narrow, wide) = (Bucket::default(), Bucket::default());
+    sum_and_scale(group, module, gradients, 1.0)
+}
+
+/// The `gradients` may be wider than their parameters. The sums are rounded once, after `scale`.
+pub(super) fn sum_and_scale(
+    group: &Group,
+    module: &impl Module,
+    gradients: &mut Gradients,
+    scale: f64,
+) -> Result<()> {
+    let (narrow, wide) = (Bucket::new(scale as f32), Bucket::new(scale));
     let mut sum = Sum { group, gradients, seen: HashSet::new(), narrow, wide, outcome: Ok(()) };
     module.visit(&mut sum);
     sum.outcome?;
@@ -50,15 +60,19 @@ impl ModuleVisitor for Sum<'_> {
 /// Makes these values a parameter's gradient.
 type Store<T> = Box<dyn FnOnce(&[T], &mut Gradients)>;
 
-#[derive(Default)]
 struct Bucket<T> {
+    scale: T,
     /// Each gradient, and after it whether there is one: a parameter that no rank used gets none.
     values: Vec<T>,
     /// Each gradient's length, and where its sum goes.
     parts: Vec<(usize, Store<T>)>,
 }
 
-impl<T: Element + burn::tensor::Element> Bucket<T> {
+impl<T: Element + burn::tensor::Element + Mul<Output = T>> Bucket<T> {
+    fn new(scale: T) -> Self {
+        Self { scale, values: Vec::new(), parts: Vec::new() }
+    }
+
     fn add<const D: usize>(
         &mut self,
         param: Tensor<D>,
@@ -72,8 +86,10 @@ impl<T: Element + burn::tensor::Element> Bucket<T> {
             place.copy_from_slice(read(own)?.convert::<T>().as_bytes());
             self.values[start + length] = T::from_elem(1u8);
         }
+        let scale = self.scale;
         let store = move |sum: &[T], gradients: &mut Gradients| {
-            let sum = TensorData::new(sum.to_vec(), param.shape());
+            let sum =
+                TensorData::new(sum.iter().map(|&value| value * scale).collect(), param.shape());
             let device = param.device().without_autodiff();
             param.grad_replace(gradients, Tensor::from_data(sum, (&device, param.dtype())));
         };

@@ -204,11 +204,11 @@ impl SelfAttention {
             }
         }
         check_devices(devices)?;
-        let (lists, batch) = (attention.engine.position_lists(), shape[0]);
+        let (lists, batch) = (attention.position_ids(), shape[0]);
         let entries = lists.len();
         require!(
             entries == 1 || entries == batch,
-            "x has a batch of {batch}, but the cache has one of {entries}"
+            "x has a batch of {batch}, but the cache or the mask has one of {entries}"
         );
         Ok(lists)
     }

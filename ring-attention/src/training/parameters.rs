@@ -23,7 +23,7 @@ impl ModuleVisitor for Outline {
 }
 
 /// A module as text, for the ranks to compare.
-fn describe(module: &impl Module) -> String {
+pub(super) fn describe(module: &impl Module) -> String {
     let mut outline = Outline::default();
     module.visit(&mut outline);
     format!("a module of {} parameters with shapes {}", outline.0.len(), fingerprint(&outline.0))
@@ -36,20 +36,20 @@ impl RingAttention {
     /// And ranks that are threads must not share a parameter, as clones of a module do: Burn locks a
     /// graph for the whole of its backward pass, so attention refuses them.
     pub fn replicate<M: Module>(&self, module: &M) -> Result<M> {
-        let _guard = self.engine.guard();
+        let _guard = self.job.guard();
         let module = module.clone();
-        self.engine.collective(Ok(format!("a copy of {}", describe(&module))), |_, group| {
+        self.job.collective(Ok(format!("a copy of {}", describe(&module))), |_, group| {
             let mut mapper = Replicate { group, made: HashMap::new(), outcome: Ok(()) };
             let copy = module.map(&mut mapper);
             mapper.outcome.map(|()| copy)
         })
     }
 
-    /// Replaces the gradient of each of `module`'s parameters by its sum over the ranks, with the same
+    /// Replaces the gradient of each of `module`'s parameters by its sum over the ranks of all replicas, with the same
     /// bits on each. It is collective. Call it between the backward pass and the optimiser's step.
     pub fn sum_gradients<M: Module>(&self, module: &M, gradients: &mut Gradients) -> Result<()> {
-        let _guard = self.engine.guard();
-        self.engine.collective(
+        let _guard = self.job.guard();
+        self.job.collective(
             Ok(format!("a sum of the gradients of {}", describe(module))),
             |_, group| gradients::sum(group, module, gradients),
         )

@@ -7,6 +7,7 @@ mod check;
 mod copies;
 mod files;
 mod logging;
+mod masks;
 mod memory;
 mod names;
 mod output;

@@ -6,7 +6,7 @@ use crate::sandbox::{Sandbox, Tensor, column};
 
 /// With these sizes of `[batch, heads, tokens]`. The scores are 0 and the values 1, 2, 3 and so on, so
 /// that an output is the mean of the values that its query sees.
-fn level([batch, heads, tokens]: [usize; 3], more: &[(&str, Tensor)]) -> Sandbox {
+pub(crate) fn level([batch, heads, tokens]: [usize; 3], more: &[(&str, Tensor)]) -> Sandbox {
     let values: Vec<_> = (0..batch * heads * tokens).map(|at| (at % tokens + 1) as f64).collect();
     let v = Tensor::new(F32, &[batch, heads, tokens, 1], &values);
     let zeros = Tensor { values: vec![0.0; values.len()], ..v.clone() };
@@ -16,7 +16,7 @@ fn level([batch, heads, tokens]: [usize; 3], more: &[(&str, Tensor)]) -> Sandbox
 }
 
 #[track_caller]
-fn assert_out(sandbox: &Sandbox, flags: &str, expected: &[f64]) {
+pub(crate) fn assert_out(sandbox: &Sandbox, flags: &str, expected: &[f64]) {
     sandbox.run(&format!("--check --ranks 2 {flags}")).succeeded();
     let out = sandbox.load("out").values;
     let close = out.iter().zip(expected).all(|(got, want)| (got - want).abs() < 1e-6);

@@ -49,6 +49,8 @@ enum Table {
     Engines,
     /// Tensors of [batch, tokens, heads, size], read in place, beside contiguous ones
     Views,
+    /// Masks of several ranges beside the causal mask and FlexAttention, and how they scale
+    Masks,
     /// What auto chooses on two ranks, against every fixed layout and strategy
     Choice,
     /// The Llama example's losses and tokens beside those of transformers
@@ -77,6 +79,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             Table::Targets => attention::targets::run(flags)?,
             Table::Engines => attention::engines::run(flags)?,
             Table::Views => attention::views::run(flags)?,
+            Table::Masks => attention::masks::run(flags)?,
             Table::Gpu => attention::gpu::run(flags)?,
             Table::Choice => choice::run(flags)?,
             Table::LlamaResults => llama::results(flags)?,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{
     error::Result,
-    spec::{Interval, Kv, Packed},
+    spec::{Kv, Packed, RangeTable},
 };
 
 /// The keys and values of one ring step, for the K/V heads of the current chunk.
@@ -30,7 +30,7 @@ pub(crate) struct HeadRows<'a> {
     /// The element at which its first key starts, and its first value.
     pub(crate) starts: Kv<usize>,
     /// For each query, which of the head's rows it sees, counted from the first.
-    pub(crate) ranges: &'a [Interval<Packed>],
+    pub(crate) ranges: &'a RangeTable<Packed>,
     /// The global position of each row, if any score option [uses](super::Params::use_positions) it.
     pub(crate) positions: &'a [u32],
 }

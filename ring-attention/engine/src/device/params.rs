@@ -35,6 +35,8 @@ pub(crate) struct ScoreTables {
     /// One logit for each head.
     pub(crate) sinks: Option<Vec<f32>>,
     pub(crate) dropout: Option<Dropout>,
+    /// Whether the maximum of a running state must be the largest score, and not just near it.
+    pub(crate) exact_maxima: bool,
 }
 
 pub(crate) struct Alibi {

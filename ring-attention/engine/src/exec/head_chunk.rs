@@ -158,10 +158,7 @@ impl HeadChunk<'_> {
     ) -> Result<()> {
         let (plan, first) = (self.plan, self.variant(self.kv_heads.start));
         let describe = |variant| {
-            let mut ranges = plan.block_ranges(step, variant)?;
-            if let Some(only) = only {
-                ranges.iter_mut().for_each(|range| *range = range.intersect(only));
-            }
+            let ranges = plan.block_ranges(step, variant, only)?;
             let positions = self.with_positions.then(|| plan.block_positions(step, variant));
             Ok((ranges, positions.transpose()?.unwrap_or_default()))
         };

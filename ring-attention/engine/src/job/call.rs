@@ -253,6 +253,7 @@ fn score_tables(
         alibi: options.alibi_slopes.as_ref().map(alibi).transpose()?,
         sinks: options.sinks.as_ref().map(|sinks| sinks[heads.clone()].to_vec()),
         dropout: (options.dropout > 0.0).then(dropout).transpose()?,
+        exact_maxima: options.max_logits,
     })
 }
 
@@ -267,7 +268,8 @@ fn key_positions(sequence: &Sequence, queries: &Shard) -> Result<Vec<Vec<i32>>> 
     }
     let mask = Mask::new(sequence)?;
     let places = |variant| {
-        collected(queries.len(), queries.positions().map(|query| mask.place(variant, query) as i32))
+        let mut reader = mask.reader(variant);
+        collected(queries.len(), queries.positions().map(|query| reader.place(query) as i32))
     };
     (0..mask.batch().variants()).map(places).collect()
 }

@@ -8,6 +8,7 @@ use super::{
     attention::Attention,
     call::{Call, check_output},
     inputs::{Inputs, Readable},
+    max_logits::max_logits,
     saved::Saved,
     ulysses::HeadSplits,
 };
@@ -61,6 +62,9 @@ pub struct Outcome<B> {
     pub kernel: &'static str,
     /// The seed that dropout used, if there was any. A call that is given it drops the same weights.
     pub seed: Option<u64>,
+    /// If [asked for](ScoreOptions::max_logits), each head's largest visible score over all batch
+    /// entries and ranks, or -inf if it has none. Sinks are left out. A GPU is waited for to get them.
+    pub max_logits: Option<Vec<f32>>,
     /// For the backward pass, if any gradient is wanted.
     pub saved: Option<Saved<B>>,
 }
@@ -79,9 +83,11 @@ impl fmt::Display for Request<'_> {
     }
 }
 
-/// What a pass has made besides the caller's outputs. The arrays are there only for training.
+/// What a pass has made besides the caller's outputs.
 struct Made<B> {
     kernel: &'static str,
+    /// For training and for the largest logits, each query's [`Softmax`]. Pass-q has its running state
+    /// instead, which starts alike.
     softmax: Option<Strided<B>>,
     /// The output in f32, unless that is the caller's.
     out: Option<Strided<B>>,
@@ -150,14 +156,17 @@ impl Attention {
 
         let (strategy, kernel) = (call.plan.method.strategy, made.kernel);
         let seed = call.scores.dropout.as_ref().map(|dropout| dropout.seed);
-        let saved = made.softmax.map(|softmax| Saved {
+        let largest = |softmax| max_logits(&call, link, softmax);
+        let max_logits =
+            made.softmax.as_ref().filter(|_| scores.max_logits).map(largest).transpose()?;
+        let saved = made.softmax.filter(|_| call.wanted.any()).map(|softmax| Saved {
             call: Arc::new(call),
             number: self.rank.next_trained_call(),
             softmax,
             out: made.out,
             inputs: made.inputs,
         });
-        Ok(Outcome { strategy, kernel, seed, saved })
+        Ok(Outcome { strategy, kernel, seed, max_logits, saved })
     }
 }
 
@@ -189,7 +198,7 @@ fn attend<D: Device>(
     let wide = |needed: bool, columns| {
         needed.then(|| link.device.array(ElementType::F32, dims.per_query(columns))).transpose()
     };
-    let mut softmax = wide(training, Softmax::COLUMNS)?;
+    let mut softmax = wide(training || call.scores.exact_maxima, Softmax::COLUMNS)?;
     let mut unrounded = wide(training && call.precision != Precision::F32, dims.value_dim)?;
     let outputs = Outputs {
         out,
@@ -257,5 +266,5 @@ fn pass_queries<D: Device>(
     let (states, sinks) = (exchange.reduce_scatter(states)?, call.scores.sinks.as_deref());
     counters
         .computing(|| device.finalize(states.memory.borrow(), sinks, outputs.out, outputs.lse))?;
-    Ok(Made { kernel, softmax: None, out: None, inputs: None })
+    Ok(Made { kernel, softmax: Some(states), out: None, inputs: None })
 }

@@ -1,41 +1,54 @@
 //! Which tokens have a next one to predict.
 
-use std::ops::Range;
-
 use super::attention::Attention;
 use crate::{
     error::{Result, collected},
-    spec::Mask,
+    spec::{Interval, Mask, of_entry},
 };
 
 impl Attention {
     /// For `[batch, this rank's queries]`, whether the token that follows in the whole sequence is a
-    /// label. It is not at the end of the sequence or of a document, in padding, or where that token's
-    /// [key range](crate::Sequence::key_ranges) leaves this one out.
+    /// label. It is not at the end of the sequence or of a document, or in padding. Nor is it
+    /// where that token's key ranges leave this one out, or where a bidirectional span or prefix lets
+    /// this one see it.
     pub fn has_labels(&self, batch: usize) -> Result<Vec<bool>> {
         let (sequence, length) = (&self.sharded.sequence, self.sharded.lengths().queries);
         self.sharded.batch.check(batch)?;
         let mask = Mask::new(sequence)?;
-        let has_label = |entry: usize, position: usize| {
+        let own = &self.sharded.queries;
+        let of_one = |entry: usize| {
             let earlier = self.append.as_ref().and_then(|append| append.added.get(entry));
-            let real = sequence.key_lengths.as_ref().map_or(length, |lengths| {
+            let first = sequence.left_padding.as_ref().map_or(0, |counts| counts[entry]);
+            let end = sequence.key_lengths.as_ref().map_or(length, |lengths| {
                 (lengths[entry] - earlier.map_or(0, |added| added.start)).min(length)
             });
-            let in_one_document = |ends: &Vec<usize>| {
-                let next = ends.partition_point(|&end| end <= position);
-                next > 0 && ends.get(next).is_some_and(|&end| position + 1 < end)
-            };
-            let seen_by_next = |lists: &Vec<Vec<Range<usize>>>| {
-                let key = mask.place(mask.batch().variant(entry), position);
-                let next = &lists[entry.min(lists.len() - 1)][position + 1];
-                usize::try_from(key).is_ok_and(|key| next.contains(&key))
-            };
-            position + 1 < real
-                && sequence.cu_seqlens.as_ref().is_none_or(in_one_document)
-                && sequence.key_ranges.as_ref().is_none_or(seen_by_next)
+            let mut reader = mask.reader(mask.batch().variant(entry));
+            own.positions().map(move |position| {
+                let place = reader.place(position);
+                let mut sees = |query: usize, key: i128| {
+                    let mut one =
+                        |key| reader.seen(query).within(Interval::new(key, key + 1)).len() > 0;
+                    (0..sequence.keys as i128).contains(&key) && one(key as usize)
+                };
+                let in_one_document = |ends: &Vec<usize>| {
+                    let next = ends.partition_point(|&end| end <= position);
+                    next > 0 && ends.get(next).is_some_and(|&end| position + 1 < end)
+                };
+                let listed = |position: usize| {
+                    let given = of_entry(&sequence.key_ranges, entry).map(|all| &all[position]);
+                    let pattern = of_entry(&sequence.patterns, entry);
+                    usize::try_from(place).map_or(given.is_none() && pattern.is_none(), |key| {
+                        given.is_none_or(|range| range.contains(&key))
+                            && pattern.is_none_or(|pattern| pattern.has(position, key))
+                    })
+                };
+                position + 1 < end
+                    && (first == 0 || first as i128 <= place)
+                    && of_entry(&sequence.cu_seqlens, entry).is_none_or(in_one_document)
+                    && listed(position + 1)
+                    && !(sequence.causal && sees(position, place + 1))
+            })
         };
-        let own = &self.sharded.queries;
-        let of_entry = |entry| own.positions().map(move |position| has_label(entry, position));
-        collected(batch.saturating_mul(own.len()), (0..batch).flat_map(of_entry))
+        collected(batch.saturating_mul(own.len()), (0..batch).flat_map(of_one))
     }
 }

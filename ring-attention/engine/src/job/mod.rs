@@ -8,6 +8,7 @@ mod call;
 mod forward;
 mod inputs;
 mod labels;
+mod max_logits;
 mod rank;
 mod saved;
 mod seeds;

@@ -8,13 +8,13 @@ use std::{
     thread,
 };
 
-use comm_core::{Communicator, Group};
+use comm_core::{Collectives, Communicator, Group};
 
 use super::seeds::Seeds;
 use crate::device::cpu::Cpu;
 use crate::{
     device::Device,
-    error::{Error, Result},
+    error::{Error, Result, require},
     exec::{BufferPool, Counters, Link, Stats},
     plan::{Cluster, Rates},
 };
@@ -43,6 +43,20 @@ pub(super) struct Shared {
     workspace: Mutex<Workspace>,
 }
 
+impl Shared {
+    fn new(group: &Group, cpu: Cpu, chunk_bytes: usize, seeds: Seeds) -> Arc<Self> {
+        Arc::new(Self {
+            group: group.duplicate(),
+            cpu,
+            counters: Counters::new(group.rank()),
+            chunk_bytes,
+            seeds,
+            trained_calls: AtomicU64::new(0),
+            workspace: Mutex::default(),
+        })
+    }
+}
+
 /// A [`BufferPool`] for each type of device, on the one of that type which was used last.
 #[derive(Default)]
 struct Workspace(Vec<Box<dyn Any + Send>>);
@@ -63,22 +77,40 @@ impl Rank {
         chunk_bytes: usize,
         seed: Option<u64>,
     ) -> Result<Self> {
-        let shared = Shared {
-            group: group.duplicate(),
-            cpu,
-            counters: Counters::new(group.rank()),
-            chunk_bytes,
-            seeds: Seeds::new(seed),
-            trained_calls: AtomicU64::new(0),
-            workspace: Mutex::default(),
-        };
-        Ok(Self { cluster: Cluster::new(&group.hosts(), None)?, group, shared: Arc::new(shared) })
+        let shared = Shared::new(&group, cpu, chunk_bytes, Seeds::new(seed));
+        Ok(Self { cluster: Cluster::new(&group.hosts(), None)?, group, shared })
     }
 
     /// Makes `Auto` choose for ranks and links of these speeds, in place of those of each call's device.
     /// Every rank must be given the same.
     pub fn with_rates(self, rates: Rates) -> Result<Self> {
         Ok(Self { cluster: Cluster::new(&self.group.hosts(), Some(rates))?, ..self })
+    }
+
+    /// Divides the ranks into so many data-parallel `replicas` of neighbours, and returns this rank as a
+    /// member of its own. Each replica attends over its own sequences, and drops other weights than
+    /// the rest. It is collective.
+    pub fn split_replicas(&self, replicas: usize) -> Result<Self> {
+        let ranks = self.world_size();
+        let check = || {
+            require!(
+                replicas > 0 && ranks.is_multiple_of(replicas),
+                "{replicas} replicas do not divide the {ranks} ranks"
+            );
+            Ok(format!("a split into {replicas} replicas"))
+        };
+        self.collective(check(), |_, job| {
+            let (replica, shared) = (self.rank() / (ranks / replicas), &self.shared);
+            let group = job.split(replica as u64, 0)?;
+            let cluster = self.cluster.with_hosts(&group.hosts())?;
+            let shared = Shared::new(
+                &group,
+                shared.cpu.clone(),
+                shared.chunk_bytes,
+                shared.seeds.of_replica(replica),
+            );
+            Ok(Self { group, cluster, shared })
+        })
     }
 
     /// This rank's compute threads, as the device of calls on host memory.

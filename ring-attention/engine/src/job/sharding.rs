@@ -1,6 +1,6 @@
 //! Which tokens a rank holds, and putting the ranks' parts of a tensor together again.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
 use comm_core::{Collectives, CommError, ElementType};
 
@@ -8,6 +8,7 @@ use super::attention::Attention;
 use crate::{
     error::{Result, require, zeroed},
     plan::{Partition, Shard},
+    spec::Pattern,
 };
 
 /// Queries and keys are sharded alike, unless their numbers differ.
@@ -77,11 +78,19 @@ impl Attention {
         Ok(self.positions_from(Side::Queries, append.added[entry].start))
     }
 
-    /// The positions of the queries, as one list for the whole batch, or in a cache's step one for each
-    /// entry. It is for a front's own layers, and does not count as its user's having asked.
-    pub fn position_lists(&self) -> Vec<Vec<usize>> {
-        let Some(append) = &self.append else { return vec![self.positions(Side::Queries)] };
-        append.added.iter().map(|added| self.positions_from(Side::Queries, added.start)).collect()
+    /// What rotary embeddings should turn each of this rank's queries by, as one list for the whole
+    /// batch or one for each entry. They are the [`positions`](Self::positions), except that in a
+    /// [tree](crate::Pattern::tree) they count along each path, and in a cache's step from each entry's
+    /// own length.
+    pub fn position_ids(&self) -> Vec<Vec<usize>> {
+        if let Some(append) = &self.append {
+            let of_entry = |added: &Range<usize>| self.positions_from(Side::Queries, added.start);
+            return append.added.iter().map(of_entry).collect();
+        }
+        let positions = || self.own(Side::Queries).positions();
+        let along = |pattern: &Pattern| positions().map(|at| at - pattern.skipped(at)).collect();
+        let patterns = self.sharded.sequence.patterns.as_ref();
+        patterns.map_or_else(|| vec![positions().collect()], |all| all.iter().map(along).collect())
     }
 
     fn positions_from(&self, side: Side, origin: usize) -> Vec<usize> {

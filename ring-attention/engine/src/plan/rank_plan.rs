@@ -17,8 +17,8 @@ use super::{
     ulysses::{MemberRows, Round, UlyssesGroup},
 };
 use crate::{
-    error::{Result, collected},
-    spec::{BatchSize, Global, Interval, Mask, Packed, Strategy},
+    error::Result,
+    spec::{BatchSize, Global, Interval, KeyRanges, Mask, Packed, RangeTable, Strategy},
 };
 
 #[derive(Clone, Debug)]
@@ -29,7 +29,7 @@ pub(crate) struct Plan {
     /// them.
     pub(crate) queries: Shard,
     /// For each variant of the mask, the keys that each of those queries sees.
-    ranges: Vec<Vec<Interval<Global>>>,
+    ranges: Vec<RangeTable<Global>>,
     /// One ring schedule for each array that the keys lie in. Only a cache has several: one for
     /// each page.
     pub(crate) schedules: Vec<Schedule>,
@@ -64,10 +64,13 @@ impl Plan {
         };
         // The ranges are the largest part of a plan. Reserving them first refuses a plan that does
         // not fit in memory before any time is spent on the rest.
-        let room = |_| collected(computed.len(), std::iter::empty());
+        let room = |_| RangeTable::new(computed.len());
         let mut ranges: Vec<_> = (0..mask.batch().variants()).map(room).collect::<Result<_>>()?;
         for (variant, ranges) in ranges.iter_mut().enumerate() {
-            ranges.extend(mask.ranges(variant, computed.positions()));
+            let mut reader = mask.reader(variant);
+            computed
+                .positions()
+                .try_for_each(|query| ranges.push(reader.seen(query), |keys| keys))?;
         }
         let schedule = |keys: &Partition| match is_pass_q {
             true => Schedule::at_home(mask, keys.shard(rank), rank),
@@ -93,14 +96,14 @@ impl Plan {
         let rounds =
             group.as_ref().filter(|_| is_pass_q).map(|group| Round::all(&group.queries, rank));
 
-        let most_keys = keys.iter().map(|keys| keys.tokens).max().unwrap_or(0);
+        let keys = keys.iter().map(Partition::padded_tokens).max().unwrap_or(0);
         Ok(Self {
             method,
             batch: mask.batch(),
             ranges,
             queries: computed,
             schedules,
-            bulk: Self::bulk(method, ranks, Lengths { queries: queries.tokens, keys: most_keys }),
+            bulk: Self::bulk(method, ranks, Lengths { queries: queries.padded_tokens(), keys }),
             ulysses: group,
             rounds: rounds.unwrap_or_default(),
         })
@@ -124,14 +127,16 @@ impl Plan {
         }
     }
 
-    /// For each query, the rows of the step's block that it sees.
+    /// For each query, the rows of the step's block that it sees, or `only` some of them.
     pub(crate) fn block_ranges(
         &self,
         step: &Step,
         variant: usize,
-    ) -> Result<Vec<Interval<Packed>>> {
-        let (rows, ranges) = (step.block.rows.of(variant), &self.ranges[variant]);
-        collected(ranges.len(), ranges.iter().map(|&seen| rows.pack(step.shard.rows(seen))))
+        only: Option<Interval<Packed>>,
+    ) -> Result<RangeTable<Packed>> {
+        let rows = step.block.rows.of(variant);
+        let only = only.unwrap_or(Interval::new(0, rows.len()));
+        self.ranges[variant].renumbered(|keys| rows.pack(step.shard.rows(keys)).intersect(only))
     }
 
     /// The row that cuts the work on the step's shard about in half, judged by a sample of the
@@ -139,9 +144,10 @@ impl Plan {
     /// three quarters of the work.
     pub(crate) fn middle(&self, step: &Step) -> usize {
         const SAMPLE: usize = 1024;
-        let stride = self.ranges.iter().map(Vec::len).sum::<usize>() / SAMPLE + 1;
-        let sample = self.ranges.iter().flatten().step_by(stride);
-        let seen: Vec<_> = sample.map(|&seen| step.shard.rows(seen)).collect();
+        let stride = self.ranges.iter().map(RangeTable::len).sum::<usize>() / SAMPLE + 1;
+        let sample = self.ranges.iter().flat_map(RangeTable::iter).step_by(stride);
+        let seen: Vec<_> =
+            sample.flat_map(KeyRanges::iter).map(|keys| step.shard.rows(keys)).collect();
         let pairs_before = |row: usize| -> u64 {
             seen.iter().map(|rows| rows.intersect(Interval::new(0, row)).len() as u64).sum()
         };

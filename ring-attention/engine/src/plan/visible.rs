@@ -1,7 +1,7 @@
 //! The keys that some queries see, and which rows of a shard those are.
 
 use super::partition::Shard;
-use crate::spec::{Global, Interval, IntervalSet, Local, Mask};
+use crate::spec::{Global, Interval, IntervalSet, Local, Mask, Union};
 
 /// The keys that a shard of queries sees, for each variant of the mask.
 pub(crate) struct VisibleKeys {
@@ -14,8 +14,13 @@ impl VisibleKeys {
     pub(crate) fn new(mask: &Mask, queries: &Shard) -> Self {
         let mut pairs = 0;
         let seen = (0..mask.batch().variants()).map(|variant| {
-            let ranges = mask.ranges(variant, queries.positions());
-            ranges.inspect(|range| pairs += range.len() as u64).collect()
+            let (mut reader, mut union) = (mask.reader(variant), Union::default());
+            for query in queries.positions() {
+                let seen = reader.seen(query);
+                pairs += seen.len() as u64;
+                union.add(seen);
+            }
+            union.into_runs(0).into_iter().collect()
         });
         Self { seen: seen.collect(), pairs }
     }

@@ -4,6 +4,9 @@ use std::{cmp::Reverse, marker::PhantomData};
 
 use crate::error::{Result, collected};
 
+/// The most queries, and the most keys.
+pub(super) const MAX_TOKENS: usize = 1 << 28;
+
 /// Numbers tokens by their position in the whole sequence.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Global;
@@ -55,6 +58,11 @@ impl<N: Copy> Interval<N> {
         Self::new(self.start().max(other.start()), self.end().min(other.end()))
     }
 
+    /// Whether they overlap or are neighbours.
+    pub(crate) fn touches(self, other: Self) -> bool {
+        self.start <= other.end && other.start <= self.end
+    }
+
     /// The shortest interval that holds both.
     pub(crate) fn hull(self, other: Self) -> Self {
         match (self.is_empty(), other.is_empty()) {
@@ -78,7 +86,7 @@ impl<N: Copy> FromIterator<Interval<N>> for IntervalSet<N> {
             let mut runs = Vec::new();
             let filled = intervals.filter(|interval| !interval.is_empty());
             let last = filled.reduce(|run, next| {
-                if next.start <= run.end && run.start <= next.end {
+                if run.touches(next) {
                     return run.hull(next);
                 }
                 runs.push(run);

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-/// Which tokens each rank holds. Each rank holds its own in rising order, and no two shards
-/// differ in length by more than one. The layout never changes the result beyond rounding.
+/// Which tokens each rank holds. Each rank holds its own in rising order. Unless they are assigned,
+/// no two shards differ in length by more than one. The layout never changes the result beyond rounding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Layout {
@@ -25,6 +25,8 @@ pub enum Layout {
     /// contiguous. Layers with other masks take these shards through
     /// [`Attention::with_mask`](crate::Attention::with_mask).
     Balanced,
+    /// Each token is on the rank that [`Sequence::token_ranks`](crate::Sequence::token_ranks) gives it.
+    Assigned,
 }
 
 impl Layout {

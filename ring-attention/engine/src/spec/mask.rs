@@ -1,5 +1,4 @@
-//! Turns a sequence's options into the keys that each query sees. Under every option, and so under
-//! all of them together, those keys are one range.
+//! Turns a sequence's options into the keys that each query sees.
 
 use std::{
     fmt,
@@ -11,115 +10,25 @@ use twox_hash::XxHash64;
 
 use super::{
     interval::{Global, Interval},
-    sequence::Sequence,
+    key_ranges::{KeyRanges, Listed, append},
+    mask_checks::BatchSize,
+    pattern::Pattern,
+    sequence::{Sequence, of_entry},
 };
-use crate::error::{Result, require};
+use crate::error::Result;
 
-/// The most key ranges in a mask: its queries, times the batch size if it depends on the entry.
-const MAX_RANGES: usize = 1 << 30;
-
-/// The batch size that a mask requires, if any of its options has a value for each batch entry.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct BatchSize(Option<FixedBatch>);
-
-#[derive(Clone, Copy, Debug)]
-struct FixedBatch {
-    size: usize,
-    /// The name of the option that fixed it, for error messages.
-    option: &'static str,
-}
-
-impl BatchSize {
-    fn fix(&mut self, size: usize, option: &'static str) -> Result<()> {
-        let FixedBatch { size: fixed, option: by } =
-            *self.0.get_or_insert(FixedBatch { size, option });
-        require!(
-            size == fixed,
-            "{option} is for a batch of {size}, but {by} is for one of {fixed}"
-        );
-        Ok(())
-    }
-
-    pub(crate) fn check(self, batch: usize) -> Result<()> {
-        let Some(FixedBatch { size: fixed, option: by }) = self.0 else { return Ok(()) };
-        require!(batch == fixed, "{by} is for a batch of {fixed}, but q has a batch of {batch}");
-        Ok(())
-    }
-
-    /// The number of variants of the mask: one for each batch entry, or one that all entries share.
-    pub(crate) fn variants(self) -> usize {
-        self.0.map_or(1, |fixed| fixed.size)
-    }
-
-    /// The variant that a batch entry uses.
-    pub(crate) fn variant(self, entry: usize) -> usize {
-        self.0.map_or(0, |_| entry)
-    }
-}
-
-impl Sequence {
-    /// Checks the options against each other and against a batch size, without any ranks.
-    pub fn check(&self, batch: usize) -> Result<()> {
-        Mask::new(self)?.batch().check(batch)
-    }
-}
+/// No query is further than this from a key.
+const FAR: isize = 2 * Sequence::MAX_TOKENS as isize;
 
 /// A [`Sequence`] whose options have been checked.
 pub(crate) struct Mask<'a> {
     sequence: &'a Sequence,
-    documents: Option<Documents<'a>>,
     batch: BatchSize,
-}
-
-/// The boundaries of the documents, among the queries and among the keys.
-#[derive(Clone, Copy)]
-struct Documents<'a> {
-    q_ends: &'a [usize],
-    k_ends: &'a [usize],
 }
 
 impl<'a> Mask<'a> {
     pub(crate) fn new(sequence: &'a Sequence) -> Result<Self> {
-        let Sequence { queries, keys, .. } = *sequence;
-        let limit = Sequence::MAX_TOKENS;
-        require!(
-            queries.max(keys) <= limit,
-            "{} tokens are past the limit of {limit}",
-            queries.max(keys)
-        );
-
-        let mut batch = BatchSize::default();
-        if let Some(lengths) = &sequence.key_lengths {
-            batch.fix(lengths.len(), "key_lengths")?;
-            for (entry, &length) in lengths.iter().enumerate() {
-                require!(length <= keys, "key_lengths[{entry}] is {length}, past the {keys} keys");
-            }
-        }
-        if let Some(offsets) = &sequence.query_offset {
-            batch.fix(offsets.len(), "query_offset")?;
-        }
-        if let Some(lists) = &sequence.key_ranges {
-            if lists.len() != 1 {
-                batch.fix(lists.len(), "key_ranges")?;
-            }
-            for (entry, list) in lists.iter().enumerate() {
-                let given = list.len();
-                require!(given == queries, "key_ranges has {given} ranges for {queries} queries");
-                for (query, range) in list.iter().enumerate() {
-                    require!(
-                        range.start <= range.end && range.end <= keys,
-                        "key_ranges[{entry}][{query}] is {range:?}, which is not a range within \
-                         the {keys} keys"
-                    );
-                }
-            }
-        }
-        let variants = batch.variants();
-        require!(
-            variants.saturating_mul(queries) <= MAX_RANGES,
-            "{variants} masks of {queries} queries are past the limit of {MAX_RANGES} in all"
-        );
-        Ok(Self { sequence, documents: documents(sequence)?, batch })
+        Ok(Self { sequence, batch: sequence.check_options()? })
     }
 
     pub(crate) fn batch(&self) -> BatchSize {
@@ -134,102 +43,150 @@ impl<'a> Mask<'a> {
         self.sequence.keys
     }
 
-    /// The position among the keys at which `query` sits. Causality, windows and ALiBi are measured
-    /// from there.
-    pub(crate) fn place(&self, variant: usize, query: usize) -> i128 {
-        query as i128 + self.stretch(variant, query, 0).offset
+    /// The rank of each token, if the user has assigned them.
+    pub(crate) fn token_ranks(&self) -> Option<&[usize]> {
+        self.sequence.token_ranks.as_deref()
     }
 
-    /// The keys that `query` sees under one of the [variants](BatchSize::variants).
-    pub(crate) fn range(&self, variant: usize, query: usize) -> Interval<Global> {
-        self.stretch(variant, query, 0).range(query)
-    }
-
-    /// The [range](Self::range) of each of many queries, which must rise. This is faster than
-    /// asking for each, because the search for a query's document starts from the previous one.
-    pub(crate) fn ranges(
-        &self,
-        variant: usize,
-        queries: impl Iterator<Item = usize>,
-    ) -> impl Iterator<Item = Interval<Global>> {
-        let mut stretch = Stretch::default();
-        queries.map(move |query| {
-            if !stretch.queries.contains(&query) {
-                stretch = self.stretch(variant, query, stretch.begun);
-            }
-            stretch.range(query)
-        })
-    }
-
-    /// The stretch that holds `query`. At least `begun` document boundaries are known to lie at or
-    /// before it.
-    fn stretch(&self, variant: usize, query: usize, begun: usize) -> Stretch<'a> {
+    /// A reader of one of the [variants](BatchSize::variants).
+    pub(crate) fn reader(&self, variant: usize) -> MaskReader<'a> {
         let sequence = self.sequence;
-        let Sequence { queries, keys, ref query_offset, .. } = *sequence;
-        let begun =
-            self.documents.map_or(0, |documents| count_up_to(documents.q_ends, query, begun));
-        let (queries, offset, own) = match (self.documents, query_offset) {
-            (Some(Documents { q_ends, k_ends }), _) => match begun {
-                0 => (0..q_ends[0], 0, 0..0),
-                next if next == q_ends.len() => (q_ends[next - 1]..queries, 0, 0..0),
-                next => (
-                    q_ends[next - 1]..q_ends[next],
-                    k_ends[next] as i128 - q_ends[next] as i128,
-                    k_ends[next - 1]..k_ends[next],
-                ),
-            },
-            (None, Some(offsets)) => (0..queries, offsets[variant].into(), 0..keys),
-            (None, None) => (0..queries, keys as i128 - queries as i128, 0..keys),
-        };
-        // No query is further than this from a key.
-        let far = Sequence::MAX_TOKENS as i128;
-        let right = if sequence.causal { Some(0) } else { sequence.window_right };
-        let reach = [
-            sequence.window_left.map_or(-far, |left| offset - left as i128),
-            right.map_or(far, |right| offset + right as i128 + 1),
-        ];
-        let real = sequence.key_lengths.as_ref().map_or(keys, |lengths| lengths[variant]);
-        Stretch {
-            queries,
-            begun,
-            offset,
-            reach: reach.map(|distance| distance.clamp(-far, far) as isize),
-            keys: own.start..own.end.min(real),
-            ranges: sequence
-                .key_ranges
-                .as_ref()
-                .map(|lists| &lists[variant.min(lists.len() - 1)][..]),
+        MaskReader {
+            sequence,
+            variant,
+            key_ranges: of_entry(&sequence.key_ranges, variant).map(Vec::as_slice),
+            pattern: of_entry(&sequence.patterns, variant),
+            spans: of_entry(&sequence.bidirectional, variant).map_or(&[], Vec::as_slice),
+            document: Document::default(),
+            own_list: Vec::new(),
         }
     }
 }
 
-/// Neighbouring queries whose visible keys follow from the same numbers: those of one document, or
-/// all the queries if there are no documents.
+/// Answers for one query after another. It is fastest if they rise.
+pub(crate) struct MaskReader<'a> {
+    sequence: &'a Sequence,
+    variant: usize,
+    key_ranges: Option<&'a [Range<usize>]>,
+    pattern: Option<&'a Pattern>,
+    /// The bidirectional ones.
+    spans: &'a [Range<usize>],
+    /// That of the latest query.
+    document: Document,
+    /// The latest query's ranges, if they are in no list of the pattern.
+    own_list: Vec<Listed<Global>>,
+}
+
+/// Neighbouring queries whose visible keys follow from the same numbers: those of one document, those
+/// that are in none, or all the queries if there are no documents.
 #[derive(Default)]
-struct Stretch<'a> {
+struct Document {
     queries: Range<usize>,
-    /// How many document boundaries lie at or before its first query.
+    /// How many boundaries lie at or before its first query.
     begun: usize,
     /// What to add to a query's index to get its key position.
     offset: i128,
-    /// What to add to a query's index to get the first key of its window, and the key just past the
-    /// last.
-    reach: [isize; 2],
-    /// The keys of its document, without padding.
+    /// What to add to a query's index to get the first key of its window, the key just past the last,
+    /// and its own position. Each is at most [`FAR`] from 0.
+    window_start: isize,
+    window_end: isize,
+    near_offset: isize,
+    /// Its keys, without padding.
     keys: Range<usize>,
-    /// The user's `key_ranges`, indexed by the query's place in the whole sequence.
-    ranges: Option<&'a [Range<usize>]>,
 }
 
-impl Stretch<'_> {
+impl MaskReader<'_> {
+    /// The position among the keys at which `query` sits. Causality, windows and ALiBi are measured
+    /// from there.
+    pub(crate) fn place(&mut self, query: usize) -> i128 {
+        self.seek(query);
+        query as i128 + self.document.offset
+    }
+
+    /// The keys that `query` sees.
     #[inline]
-    fn range(&self, query: usize) -> Interval<Global> {
-        let [start, end] = self.reach.map(|distance| query.saturating_add_signed(distance));
-        let given = self.ranges.map_or(&self.keys, |ranges| &ranges[query]);
-        Interval::new(
-            start.max(self.keys.start).max(given.start),
-            end.min(self.keys.end).min(given.end),
-        )
+    pub(crate) fn seen(&mut self, query: usize) -> KeyRanges<'_, Global> {
+        self.seek(query);
+        let (sequence, Document { keys, window_start, window_end, .. }) =
+            (self.sequence, &self.document);
+        let mut start = query.saturating_add_signed(*window_start);
+        let mut end = query.saturating_add_signed(*window_end);
+        if sequence.causal {
+            end = end.min(self.causal_end(query));
+        }
+        if let Some(size) = sequence.chunks {
+            // With a far offset and a large chunk, only 128 bits hold the chunk's bounds.
+            let (first, size) = (keys.start as i128, size as i128);
+            let chunk =
+                first + (query as i128 + self.document.offset - first).div_euclid(size) * size;
+            let [from, to] = [chunk, chunk + size].map(|key| key.clamp(0, FAR as i128) as usize);
+            (start, end) = (start.max(from), end.min(to));
+        }
+        let given = self.key_ranges.map_or(keys, |ranges| &ranges[query]);
+        let bounds = Interval::new(keys.start.max(given.start), end.min(keys.end).min(given.end));
+
+        // The first tokens are exempt from `start`, which then only opens a gap after them.
+        let firsts = keys.start.saturating_add(sequence.first_tokens).min(bounds.end());
+        let early = Interval::new(bounds.start(), firsts);
+        let late = Interval::new(start.max(bounds.start()), bounds.end());
+        let within = |keys| self.pattern.map_or(KeyRanges::single(keys), |it| it.seen(query, keys));
+        if early.is_empty() || late.is_empty() || early.touches(late) {
+            return within(early.hull(late));
+        }
+        self.own_list.clear();
+        for range in within(early).iter().chain(within(late).iter()) {
+            append(&mut self.own_list, 0, range);
+        }
+        KeyRanges::listed(&self.own_list, Pattern::MAX_RANGES + query, bounds)
+    }
+
+    /// The key just past the last that causality leaves `query`.
+    #[inline]
+    fn causal_end(&self, query: usize) -> usize {
+        let Document { near_offset, keys, .. } = &self.document;
+        let Some(place) = query.checked_add_signed(*near_offset) else { return 0 };
+        let span = self.spans.get(self.spans.partition_point(|span| span.end <= place));
+        let of_span = span.filter(|span| span.start <= place).map_or(0, |span| span.end);
+        let prefix = keys.start..keys.start.saturating_add(self.sequence.prefix);
+        (place + 1).max(of_span).max(if prefix.contains(&place) { prefix.end } else { 0 })
+    }
+
+    #[inline]
+    fn seek(&mut self, query: usize) {
+        if !self.document.queries.contains(&query) {
+            self.document = self.document_of(query);
+        }
+    }
+
+    fn document_of(&self, query: usize) -> Document {
+        let (sequence, variant) = (self.sequence, self.variant);
+        let Sequence { queries, keys, .. } = *sequence;
+        let known = if query < self.document.queries.start { 0 } else { self.document.begun };
+        let q_ends = of_entry(&sequence.cu_seqlens, variant);
+        let begun = q_ends.map_or(0, |ends| count_up_to(ends, query, known));
+        let (queries, offset, own) = match (q_ends, &sequence.query_offset) {
+            (Some(q_ends), _) if begun == 0 => (0..q_ends[0], 0, 0..0),
+            (Some(q_ends), _) if begun == q_ends.len() => (q_ends[begun - 1]..queries, 0, 0..0),
+            (Some(q_ends), _) => {
+                let k_ends = sequence.cu_seqlens_k.as_ref().unwrap_or(q_ends);
+                let offset = k_ends[begun] as i128 - q_ends[begun] as i128;
+                (q_ends[begun - 1]..q_ends[begun], offset, k_ends[begun - 1]..k_ends[begun])
+            }
+            (None, Some(offsets)) => (0..queries, offsets[variant].into(), 0..keys),
+            (None, None) => (0..queries, keys as i128 - queries as i128, 0..keys),
+        };
+        let near = |distance: i128| distance.clamp(-FAR as i128, FAR as i128) as isize;
+        let padding = sequence.left_padding.as_ref().map_or(0, |counts| counts[variant]);
+        let real = sequence.key_lengths.as_ref().map_or(keys, |lengths| lengths[variant]);
+        Document {
+            queries,
+            begun,
+            offset,
+            window_start: sequence.window_left.map_or(-FAR, |left| near(offset - left as i128)),
+            window_end: sequence.window_right.map_or(FAR, |right| near(offset + right as i128 + 1)),
+            near_offset: near(offset),
+            keys: own.start.max(padding)..own.end.min(real),
+        }
     }
 }
 
@@ -242,45 +199,6 @@ fn count_up_to(ends: &[usize], query: usize, mut known: usize) -> usize {
         (known, reach) = (known + reach, 4 * reach);
     }
     known + ends[known..ends.len().min(known + reach - 1)].partition_point(|&end| end <= query)
-}
-
-/// Checks the document boundaries, if there are any.
-fn documents(sequence: &Sequence) -> Result<Option<Documents<'_>>> {
-    let Some(q_ends) = &sequence.cu_seqlens else {
-        require!(sequence.cu_seqlens_k.is_none(), "cu_seqlens_k is given without cu_seqlens");
-        return Ok(None);
-    };
-    require!(
-        sequence.query_offset.is_none(),
-        "query_offset cannot be given with cu_seqlens: in each document, the last query meets the \
-         last key"
-    );
-    let (k_name, k_ends) = match &sequence.cu_seqlens_k {
-        Some(k_ends) => ("cu_seqlens_k", k_ends),
-        None => ("cu_seqlens", q_ends),
-    };
-    let sides = [
-        ("cu_seqlens", q_ends, sequence.queries, "queries"),
-        (k_name, k_ends, sequence.keys, "keys"),
-    ];
-    for (name, ends, tokens, what) in sides {
-        require!(
-            !ends.is_empty(),
-            "{name} is empty; it needs one more entry than there are documents"
-        );
-        for (index, pair) in ends.windows(2).enumerate() {
-            let (at, from, to) = (index + 1, pair[0], pair[1]);
-            require!(
-                from <= to,
-                "{name}[{at}] falls from {from} to {to}; boundaries must not decrease"
-            );
-        }
-        let last = ends[ends.len() - 1];
-        require!(last <= tokens, "{name} ends at {last}, past the {tokens} {what}");
-    }
-    let (of_q, of_k) = (q_ends.len(), k_ends.len());
-    require!(of_q == of_k, "cu_seqlens_k has {of_k} boundaries, but cu_seqlens has {of_q}");
-    Ok(Some(Documents { q_ends, k_ends }))
 }
 
 /// A short text that stands for a list, in a signature that ranks compare.
@@ -296,14 +214,21 @@ impl fmt::Display for Mask<'_> {
         let sequence = self.sequence;
         write!(f, "{} queries, {} keys", sequence.queries, sequence.keys)?;
         f.write_str(if sequence.causal { ", causal" } else { "" })?;
+        let positive = |count: usize| (count > 0).then(|| count.to_string());
         let options = [
             ("window_left", sequence.window_left.map(|left| left.to_string())),
             ("window_right", sequence.window_right.map(|right| right.to_string())),
+            ("first_tokens", positive(sequence.first_tokens)),
+            ("prefix", positive(sequence.prefix)),
+            ("chunks", sequence.chunks.and_then(positive)),
+            ("bidirectional", sequence.bidirectional.as_ref().map(fingerprint)),
             ("cu_seqlens", sequence.cu_seqlens.as_ref().map(fingerprint)),
             ("cu_seqlens_k", sequence.cu_seqlens_k.as_ref().map(fingerprint)),
             ("key_lengths", sequence.key_lengths.as_ref().map(fingerprint)),
+            ("left_padding", sequence.left_padding.as_ref().map(fingerprint)),
             ("query_offset", sequence.query_offset.as_ref().map(fingerprint)),
             ("key_ranges", sequence.key_ranges.as_ref().map(fingerprint)),
+            ("pattern", sequence.patterns.as_ref().map(fingerprint)),
         ];
         let mut given = options.into_iter().filter_map(|(name, value)| Some((name, value?)));
         given.try_for_each(|(name, value)| write!(f, ", {name} {value}"))

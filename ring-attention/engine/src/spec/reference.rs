@@ -1,17 +1,25 @@
-//! The mask and dropout, stated again plainly and with none of the engine's code. The tests and the
-//! program's check both hold the engine to this one definition.
+//! The mask and dropout, stated again plainly. Of the engine's code they use only a pattern's
+//! own list of ranges.
+//! The tests and the program's check both hold the engine to this one definition.
 
 use std::ops::Range;
 
-use super::sequence::Sequence;
+use super::{
+    interval::Interval,
+    sequence::{Sequence, of_entry},
+};
 
 /// What one query sees.
 #[derive(Clone, Debug)]
 pub struct Reach {
-    /// All that the sequence's options leave it.
+    /// No key outside these.
     pub keys: Range<usize>,
     /// Its own position among the keys.
     pub position: i128,
+    /// The keys that lie between the first tokens and the window or chunk.
+    forgotten: Range<i128>,
+    /// Those of the pattern, if there is one.
+    listed: Option<Vec<Range<usize>>>,
 }
 
 impl Reach {
@@ -22,30 +30,61 @@ impl Reach {
             Some(offsets) => offsets[entry].into(),
             None => sequence.keys as i128 - sequence.queries as i128,
         };
-        if let Some(q_ends) = &sequence.cu_seqlens {
+        if let Some(q_ends) = of_entry(&sequence.cu_seqlens, entry) {
             let k_ends = sequence.cu_seqlens_k.as_ref().unwrap_or(q_ends);
             let next = q_ends.partition_point(|&end| end <= query);
             if next == 0 || next == q_ends.len() {
-                return Self { keys: 0..0, position: 0 };
+                return Self { keys: 0..0, position: 0, forgotten: 0..0, listed: None };
             }
             document = k_ends[next - 1]..k_ends[next];
             offset = k_ends[next] as i128 - q_ends[next] as i128;
         }
         let position = query as i128 + offset;
-        let listed = sequence.key_ranges.as_ref().map(|all| &all[entry % all.len()][query]);
-        let starts = [
-            sequence.window_left.map(|left| position - left as i128),
-            listed.map(|range| range.start as i128),
-        ];
+        let padding = sequence.left_padding.as_ref().map_or(0, |counts| counts[entry]);
+        let first = document.start.max(padding) as i128;
+
+        let spans = of_entry(&sequence.bidirectional, entry).into_iter().flatten();
+        let spans = spans.map(|span| span.start as i128..span.end as i128);
+        let prefix = first..first + sequence.prefix as i128;
+        let own_spans = spans.chain([prefix]).filter(|span| span.contains(&position));
+        let causal_end = own_spans.map(|span| span.end).fold(position + 1, i128::max);
+        let chunk = sequence.chunks.map(|size| {
+            let start = position - (position - first).rem_euclid(size as i128);
+            start..start + size as i128
+        });
+        let given = of_entry(&sequence.key_ranges, entry).map(|all| &all[query]);
         let ends = [
-            sequence.causal.then_some(position + 1),
+            sequence.causal.then_some(causal_end),
             sequence.window_right.map(|right| position + right as i128 + 1),
+            chunk.as_ref().map(|chunk| chunk.end),
             sequence.key_lengths.as_ref().map(|lengths| lengths[entry] as i128),
-            listed.map(|range| range.end as i128),
+            given.map(|range| range.end as i128),
         ];
-        let start = starts.into_iter().flatten().fold(document.start as i128, i128::max);
         let end = ends.into_iter().flatten().fold(document.end as i128, i128::min);
-        Self { keys: if start < end { start as usize..end as usize } else { 0..0 }, position }
+        let starts =
+            [sequence.window_left.map(|left| position - left as i128), chunk.map(|it| it.start)];
+        let recent = starts.into_iter().flatten().fold(first, i128::max);
+        let start = if sequence.first_tokens > 0 { first } else { recent };
+        let start = start.max(given.map_or(0, |range| range.start as i128));
+
+        let listed = of_entry(&sequence.patterns, entry).map(|pattern| {
+            let ranges = pattern.seen(query, Interval::new(0, sequence.keys)).iter();
+            ranges.map(|range| range.start()..range.end()).collect()
+        });
+        Self {
+            keys: if start < end { start as usize..end as usize } else { 0..0 },
+            position,
+            forgotten: first + sequence.first_tokens as i128..recent,
+            listed,
+        }
+    }
+
+    /// Whether it sees `key`.
+    pub fn sees(&self, key: usize) -> bool {
+        let has_key = |ranges: &Vec<Range<usize>>| ranges.iter().any(|range| range.contains(&key));
+        self.keys.contains(&key)
+            && !self.forgotten.contains(&(key as i128))
+            && self.listed.as_ref().is_none_or(has_key)
     }
 }
 

@@ -29,6 +29,8 @@ pub struct ScoreOptions {
     /// The seed of dropout. Together with the global positions, it decides which weights are
     /// dropped. Without one, each call draws the next from the [job's seed](crate::Builder::seed).
     pub seed: Option<u64>,
+    /// Whether to return each head's [largest logit](crate::Outcome::max_logits).
+    pub max_logits: bool,
 }
 
 impl ScoreOptions {
@@ -70,6 +72,7 @@ impl ScoreOptions {
         };
         fmt::from_fn(move |f| {
             write!(f, "scale {}", self.scale_for(head_dim))?;
+            f.write_str(if self.max_logits { ", max_logits" } else { "" })?;
             let options = [
                 ("softcap", self.softcap.map(|cap| cap.to_string())),
                 ("alibi_slopes", self.alibi_slopes.as_deref().map(bits)),

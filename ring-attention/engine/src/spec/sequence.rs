@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::{layout::Layout, strategy::Strategy, workload::Workload};
+use super::{
+    interval::MAX_TOKENS, layout::Layout, pattern::Pattern, strategy::Strategy, workload::Workload,
+};
 
 /// The tokens of a job, which keys each query sees, and how the tokens are split.
 ///
@@ -18,19 +20,33 @@ pub struct Sequence {
     pub(crate) causal: bool,
     pub(crate) window_left: Option<usize>,
     pub(crate) window_right: Option<usize>,
-    pub(crate) cu_seqlens: Option<Vec<usize>>,
+    pub(crate) first_tokens: usize,
+    pub(crate) prefix: usize,
+    pub(crate) chunks: Option<usize>,
+    pub(crate) bidirectional: Option<Vec<Vec<Range<usize>>>>,
+    pub(crate) cu_seqlens: Option<Vec<Vec<usize>>>,
+    /// Whether `cu_seqlens` was made from position ids.
+    pub(crate) has_position_ids: bool,
     pub(crate) cu_seqlens_k: Option<Vec<usize>>,
     pub(crate) key_lengths: Option<Vec<usize>>,
+    pub(crate) left_padding: Option<Vec<usize>>,
     pub(crate) query_offset: Option<Vec<i64>>,
     pub(crate) key_ranges: Option<Vec<Vec<Range<usize>>>>,
+    pub(crate) patterns: Option<Vec<Pattern>>,
     pub(crate) layout: Layout,
+    pub(crate) token_ranks: Option<Vec<usize>>,
     pub(crate) strategy: Strategy,
     pub(crate) workload: Option<Workload>,
 }
 
+/// The value for a batch `entry`, of an option that has one for all entries or one for each.
+pub(crate) fn of_entry<T>(values: &Option<Vec<T>>, entry: usize) -> Option<&T> {
+    values.as_ref().and_then(|values| values.get(entry).or(values.first()))
+}
+
 impl Sequence {
     /// The most queries, and the most keys.
-    pub const MAX_TOKENS: usize = 1 << 28;
+    pub const MAX_TOKENS: usize = MAX_TOKENS;
 
     /// `tokens` keys and as many queries, each of which sees every key.
     pub fn new(tokens: usize) -> Self {
@@ -67,13 +83,57 @@ impl Sequence {
         self
     }
 
+    /// Keeps the first `count` keys of each document visible, however far behind a window or a
+    /// [chunk](Self::chunks) has left them. Padding does not count.
+    pub fn first_tokens(mut self, count: usize) -> Self {
+        self.first_tokens = count;
+        self
+    }
+
+    /// Cuts each document into chunks of `size`, from its first key that is not padding. A query sees
+    /// its own chunk only.
+    pub fn chunks(mut self, size: usize) -> Self {
+        self.chunks = Some(size);
+        self
+    }
+
+    /// Causal, except that the first `count` tokens of each document all see each other. Padding does
+    /// not count. For prefixes of different lengths, use [`bidirectional`](Self::bidirectional).
+    pub fn prefix_lm(mut self, count: usize) -> Self {
+        self.prefix = count;
+        self.causal()
+    }
+
+    /// Causal, except that the tokens of each span all see each other, as those of an image may. There
+    /// is one list of rising spans for all batch entries, or one for each.
+    pub fn bidirectional(mut self, spans: Vec<Vec<Range<usize>>>) -> Self {
+        self.bidirectional = Some(spans);
+        self.causal()
+    }
+
     /// Packs documents, given their boundaries: `[0, 3, 10]` makes two, of 3 and 7 tokens.
     ///
     /// A query sees its own document only, and within each the last query meets the last key.
     /// Tokens outside the first and last boundary belong to none.
-    pub fn documents(mut self, cu_seqlens: impl Into<Vec<usize>>) -> Self {
-        self.cu_seqlens = Some(cu_seqlens.into());
+    pub fn documents(self, cu_seqlens: impl Into<Vec<usize>>) -> Self {
+        self.documents_in_each(vec![cu_seqlens.into()])
+    }
+
+    /// Packs other [documents](Self::documents) in each batch entry.
+    pub fn documents_in_each(mut self, cu_seqlens: Vec<Vec<usize>>) -> Self {
+        (self.cu_seqlens, self.has_position_ids) = (Some(cu_seqlens), false);
         self
+    }
+
+    /// Packs [documents](Self::documents) as `transformers` does: one starts wherever an id is not the
+    /// one before it plus 1. There is one row of ids for all batch entries, or one for each.
+    pub fn position_ids(self, rows: impl IntoIterator<Item = impl AsRef<[i64]>>) -> Self {
+        let boundaries = |ids: &[i64]| {
+            let starts = (1..ids.len()).filter(|&at| ids[at - 1].checked_add(1) != Some(ids[at]));
+            [0].into_iter().chain(starts).chain([ids.len()]).collect()
+        };
+        let each = rows.into_iter().map(|ids| boundaries(ids.as_ref())).collect();
+        Self { has_position_ids: true, ..self.documents_in_each(each) }
     }
 
     /// The boundaries of the [documents](Self::documents) among the keys, if they differ.
@@ -88,6 +148,13 @@ impl Sequence {
         self
     }
 
+    /// For each batch entry, how many keys at its start are padding. They may hold anything. With
+    /// [`key_lengths`](Self::key_lengths), those still count from key 0.
+    pub fn left_padding(mut self, counts: impl Into<Vec<usize>>) -> Self {
+        self.left_padding = Some(counts.into());
+        self
+    }
+
     /// For each batch entry, the key position of its first query. It cannot be combined with
     /// documents.
     pub fn query_offset(mut self, query_offset: impl Into<Vec<i64>>) -> Self {
@@ -95,10 +162,28 @@ impl Sequence {
         self
     }
 
-    /// The keys that each query may see: one list for all batch entries, or one for each.
+    /// The one range of keys that each query may see: one list for all batch entries, or one for each.
     pub fn key_ranges(mut self, key_ranges: Vec<Vec<Range<usize>>>) -> Self {
         self.key_ranges = Some(key_ranges);
         self
+    }
+
+    /// Hides the pairs that are not in `pattern`.
+    pub fn pattern(self, pattern: Pattern) -> Self {
+        self.patterns(vec![pattern])
+    }
+
+    /// The same, with a pattern for each batch entry.
+    pub fn patterns(mut self, patterns: Vec<Pattern>) -> Self {
+        self.patterns = Some(patterns);
+        self
+    }
+
+    /// Assigns each token to a rank, which makes the layout [`Layout::Assigned`]. Shards may have any
+    /// lengths. There must be as many queries as keys.
+    pub fn token_ranks(mut self, ranks: impl Into<Vec<usize>>) -> Self {
+        self.token_ranks = Some(ranks.into());
+        self.layout(Layout::Assigned)
     }
 
     /// Which tokens each rank holds. The default is [`Layout::Auto`].

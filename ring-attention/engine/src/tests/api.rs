@@ -81,6 +81,14 @@ fn bad_options_are_refused_by_name() {
         (eight().key_lengths([8, 8]).query_offset([0]), "query_offset is for a batch of 1"),
         (eight().workload(Workload::new(8, 4).kv_heads(3)), "3 heads, which does not divide"),
         (eight().workload(Workload::new(8, 4).dtype(ElementType::F64)), "the workload is f64"),
+        (eight().chunks(0), "chunks must have at least one token"),
+        (eight().left_padding([9]), "left_padding[0] is 9, past the 8 keys"),
+        (eight().bidirectional(vec![vec![0..4, 3..5]]), "bidirectional[0][1] is 3..5"),
+        (eight().position_ids([[0, 1, 2]]), "position_ids has 3 ids, but there are 8 queries"),
+        (eight().position_ids([[0; 8]; 2]).key_lengths([8]), "position_ids is for a batch of 2"),
+        (eight().token_ranks([0; 7]), "token_ranks has 7 tokens"),
+        (eight().token_ranks([1; 8]), "token_ranks[0] is 1, but there are 1 ranks"),
+        (eight().layout(Layout::Assigned), "needs token_ranks"),
         (ranges(7, 0..8), "key_ranges has 7 ranges for 8 queries"),
         (ranges(8, 0..9), "key_ranges[0][0] is 0..9"),
         (ranges(8, high..low), "key_ranges[0][0] is 5..2"),
@@ -178,6 +186,14 @@ fn ranks_that_disagree_all_see_both_sides() {
         ["cu_seqlens #", "right 0, contiguous"],
     );
     all_show(errors_if_one_rank(|s, _| s.strategy(Strategy::Ulysses)), ["ulysses)", "ring)"]);
+    all_show(
+        errors_if_one_rank(|s, _| s.first_tokens(1)),
+        ["first_tokens 1", "right 0, contiguous"],
+    );
+    all_show(
+        errors_if_one_rank(|s, _| s.token_ranks([0, 1, 2, 3, 0, 1, 2, 3])),
+        ["assigned #", "contiguous"],
+    );
     let more_heads = errors_if_one_rank(|sequence, call| {
         *call = Ones::new([1, 3, 2, 4]);
         sequence

@@ -31,6 +31,7 @@ pub(super) struct Options {
     pub(super) bias: Option<Array>,
     pub(super) visible: Option<Array>,
     pub(super) dropout: f32,
+    pub(super) max_logits: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -65,6 +66,8 @@ pub(super) struct Results {
     pub(super) out: Array,
     pub(super) lse: Array,
     pub(super) gradients: [Option<Array>; 5],
+    /// The heads are on the axis of tokens.
+    pub(super) max_logits: Option<Array>,
 }
 
 impl Results {
@@ -230,7 +233,8 @@ impl Case {
     }
 
     pub(super) fn scores(&self) -> ScoreOptions {
-        let Options { scale, softcap, ref slopes, ref sinks, dropout, .. } = self.options;
+        let Options { scale, softcap, ref slopes, ref sinks, dropout, max_logits, .. } =
+            self.options;
         let sinks = sinks.as_ref().map(|sinks| sinks.values.iter().map(|&x| x as f32).collect());
         ScoreOptions {
             scale,
@@ -239,6 +243,7 @@ impl Case {
             sinks,
             dropout,
             seed: Some(SEED),
+            max_logits,
         }
     }
 
@@ -285,7 +290,7 @@ impl Case {
         on_each_rank(ranks, move |rank| {
             let (device, attention) = (device(&rank), rank.prepare(case.sequence.clone()).unwrap());
             let mut shard = case.shard(&device, &attention);
-            let Outcome { strategy, saved, .. } = shard.forward().unwrap();
+            let Outcome { strategy, saved, max_logits, .. } = shard.forward().unwrap();
             let [batch, heads, ..] = case.q.shape;
             let mut pairs = [rank.stats().pairs, attention.pairs(batch) * heads as u64];
             rank.all_reduce(&mut pairs, Reduction::Sum).unwrap();
@@ -304,6 +309,8 @@ impl Case {
             let results = Results {
                 out: queries(shard.out.read()),
                 lse: queries(shard.lse.read()),
+                max_logits: max_logits
+                    .map(|all| Array::column(&Vec::from_iter(all.into_iter().map(f64::from)))),
                 gradients: [q.map(queries), k.map(keys), v.map(keys), sinks.map(sum), bias],
             };
             Run { results, strategy, stats: rank.stats() }
@@ -316,6 +323,12 @@ impl Case {
         let dtypes = [self.dtype, self.weights];
         got.out.assert_near_weighted(&exact.out, [&sizes.out, &rounded.out], dtypes, "out");
         got.lse.assert_near_weighted(&exact.lse, [&sizes.lse; 2], [ElementType::F32; 2], "lse");
+        assert_eq!(got.max_logits.is_some(), self.options.max_logits);
+        if let [Some(got), Some(exact), Some(sizes)] =
+            [got, &exact, &sizes].map(|it| &it.max_logits)
+        {
+            got.assert_near_weighted(exact, [sizes; 2], [ElementType::F32; 2], "max_logits");
+        }
         for (input, name) in
             ["grad_q", "grad_k", "grad_v", "grad_sinks", "grad_bias"].into_iter().enumerate()
         {

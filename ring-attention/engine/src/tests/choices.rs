@@ -63,7 +63,7 @@ fn balanced_keeps_documents_together_where_it_can() {
     let sequence = packed(&[&[100; 200][..], &[30_000], &[100; 100]].concat()).causal();
     assert!(cost(&sequence, Layout::Contiguous).0 > 2.5);
     let Partitions { queries, .. } =
-        Partitions::new(Layout::Balanced, &Mask::new(&sequence).unwrap(), 8);
+        Partitions::new(Layout::Balanced, &Mask::new(&sequence).unwrap(), 8).unwrap();
     assert!((0..8).map(|rank| queries.shard(rank).runs().count()).sum::<usize>() <= 2 * 8);
 }
 

@@ -29,6 +29,11 @@ proptest! {
             window_right: None,
             query_offset: None,
             key_ranges: None,
+            first_tokens: 0,
+            prefix: 0,
+            chunks: None,
+            bidirectional: None,
+            patterns: None,
             strategy: Strategy::Auto,
             ..masked.clone()
         };
@@ -86,6 +91,18 @@ fn the_ranks_share_the_seed_and_a_job_goes_on_from_a_saved_one() {
     let (seed, second) = &saved[0];
     let resumed = Rank::builder().seed(*seed).build().unwrap();
     dropped(&resumed).assert_near(second, ElementType::F32, "the output");
+}
+
+#[test]
+fn replicas_with_one_seed_drop_different_weights() {
+    let outputs = on_each_rank(Machine::with_ranks(4).members(), |job| {
+        refused(job.split_replicas(3), "3 replicas do not divide the 4 ranks");
+        let rank = job.split_replicas(2).unwrap();
+        assert_eq!((rank.rank(), rank.world_size()), (job.rank() % 2, 2));
+        rank.set_seed(5);
+        dropped(&rank)
+    });
+    assert!(outputs[0] == outputs[1] && outputs[1] != outputs[2] && outputs[2] == outputs[3]);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use super::{
     seeded,
 };
 use crate::{
-    ElementType, Forecast, Layout, Rates, Sequence,
+    ElementType, Forecast, Layout, Rates, Sequence, Side,
     Strategy::{PassQ, Ring},
     Workload,
 };
@@ -50,6 +50,28 @@ proptest! {
     }
 }
 
+proptest! {
+    #![proptest_config(seeded(80))]
+
+    #[test]
+    fn assigned_shards_of_any_lengths_are_right_and_as_forecast(
+        mut case in cases().prop_filter("not square", |case| case.sequence.queries == case.sequence.keys),
+        machine in machines(),
+        (run, owners) in (1..60usize, proptest::collection::vec(0..8usize, 1..12)),
+    ) {
+        let owner = |token: usize| owners[token / run % owners.len()] % machine.ranks;
+        case.sequence = case.sequence.clone().token_ranks(Vec::from_iter((0..case.sequence.keys).map(owner)));
+        let last = machine.members().pop().unwrap().prepare(case.sequence.clone()).unwrap();
+        let own = (0..case.sequence.keys).filter(|&token| owner(token) == machine.ranks - 1);
+        prop_assert_eq!(last.positions(Side::Keys), Vec::from_iter(own));
+        case.assert_right(&case.run(machine.members()));
+
+        (case.options.bias, case.options.visible) = (None, None);
+        case.training.iter_mut().for_each(|training| training.wanted = [true; 5]);
+        forecast_and_run(case, machine);
+    }
+}
+
 fn sent(forecast: &Forecast) -> u64 {
     forecast.ranks.iter().map(|rank| rank.bytes_sent).sum()
 }
@@ -57,12 +79,18 @@ fn sent(forecast: &Forecast) -> u64 {
 #[test]
 fn a_window_under_contiguous_sends_the_least_possible() {
     const SHARD: usize = 100;
-    for (window, strategy) in [(10, Ring), (250, Ring), (250, crate::Strategy::AllGather)] {
-        let sequence = Sequence::new(8 * SHARD).causal().window(window);
+    for (first, window, strategy) in [
+        (0, 10, Ring),
+        (4, 10, Ring),
+        (4, 250, Ring),
+        (0, 250, Ring),
+        (4, 250, crate::Strategy::AllGather),
+    ] {
+        let sequence = Sequence::new(8 * SHARD).causal().window(window).first_tokens(first);
         let sequence = sequence.layout(Layout::Contiguous).strategy(strategy);
         let case = Case::random(sequence, [1, 2, 1, 4, 4], ElementType::F32, 1);
         // Each rank must get the keys that its first query sees and that it lacks.
-        let rows: usize = (0..8).map(|rank| window.min(rank * SHARD)).sum();
+        let rows: usize = (0..8).map(|rank| (first + window).min(rank * SHARD)).sum();
         assert_eq!(
             sent(&forecast_and_run(case, Machine::with_ranks(8))),
             rows as u64 * (4 + 4) * 4

@@ -19,8 +19,8 @@ use super::{
     reference, seeded,
 };
 use crate::{
-    CacheConfig, Device, ElementType, Gpu, Layout, Rank, Rates, Sequence, Strategy, Workload,
-    device::cubecl::PLANE,
+    CacheConfig, Device, ElementType, Gpu, Layout, Pattern, Rank, Rates, Sequence, Strategy,
+    Workload, device::cubecl::PLANE,
 };
 
 /// Dtypes and head sizes. On lavapipe, they keep their sums in fragments, in shared memory, and in plain
@@ -175,6 +175,7 @@ fn every_option(tokens: usize) -> Options {
         visible: Some(dense([2, 1, tokens, tokens], 3).map(|x| f64::from(x > -1.0))),
         dropout: 0.3,
         scale: None,
+        max_logits: true,
     }
 }
 
@@ -182,6 +183,7 @@ fn every_option(tokens: usize) -> Options {
 #[test]
 fn each_kernel_compiles_with_every_option() {
     let case = Case { options: every_option(4), ..causal(4, [2, 4, 4, 4, 4], ElementType::F16) };
+    let case = Case { sequence: case.sequence.clone().window(0).first_tokens(1), ..case };
     assert_right(case.trained(), Machine::with_ranks(2));
 }
 
@@ -245,6 +247,28 @@ fn planes_wider_than_a_square_share_its_rows() {
         assert_right(rising([1, 2, 1, 20, 8], ElementType::F16), Machine::with_ranks(1));
     }
     PLANE.store(0, Ordering::Relaxed);
+}
+
+#[test]
+fn sweeps_skip_the_gaps_of_a_pattern_and_the_empty_tiles_of_a_dense_mask() {
+    let blocks =
+        Pattern::blocks(70, [vec![0, 3], vec![], vec![1, 4], vec![0, 2, 4], vec![4]]).unwrap();
+    for (dtype, head) in [KERNELS[0], KERNELS[2]] {
+        let sequence = Sequence::new(300).strategy(Strategy::Ring);
+        let mut dense = Case::random(sequence.clone(), [1, 2, 1, head, head], dtype, 1).trained();
+        dense.options.max_logits = true;
+        let listed = Case { sequence: sequence.pattern(blocks.clone()), ..dense.clone() };
+        let sees = |pair: usize| reference::sees(&listed.sequence, 0, pair / 300, pair % 300);
+        let values = (0..300 * 300).map(|pair| f64::from(sees(pair))).collect();
+        dense.options.visible = Some(Array { shape: [1, 1, 300, 300], values });
+        assert_right(listed, Machine::with_ranks(2));
+        assert_right(dense, Machine::with_ranks(1));
+    }
+    let step = Sequence::new(3000).queries(1).causal().window(1000).first_tokens(4);
+    assert_right(
+        Case::random(step, [1, 2, 1, 32, 32], ElementType::F32, 1),
+        Machine::with_ranks(1),
+    );
 }
 
 #[test]

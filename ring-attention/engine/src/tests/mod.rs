@@ -13,6 +13,7 @@ mod edges;
 mod forecasts;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
+mod masks;
 mod numbers;
 mod placed;
 mod plans;

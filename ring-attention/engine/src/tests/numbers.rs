@@ -74,11 +74,11 @@ pub(super) fn rescaled(
         *grad_out = grad_out.take().map(|grad| times(grad, of_gradients));
         *grad_lse = grad_lse.take().map(|grad| times(grad, both));
     }
-    let Results { out, lse, mut gradients } = run(&case);
+    let Results { out, lse, mut gradients, max_logits } = run(&case);
     for (gradient, factor) in gradients.iter_mut().zip([both, both, of_gradients, both, both]) {
         *gradient = gradient.take().map(|gradient| times(gradient, factor.recip()));
     }
-    Results { out: times(out, of_values.recip()), lse, gradients }
+    Results { out: times(out, of_values.recip()), lse, gradients, max_logits }
 }
 
 /// Values up to 8e37 that do not cancel, and gradients down to 1e-24.

@@ -15,7 +15,7 @@ use crate::{
 /// Under the ring, unless the sequence asks for an all-gather.
 fn plans(sequence: &Sequence, ranks: usize) -> Vec<Plan> {
     let mask = Mask::new(sequence).unwrap();
-    let Partitions { queries, keys } = Partitions::new(sequence.layout, &mask, ranks);
+    let Partitions { queries, keys } = Partitions::new(sequence.layout, &mask, ranks).unwrap();
     let strategy = if sequence.strategy == AllGather { AllGather } else { Ring };
     let (method, keys) = (Method { strategy, ulysses: 1 }, [keys]);
     (0..ranks).map(|rank| Plan::new(&mask, &queries, &keys, method, rank).unwrap()).collect()
@@ -98,7 +98,8 @@ fn an_all_gather_takes_one_stage_and_pass_q_a_logarithm_of_rounds() {
 
     let mask = Mask::new(&sequence).unwrap();
     for (ranks, rounds) in [(1, 0), (2, 1), (3, 2), (8, 3), (9, 4), (1024, 10)] {
-        let Partitions { queries, keys } = Partitions::new(Layout::Contiguous, &mask, ranks);
+        let Partitions { queries, keys } =
+            Partitions::new(Layout::Contiguous, &mask, ranks).unwrap();
         let method = Method { strategy: PassQ, ulysses: 1 };
         let plan = Plan::new(&mask, &queries, &[keys], method, ranks / 2).unwrap();
         assert_eq!((plan.rounds.len(), plan.schedules[0].stages()), (rounds, 1));
@@ -109,7 +110,7 @@ fn an_all_gather_takes_one_stage_and_pass_q_a_logarithm_of_rounds() {
 fn sizes_at_the_limits_do_not_overflow() {
     let limit = Sequence::MAX_TOKENS;
     let range = |sequence: Sequence, query| {
-        let range = Mask::new(&sequence).unwrap().range(0, query);
+        let range = Mask::new(&sequence).unwrap().reader(0).seen(query).hull;
         range.start()..range.end()
     };
     assert_eq!(range(Sequence::new(limit).window(usize::MAX), limit - 1), 0..limit);

@@ -8,7 +8,7 @@ use super::{
     placed::Order,
     reference, seeded,
 };
-use crate::{ElementType, Layout, Sequence, device::cpu::Isa, plan::CHUNK_BYTES};
+use crate::{ElementType, Layout, Pattern, Sequence, device::cpu::Isa, plan::CHUNK_BYTES};
 
 fn boundaries(documents: usize, tokens: usize) -> impl Strategy<Value = Vec<usize>> {
     (vec(0..=tokens, documents + 1), prop::bool::weighted(0.8)).prop_map(
@@ -22,8 +22,8 @@ fn boundaries(documents: usize, tokens: usize) -> impl Strategy<Value = Vec<usiz
     )
 }
 
-/// A sequence, and a batch size that fits it.
-pub(super) fn sequences() -> impl Strategy<Value = (Sequence, usize)> {
+/// Under these, each query sees one range of keys.
+fn plain_sequences() -> impl Strategy<Value = (Sequence, usize)> {
     let length = || select(&[0usize, 1, 2, 3, 7, 16, 31, 33, 65, 100, 193, 400][..]);
     (length(), weighted(0.3, length()), 1..=3usize, 1..6usize).prop_flat_map(
         |(keys, queries, batch, documents)| {
@@ -53,18 +53,65 @@ pub(super) fn sequences() -> impl Strategy<Value = (Sequence, usize)> {
                     window_left,
                     window_right,
                     cu_seqlens_k: cu_seqlens_k.filter(|_| queries != keys || causal),
-                    cu_seqlens,
+                    cu_seqlens: cu_seqlens.map(|ends| vec![ends]),
                     key_lengths,
                     query_offset,
                     key_ranges,
                     layout: choices.0.unwrap_or_default(),
                     strategy: choices.1.unwrap_or_default(),
-                    workload: None,
+                    ..Sequence::default()
                 };
                 (sequence, batch)
             })
         },
     )
+}
+
+/// Runs of neighbouring queries share their ranges, which may overlap and be empty.
+fn patterns(queries: usize, keys: usize) -> impl Strategy<Value = Pattern> {
+    (select(&[1usize, 5, 48][..]), select(&[1, 2, 3, 9, 40][..])).prop_flat_map(
+        move |(run, count)| {
+            let range = (0..=keys, 0..=keys / count + 1)
+                .prop_map(move |(start, len)| start..keys.min(start + len));
+            vec(vec(range, count), queries.div_ceil(run)).prop_map(move |lists| {
+                Pattern::ranges((0..queries).map(|query| lists[query / run].clone())).unwrap()
+            })
+        },
+    )
+}
+
+/// A sequence, and a batch size that fits it. Half have some of the options that leave gaps, or that
+/// differ by entry.
+pub(super) fn sequences() -> impl Strategy<Value = (Sequence, usize)> {
+    plain_sequences().boxed().prop_flat_map(|(plain, batch)| {
+        let (queries, keys, entries) = (plain.queries, plain.keys, || select(vec![1, batch]));
+        let spans =
+            move |_| boundaries(3, keys).prop_map(|ends| vec![ends[0]..ends[1], ends[2]..ends[3]]);
+        let counts = [0.4, 0.2, 0.2].map(|chance| weighted(chance, 1..=keys / 3 + 1));
+        let lists = (
+            weighted(
+                0.6,
+                entries().prop_flat_map(move |count| vec(patterns(queries, keys), count)),
+            ),
+            weighted(0.2, entries().prop_flat_map(move |count| vec(spans(()), count))),
+            weighted(0.2, vec(0..=keys / 2, batch)),
+            weighted(0.2, vec(boundaries(3, queries.min(keys)), batch)),
+        );
+        weighted(0.5, (counts, lists.boxed())).prop_map(move |more| {
+            let mut sequence = plain.clone();
+            if let Some(([first, prefix, chunks], (patterns, spans, padding, documents))) = more {
+                (sequence.chunks, sequence.patterns, sequence.left_padding) =
+                    (chunks, patterns, padding);
+                sequence = first.into_iter().fold(sequence, Sequence::first_tokens);
+                sequence = prefix.into_iter().fold(sequence, Sequence::prefix_lm);
+                sequence = spans.into_iter().fold(sequence, Sequence::bidirectional);
+                if sequence.cu_seqlens.is_none() && sequence.query_offset.is_none() {
+                    sequence.cu_seqlens = documents;
+                }
+            }
+            (sequence, batch)
+        })
+    })
 }
 
 /// Which axes of a bias or a dense mask are broadcast.
@@ -118,6 +165,7 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
                     scale,
                     softcap,
                     dropout,
+                    max_logits: seed % 3 == 0,
                     slopes: alibi
                         .then(|| (0..heads).map(|head| 0.05 / (1 + head) as f32).collect()),
                     sinks: sinks
@@ -125,7 +173,11 @@ pub(super) fn cases() -> impl Strategy<Value = Case> {
                     bias: bias.map(|axes| {
                         dense(axes, 2).map(|x| if x < -1.8 { f64::NEG_INFINITY } else { x })
                     }),
-                    visible: visible.map(|axes| dense(axes, 3).map(|x| f64::from(x > -0.5))),
+                    // Some masks hide so much that whole tiles are empty.
+                    visible: visible.map(|axes| {
+                        dense(axes, 3)
+                            .map(|x| f64::from(x > if seed % 2 == 0 { -0.5 } else { 1.9 }))
+                    }),
                 };
                 let shape = |columns| [batch, heads, sequence.queries, columns];
                 let training = training.filter(|_| sequence.strategy != crate::Strategy::PassQ);

@@ -10,7 +10,7 @@ use crate::{
 };
 
 pub(super) fn sees(sequence: &Sequence, entry: usize, query: usize, key: usize) -> bool {
-    Reach::of(sequence, entry, query).keys.contains(&key)
+    Reach::of(sequence, entry, query).sees(key)
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
@@ -47,7 +47,8 @@ fn pairs(case: &Case, at @ [entry, head, query]: [usize; 3], kv_head: usize) -> 
     };
     let reach = Reach::of(&case.sequence, entry, query);
     let seen = |&key: &usize| {
-        element(&options.visible, key) != Some(0.0)
+        reach.sees(key)
+            && element(&options.visible, key) != Some(0.0)
             && element(&options.bias, key) != Some(f64::NEG_INFINITY)
     };
     let pair = |key| {
@@ -104,6 +105,7 @@ pub(super) fn solve(case: &Case) -> Solution {
     let mut all = [(); 3].map(|()| Results {
         out: Array::zeros([batch, heads, queries, value_dim]),
         lse: Array::zeros([batch, heads, queries, 1]),
+        max_logits: Some(Array::column(&vec![f64::NEG_INFINITY; heads])),
         gradients: std::array::from_fn(|input| {
             inputs[input].filter(|_| wanted[input]).map(|input| Array::zeros(input.shape))
         }),
@@ -123,6 +125,11 @@ pub(super) fn solve(case: &Case) -> Solution {
 
         let [exact, sizes, rounded] = &mut all;
         (exact.lse.row_mut(at)[0], sizes.lse.row_mut(at)[0]) = (lse, lse.abs() + error / TOLERANCE);
+        let largest = pairs.iter().map(|pair| pair.score).fold(f64::NEG_INFINITY, f64::max);
+        let size = if pairs.is_empty() { 0.0 } else { largest.abs() } + error / TOLERANCE;
+        for (all, value) in [(&mut exact.max_logits, largest), (&mut sizes.max_logits, size)] {
+            all.iter_mut().for_each(|all| all.values[head] = all.values[head].max(value));
+        }
         for (index, &Pair { key, .. }) in pairs.iter().enumerate() {
             for (column, value) in value(key).iter().map(|x| x * boost(key)).enumerate() {
                 exact.out.row_mut(at)[column] += weights[index] * value;

@@ -20,6 +20,15 @@ pub(crate) struct JobFlags {
     /// Hide the keys more than N positions after each query; -1 hides none
     #[arg(long, value_name = "N", default_value = "-1", value_parser = window, allow_negative_numbers = true)]
     pub(crate) window_right: OrOff<usize>,
+    /// Keep the first N keys of each document visible, whatever the window or the chunks
+    #[arg(long, value_name = "N")]
+    pub(crate) first_tokens: Option<usize>,
+    /// Cut each document into chunks of N tokens that do not see each other
+    #[arg(long, value_name = "N", value_parser = up_to(1 << 28))]
+    pub(crate) chunks: Option<usize>,
+    /// Causal, except that the first N tokens of each document all see each other
+    #[arg(long, value_name = "N")]
+    pub(crate) prefix_lm: Option<usize>,
     /// Multiply q·k by X [default: 1/√(head size)]
     #[arg(long, value_name = "X", value_parser = finite, allow_hyphen_values = true)]
     pub(crate) scale: Option<f32>,

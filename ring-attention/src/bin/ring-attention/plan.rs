@@ -107,7 +107,7 @@ pub(crate) fn plan(flags: &PlanFlags) -> Result<()> {
         return console::print(&report.to_string());
     }
     let teams =
-        if *strategy == Strategy::Hybrid { format!(" in teams of {team}") } else { String::new() };
+        if *strategy == Strategy::Hybrid { format!(" in groups of {team}") } else { String::new() };
     let (gflops, link) = (rates.flops / 1e9, rates.network_bandwidth * 8.0 / 1e9);
     let place = match hosts[hosts.len() - 1] + 1 {
         1 => "one host".into(),

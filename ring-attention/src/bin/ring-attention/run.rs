@@ -33,6 +33,9 @@ pub(crate) struct RunFlags {
     /// The order of the axes of q, k, v and out
     #[arg(long, default_value = "bhsd")]
     pub(crate) dims: Order,
+    /// Also write max_logits, the largest visible score of each head
+    #[arg(long)]
+    max_logits: bool,
     /// Recompute samples of every result in f64, and fail if an error is too large
     #[arg(long)]
     pub(crate) check: bool,
@@ -43,7 +46,8 @@ pub(crate) struct RunFlags {
 }
 
 pub(crate) fn run(flags: &RunFlags) -> Result<()> {
-    let input = Input::open(&flags.input, flags.dims, &flags.job)?;
+    let mut input = Input::open(&flags.input, flags.dims, &flags.job)?;
+    input.problem.max_logits = flags.max_logits;
     let in_use = [
         InUse { role: "input", path: &flags.input },
         InUse { role: "--output", path: &flags.output },
@@ -154,6 +158,9 @@ fn collect(
     results.lse.map_or(Ok(()), |lse| add("lse", Operand::GradLse, Scalar::F32, lse))?;
     for (operand, part) in results.gradients {
         add(&format!("grad_{}", operand.name()), operand, problem.operands[&operand].dtype, part)?;
+    }
+    if let Some(logits) = results.max_logits.filter(|_| engine.rank() == 0) {
+        entries.push(Entry::list("max_logits", &logits)?);
     }
     Ok(entries)
 }

@@ -6,6 +6,7 @@ mod job;
 pub(super) mod kernel;
 mod limits;
 mod link;
+pub(super) mod masks;
 mod peer;
 mod plot;
 pub(super) mod targets;

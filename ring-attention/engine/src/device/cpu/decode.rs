@@ -11,11 +11,11 @@
 use std::ops::Range;
 
 use super::{
-    blocking::MAX_KEY_CHUNK,
     decode_products,
     floats::Floats,
     isa::{MAX_WIDTH, Vectorised, WithScratch, width},
     mask::TileMask,
+    mask_builder::MaskBuilder,
     merge,
     params::{CpuParams, HeadArray, HeadBlock},
     prefetch::StreamPrefetcher,
@@ -24,13 +24,13 @@ use super::{
     simd::Simd,
     softmax::{self, STATISTICS},
     stored::{Stored, StoredRows},
-    tile::TileRanges,
+    tile_ranges::{Cuts, KeyChunks, TileRanges},
     workers::{Workspace, carve},
 };
 use crate::{
     device::Monitor,
     error::Result,
-    spec::{Dimensions, Interval, Kv, Packed},
+    spec::{Dimensions, Interval, Kv, Packed, Union},
 };
 
 /// The most tiles of queries, for one K/V head, at which this kernel is faster than the usual one.
@@ -55,12 +55,7 @@ pub(super) fn update<'a>(
     let (tiling, columns) = (&params.tiling, STATISTICS + params.dims.value_dim);
     let mut parts = Vec::new();
     for head in heads {
-        let ranges = head.head_rows.ranges.iter();
-        let seen = ranges.fold(Interval::default(), |hull, &range| hull.hull(range));
-        for first in
-            (seen.start() / KEYS_PER_PART * KEYS_PER_PART..seen.end()).step_by(KEYS_PER_PART)
-        {
-            let span = Interval::new(first, first + KEYS_PER_PART).intersect(seen);
+        for span in spans(head) {
             let part = |tile| Part { head, tile, span };
             parts.extend((0..tiling.tiles()).map(part));
         }
@@ -98,8 +93,26 @@ pub(super) fn update<'a>(
     Ok(())
 }
 
-/// The parts of a task's scratch memory: queries, scores, statistics, means, and masked values.
-fn scratch_lens(params: &CpuParams) -> [usize; 5] {
+/// Within each cell of a fixed grid that has visible keys, from the first of them to the last.
+fn spans(head: HeadBlock) -> Vec<Interval<Packed>> {
+    let mut union = Union::default();
+    head.head_rows.ranges.iter().for_each(|seen| union.add(seen));
+    let mut spans: Vec<Interval<Packed>> = Vec::new();
+    for run in union.into_runs(0) {
+        for first in (run.start() / KEYS_PER_PART * KEYS_PER_PART..run.end()).step_by(KEYS_PER_PART)
+        {
+            let span = Interval::new(first, first + KEYS_PER_PART).intersect(run);
+            match spans.last_mut().filter(|last| last.start() >= first) {
+                Some(last) => *last = last.hull(span),
+                None => spans.push(span),
+            }
+        }
+    }
+    spans
+}
+
+/// The parts of a task's scratch memory: queries, scores, statistics, means, masked values and masks.
+fn scratch_lens(params: &CpuParams) -> [usize; 6] {
     let (Dimensions { head_dim, value_dim, .. }, width) = (params.dims, params.tiling.width);
     [
         width * head_dim,
@@ -107,6 +120,7 @@ fn scratch_lens(params: &CpuParams) -> [usize; 5] {
         STATISTICS * width,
         width * value_dim,
         KEYS_PER_CHUNK * value_dim,
+        MaskBuilder::scratch_len(params, KEYS_PER_CHUNK),
     ]
 }
 
@@ -151,13 +165,14 @@ impl Part<'_> {
         let Self { head: head @ HeadBlock { params, kv_head, head_rows, .. }, tile, span } = *self;
         let (Dimensions { head_dim, value_dim, .. }, tiling) = (params.dims, &params.tiling);
         let (width, count) = (width::<S>(), tiling.count(tile..tile + 1));
-        let [queries, scores, statistics, means, masked] = carve(scratch, scratch_lens(params));
+        let [queries, scores, statistics, means, masked, masks] =
+            carve(scratch, scratch_lens(params));
         let (queries, means) = (&mut queries[..count * head_dim], &mut means[..count * value_dim]);
         for (query, row) in queries.chunks_exact_mut(head_dim).zip(tiling.queries(kv_head, tile)) {
             params.q.scale(simd, row, params.options.scale, query);
         }
-        let (ranges, mut hidden) =
-            (TileRanges::new(tiling, tile, head_rows.ranges, span), [0; MAX_KEY_CHUNK]);
+        let ranges = TileRanges::new(tiling, tile, head_rows.ranges, span);
+        let mut masks = MaskBuilder::new(masks);
         softmax::reset(statistics, width);
         scores.fill(0.0);
         means.fill(0.0);
@@ -167,11 +182,10 @@ impl Part<'_> {
         let reads = count.div_ceil(decode_products::QUERIES) as f32
             + SOFTMAX_BYTES as f32 / row_bytes as f32;
 
-        for first in (span.start()..span.end()).step_by(KEYS_PER_CHUNK) {
-            let seen = ranges.within(Interval::new(first, first + KEYS_PER_CHUNK));
-            if seen.is_empty() {
-                continue;
-            }
+        for piece in KeyChunks::new(std::slice::from_ref(&ranges), KEYS_PER_CHUNK, Cuts::FromStart)
+        {
+            let Some(mask) = masks.build(simd, head, tile, &ranges, piece) else { continue };
+            let seen = mask.keys;
             let scores = &mut scores[..seen.len() * width];
             let from_seen = |all: &'t [T], HeadArray { columns, stride, .. }| StoredRows {
                 elements: &all[seen.start() * stride..],
@@ -185,8 +199,7 @@ impl Part<'_> {
             let prefetcher = &mut StreamPrefetcher::new(head.regions(next), reads);
 
             decode_products::scores(simd, keys, queries, scores, prefetcher);
-            let dense = score_tile.adjust(simd, scores, &mut [], &mut hidden);
-            let mask = TileMask { ranges: &ranges, keys: seen, dense };
+            score_tile.adjust(simd, scores, mask.bias, &mut []);
             mask.hide(simd, scores, f32::NEG_INFINITY);
             let blend = softmax::weigh(
                 simd,

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     device::{Goal, HeadRows, Kernel, KvBlock, KvGradients, Monitor, Outputs, ViewMut},
     error::Result,
-    spec::{Interval, Kv},
+    spec::{Interval, Kv, RangeTable},
 };
 
 pub(super) struct ForwardKernel<'a> {
@@ -149,8 +149,12 @@ impl Kernel<[u8]> for ForwardKernel<'_> {
         // Only the sweep over a last block writes the results. There has been none, so sweep over
         // an empty block.
         let (params, arrays) = (&*params, Kv { k: HeadArray::EMPTY, v: HeadArray::EMPTY });
-        let head_rows =
-            &HeadRows { rows: 0..0, starts: Kv::default(), ranges: &[], positions: &[] };
+        let head_rows = &HeadRows {
+            rows: 0..0,
+            starts: Kv::default(),
+            ranges: &RangeTable::default(),
+            positions: &[],
+        };
         let heads = progress.kv_heads.clone().map(|kv_head| HeadBlock {
             params,
             kv_head,

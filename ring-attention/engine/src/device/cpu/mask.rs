@@ -3,24 +3,22 @@
 use std::{hint::select_unpredictable, ops::Range};
 
 use super::{
-    blocking::MAX_KEY_CHUNK,
     isa::{VECTORS, width},
     simd::{Simd, Vector},
     stored::{Stored, StoredRows},
-    tile::TileRanges,
+    tile_ranges::TileRanges,
 };
 use crate::spec::{Interval, Packed};
-
-/// One word for each key of a key chunk. A lane's bit is set if a dense mask, or a bias of -inf,
-/// hides the key from that lane.
-pub(super) type HiddenLanes = [u32; MAX_KEY_CHUNK];
 
 /// All that hides some `keys` from the lanes of one tile.
 pub(super) struct TileMask<'a> {
     pub(super) ranges: &'a TileRanges,
     pub(super) keys: Interval<Packed>,
-    /// The [`HiddenLanes`] of those keys. It is empty if the call has no dense mask and no bias.
-    pub(super) dense: &'a [u32],
+    /// A word for each of those keys, in which a lane's bit is set if a gap in its ranges, a dense mask
+    /// or a bias of -inf hides the key. It is empty if none does.
+    pub(super) hidden: &'a [u32],
+    /// The bias of those keys, as `[key][lane]`. It is empty if the call has none.
+    pub(super) bias: &'a [f32],
 }
 
 impl TileMask<'_> {
@@ -29,8 +27,8 @@ impl TileMask<'_> {
     fn maybe_hidden(&self) -> [Range<usize>; 2] {
         let hides = |&lanes: &u32| lanes != 0;
         let edges = self.ranges.edges(self.keys);
-        let Some(first) = self.dense.iter().position(hides) else { return edges };
-        let last = self.dense.iter().rposition(hides).unwrap_or(first);
+        let Some(first) = self.hidden.iter().position(hides) else { return edges };
+        let last = self.hidden.iter().rposition(hides).unwrap_or(first);
         match edges.iter().all(Range::is_empty) {
             true => [first..last + 1, 0..0],
             false => [0..self.keys.len(), 0..0],
@@ -49,7 +47,7 @@ impl TileMask<'_> {
     #[inline(always)]
     pub(super) fn hide_key<S: Simd>(&self, simd: S, index: usize, row: &mut [f32], value: f32) {
         self.ranges.hide_key(simd, self.keys.start() + index, row, value);
-        let Some(&lanes) = self.dense.get(index) else { return };
+        let Some(&lanes) = self.hidden.get(index) else { return };
         for first in (0..VECTORS).map(|i| i * S::LEN) {
             let row = &mut row[first..first + S::LEN];
             let kept = S::Vector::from_fn(

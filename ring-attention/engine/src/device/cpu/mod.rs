@@ -30,6 +30,7 @@ mod host;
 mod isa;
 mod kv_gradients;
 mod mask;
+mod mask_builder;
 mod math;
 mod merge;
 mod params;
@@ -45,6 +46,7 @@ mod softmax;
 mod stored;
 mod subnormals;
 mod tile;
+mod tile_ranges;
 mod transpose;
 mod workers;
 

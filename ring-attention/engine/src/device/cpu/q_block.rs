@@ -4,22 +4,23 @@
 use std::ops::Range;
 
 use super::{
-    blocking::{Blocking, MAX_KEY_CHUNK, MAX_TILES},
+    blocking::{Blocking, MAX_TILES},
     epilogue::Epilogue,
     isa::{MAX_WIDTH, Vectorised, WithScratch, width},
-    mask::TileMask,
+    mask_builder::MaskBuilder,
     math,
     params::{CpuParams, HeadBlock},
     prefetch::BlockPrefetcher,
     score_options::ScoreTile,
     simd::Simd,
     softmax::{self, KeyChunk, STATISTICS},
-    tile::{TileBuffers, TileRanges},
+    tile::TileBuffers,
+    tile_ranges::{Cuts, KeyChunks, TileRanges},
     workers::carve,
 };
 use crate::{
     device::{Goal, Outputs},
-    spec::{Dimensions, Finalized, Interval, Packed, Softmax},
+    spec::{Dimensions, Finalized, Interval, Softmax},
 };
 
 /// The number of f32 values in one tile's running state.
@@ -31,7 +32,7 @@ pub(super) fn state_len(params: &CpuParams) -> usize {
 pub(super) fn scratch_lens(
     params: &CpuParams,
     Blocking { keys_per_chunk, tiles_per_block }: Blocking,
-) -> [usize; 7] {
+) -> [usize; 8] {
     let (Dimensions { head_dim, value_dim, .. }, width) = (params.dims, params.tiling.width);
     [
         tiles_per_block * head_dim * width,      // queries
@@ -41,6 +42,7 @@ pub(super) fn scratch_lens(
         keys_per_chunk * head_dim,               // wide_keys
         keys_per_chunk * value_dim,              // wide_values
         keys_per_chunk * value_dim,              // strips
+        MaskBuilder::scratch_len(params, keys_per_chunk),
     ]
 }
 
@@ -70,12 +72,11 @@ impl Vectorised for WithScratch<'_, QBlock<'_>> {
         let HeadBlock { params, kv_head, head_rows, .. } = head;
         let (head_dim, tiling) = (params.dims.head_dim, &params.tiling);
         let (width, state_len) = (width::<S>(), state_len(params));
-        let [queries, scratch_state, scores, rows, wide_keys, wide_values, strips] =
+        let [queries, scratch_state, scores, rows, wide_keys, wide_values, strips, masks] =
             carve(scratch, scratch_lens(params, blocking));
         let state = state.unwrap_or(scratch_state);
 
-        let mut tile_ranges = [TileRanges::empty(); MAX_TILES];
-        let mut span = Interval::<Packed>::default();
+        let mut tile_ranges = <[TileRanges; MAX_TILES]>::default();
         for (index, tile) in tiles.clone().enumerate() {
             if fresh {
                 softmax::reset(&mut state[index * state_len..][..state_len], width);
@@ -87,7 +88,6 @@ impl Vectorised for WithScratch<'_, QBlock<'_>> {
                 head_rows.ranges,
                 Interval::new(0, head_rows.rows.len()),
             );
-            span = span.hull(ranges.any);
             if !ranges.any.is_empty() {
                 let queries = &mut queries[index * head_dim * width..][..head_dim * width];
                 let factor = |lane| ranges.sees_any(lane).then_some(params.options.scale);
@@ -104,9 +104,10 @@ impl Vectorised for WithScratch<'_, QBlock<'_>> {
 
         // Key chunks start at multiples of their size. So a query's sums do not depend on which Q
         // block its tile is in, and the thread count changes no bit of the result.
-        let (size, mut hidden) = (blocking.keys_per_chunk, [0; MAX_KEY_CHUNK]);
-        for first in (span.start() / size * size..span.end()).step_by(size) {
-            let chunk = Interval::new(first, first + size).intersect(span);
+        let mut chunks =
+            KeyChunks::new(&tile_ranges[..tiles.len()], blocking.keys_per_chunk, Cuts::OnGrid);
+        let mut masks = MaskBuilder::new(masks);
+        while let Some(chunk) = chunks.next() {
             let keys = head.arrays.k.widen(simd, chunk, wide_keys);
             let values = head.arrays.v.widen(simd, chunk, wide_values);
             let values = KeyChunk::new::<S, ROWS>(
@@ -116,29 +117,30 @@ impl Vectorised for WithScratch<'_, QBlock<'_>> {
                 chunk.start(),
                 strips,
             );
-            let next = Interval::new(first + size, first + 2 * size).intersect(span);
             let iterations = TileRanges::rows(&tile_ranges[..tiles.len()], chunk) / ROWS;
-            let prefetcher = &mut BlockPrefetcher::new(head.regions(next), iterations);
+            let prefetcher = &mut BlockPrefetcher::new(head.regions(chunks.peek()), iterations);
 
             for (index, tile) in tiles.clone().enumerate() {
-                let (ranges, seen) = (&tile_ranges[index], tile_ranges[index].within(chunk));
-                if seen.is_empty() {
-                    continue;
-                }
-                let keys = &keys[(seen.start() - chunk.start()) * head_dim..];
-                let queries = &queries[index * head_dim * width..][..head_dim * width];
-                let scores = &mut scores[..seen.len() * width];
-                let state = &mut state[index * state_len..][..state_len];
-                let (statistics, means) = state.split_at_mut(STATISTICS * width);
-                let score_tile = ScoreTile::new(head, tile, seen);
+                while let Some(piece) = tile_ranges[index].next_piece(chunk) {
+                    let Some(mask) = masks.build(simd, head, tile, &tile_ranges[index], piece)
+                    else {
+                        continue;
+                    };
+                    let seen = mask.keys;
+                    let keys = &keys[(seen.start() - chunk.start()) * head_dim..];
+                    let queries = &queries[index * head_dim * width..][..head_dim * width];
+                    let scores = &mut scores[..seen.len() * width];
+                    let state = &mut state[index * state_len..][..state_len];
+                    let (statistics, means) = state.split_at_mut(STATISTICS * width);
+                    let score_tile = ScoreTile::new(head, tile, seen);
 
-                math::multiply::<S, ROWS>(simd, keys, queries, scores, prefetcher);
-                let dense = score_tile.adjust(simd, scores, &mut [], &mut hidden);
-                let mask = TileMask { ranges, keys: seen, dense };
-                mask.hide(simd, scores, f32::NEG_INFINITY);
-                let blend = softmax::weigh(simd, scores, statistics, drop);
-                score_tile.drop_out(simd, scores);
-                softmax::add_weighted::<S, ROWS>(simd, &mask, &values, scores, blend, means);
+                    math::multiply::<S, ROWS>(simd, keys, queries, scores, prefetcher);
+                    score_tile.adjust(simd, scores, mask.bias, &mut []);
+                    mask.hide(simd, scores, f32::NEG_INFINITY);
+                    let blend = softmax::weigh(simd, scores, statistics, drop);
+                    score_tile.drop_out(simd, scores);
+                    softmax::add_weighted::<S, ROWS>(simd, &mask, &values, scores, blend, means);
+                }
             }
         }
 

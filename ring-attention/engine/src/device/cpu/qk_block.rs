@@ -18,19 +18,20 @@ use std::ops::Range;
 
 use super::{
     bias::BiasSums,
-    blocking::{Blocking, MAX_KEY_CHUNK, MAX_TILES},
+    blocking::{Blocking, MAX_TILES},
     floats::FloatView,
     functions::exp,
     isa::{PAIR, VECTORS, Vectorised, WithScratch, width},
     kv_gradients::KvGradient,
-    mask::{HiddenLanes, TileMask},
+    mask_builder::MaskBuilder,
     math::{self, Blend, load, put, vectors},
     params::{CpuParams, HeadBlock},
     prefetch::{BlockPrefetcher, Region},
     score_options::ScoreTile,
     simd::Simd,
     softmax::{self, KeyChunk},
-    tile::{TileBuffers, TileRanges},
+    tile::TileBuffers,
+    tile_ranges::{Cuts, KeyChunks, TileRanges},
     workers::carve,
 };
 use crate::{
@@ -55,7 +56,7 @@ pub(super) fn state_len(params: &CpuParams) -> usize {
 pub(super) fn scratch_lens(
     params: &CpuParams,
     Blocking { keys_per_chunk, tiles_per_block }: Blocking,
-) -> [usize; 13] {
+) -> [usize; 14] {
     let (Dimensions { head_dim, value_dim, .. }, width) = (params.dims, params.tiling.width);
     let padded = params.dims.kv_columns().map(|columns| columns.next_multiple_of(width));
     let (lanes, weights) = (tiles_per_block * width, TILES_PER_GROUP * keys_per_chunk * width);
@@ -73,6 +74,7 @@ pub(super) fn scratch_lens(
         keys_per_chunk * head_dim,       // wide_keys
         keys_per_chunk * value_dim,      // wide_values
         keys_per_chunk * head_dim,       // strips
+        MaskBuilder::scratch_len(params, keys_per_chunk),
     ]
 }
 
@@ -112,20 +114,18 @@ struct LoadedQueries<'a> {
     grad_scores: &'a mut [f32],
     /// The derivative of the softcap, for one tile.
     softcap: &'a mut [f32],
-    hidden: HiddenLanes,
+    masks: MaskBuilder<'a>,
     /// Fetches the next key chunk while the scores are computed.
     next_chunk: BlockPrefetcher,
     /// Fetches this key chunk's rows of dK and dV while dP is computed.
     chunk_gradients: BlockPrefetcher,
 }
 
-/// Some rows of a key chunk.
+/// A key chunk.
 #[derive(Clone, Copy)]
 struct ChunkRows<'a> {
     keys: Interval<Packed>,
-    /// The keys of the whole chunk.
     k: &'a KeyChunk<'a>,
-    /// The values, starting with that of the first of `keys`.
     v: &'a [f32],
 }
 
@@ -140,7 +140,7 @@ impl Vectorised for WithScratch<'_, QkBlock<'_>> {
         let blocking = shared.blocking;
         let [queries, grad_out, q_panels, grad_panels, k_chunk_sums, v_chunk_sums, rest @ ..] =
             carve(scratch, scratch_lens(params, blocking));
-        let [weights, grad_scores, softcap, rows, wide_keys, wide_values, strips] = rest;
+        let [weights, grad_scores, softcap, rows, wide_keys, wide_values, strips, masks] = rest;
         k_chunk_sums.fill(0.0);
         v_chunk_sums.fill(0.0);
         let mut gradients = Kv {
@@ -159,19 +159,18 @@ impl Vectorised for WithScratch<'_, QkBlock<'_>> {
                 sums,
             }),
         };
-        let tile_ranges = [TileRanges::empty(); MAX_TILES];
         let idle = BlockPrefetcher::new(Kv { k: Region::of(&[]), v: Region::of(&[]) }, 0);
         let mut q_block = LoadedQueries {
             shared,
             head,
             tiles: 0..0,
-            tile_ranges,
+            tile_ranges: Default::default(),
             queries,
             grad_out,
             weights,
             grad_scores,
             softcap,
-            hidden: [0; MAX_KEY_CHUNK],
+            masks: MaskBuilder::new(masks),
             next_chunk: idle,
             chunk_gradients: idle,
         };
@@ -179,21 +178,19 @@ impl Vectorised for WithScratch<'_, QkBlock<'_>> {
         let states = state.chunks_mut(blocking.tiles_per_block * state_len(params));
         for (first, state) in tiles.clone().step_by(blocking.tiles_per_block).zip(states) {
             let block_tiles = first..tiles.end.min(first + blocking.tiles_per_block);
-            let span = q_block.load(simd, block_tiles, state, keys, &mut gradients, rows);
-            for start in (span.start()..span.end()).step_by(blocking.keys_per_chunk) {
-                let chunk = Interval::new(start, start + blocking.keys_per_chunk).intersect(span);
+            let mut chunks = q_block.load(simd, block_tiles, state, keys, &mut gradients, rows);
+            while let Some(chunk) = chunks.next() {
+                let start = chunk.start();
                 let k = head.arrays.k.widen(simd, chunk, wide_keys);
                 let v = head.arrays.v.widen(simd, chunk, wide_values);
                 let k = KeyChunk::new::<S, ROWS>(simd, k, head_dim, start, strips);
                 let chunk_rows = start - keys.start()..chunk.end() - keys.start();
-                let next = Interval::new(chunk.end(), chunk.end() + blocking.keys_per_chunk)
-                    .intersect(span);
                 let sums = gradients
                     .as_ref()
                     .map(|a| a.as_ref().map_or(&[][..], |a| a.bytes(&chunk_rows)));
                 let iterations =
                     TileRanges::rows(&q_block.tile_ranges[..q_block.tiles.len()], chunk) / ROWS;
-                q_block.next_chunk = BlockPrefetcher::new(head.regions(next), iterations);
+                q_block.next_chunk = BlockPrefetcher::new(head.regions(chunks.peek()), iterations);
                 q_block.chunk_gradients = BlockPrefetcher::new(sums.map(Region::of), iterations);
                 for first in (0..q_block.tiles.len()).step_by(TILES_PER_GROUP) {
                     let group = first..q_block.tiles.len().min(first + TILES_PER_GROUP);
@@ -215,8 +212,8 @@ impl Vectorised for WithScratch<'_, QkBlock<'_>> {
 }
 
 impl LoadedQueries<'_> {
-    /// Makes `tiles` the current Q block, by loading their Q and dO. Returns the shortest interval
-    /// that holds all that they see of `keys`.
+    /// Makes `tiles` the current Q block, by loading their Q and dO. Returns the chunks of `keys`
+    /// that they work on.
     #[inline(always)]
     fn load<S: Simd>(
         &mut self,
@@ -226,12 +223,10 @@ impl LoadedQueries<'_> {
         keys: Interval<Packed>,
         gradients: &mut Kv<Option<KvGradient>>,
         rows: &mut [f32],
-    ) -> Interval<Packed> {
+    ) -> KeyChunks {
         let HeadBlock { params, kv_head, head_rows, .. } = self.head;
-        let mut span = Interval::default();
         for (tile, ranges) in tiles.clone().zip(&mut self.tile_ranges) {
             *ranges = TileRanges::new(&params.tiling, tile, head_rows.ranges, keys);
-            span = span.hull(ranges.any);
         }
         let queries = self.queries.chunks_exact_mut(params.dims.head_dim * width::<S>());
         let transposed =
@@ -257,7 +252,8 @@ impl LoadedQueries<'_> {
             }
         }
         self.tiles = tiles;
-        span
+        let size = self.shared.blocking.keys_per_chunk;
+        KeyChunks::new(&self.tile_ranges[..self.tiles.len()], size, Cuts::FromStart)
     }
 
     /// Runs all five products for a group of the Q block's tiles and one key chunk.
@@ -266,76 +262,91 @@ impl LoadedQueries<'_> {
         &mut self,
         simd: S,
         group: Range<usize>,
-        ChunkRows { keys: chunk, k, v }: ChunkRows,
+        chunk: ChunkRows,
         state: &mut [f32],
         gradients: &mut Kv<Option<KvGradient>>,
     ) {
-        let mut seen = [Interval::default(); TILES_PER_GROUP];
-        for (seen, ranges) in seen.iter_mut().zip(&self.tile_ranges[group.clone()]) {
-            *seen = ranges.within(chunk);
+        // The products for dK and dV run over all the keys that any tile of the group sees. So each
+        // tile needs zeros in P and dS for those that it skips.
+        let (len, mut seen) = (state_len(self.head.params), [Interval::default(); TILES_PER_GROUP]);
+        for (slot, index) in group.clone().enumerate() {
+            while let Some(piece) = self.tile_ranges[index].next_piece(chunk.keys) {
+                let done = self.tile::<S, ROWS>(
+                    simd,
+                    index,
+                    chunk,
+                    piece,
+                    &mut state[index * len..][..len],
+                );
+                if !seen[slot].is_empty() {
+                    self.clear(index, chunk.keys, Interval::new(seen[slot].end(), done.start()));
+                }
+                seen[slot] = seen[slot].hull(done);
+            }
         }
         let hull = seen.into_iter().fold(Interval::default(), Interval::hull);
         if hull.is_empty() {
             return;
         }
         let busy = trim(group.clone(), |index| seen[index - group.start]);
-        let seen = &seen[busy.start - group.start..];
-        let rows =
-            |keys: Interval<Packed>| keys.start() - chunk.start()..keys.end() - chunk.start();
-        let (len, size) = (state_len(self.head.params), self.shared.blocking.keys_per_chunk);
-        for (place, index) in busy.clone().enumerate() {
-            let offset = |row: usize| (place * size + row) * width::<S>();
-            let values = |keys| offset(rows(keys).start)..offset(rows(keys).end);
-            // The products for dK and dV run over all the keys that any tile of the group sees. So
-            // each tile needs zeros in P and dS for the keys that it skips.
-            let seen = seen[place];
-            let empty = match seen.is_empty() {
-                true => [hull, seen],
-                false => [(hull.start(), seen.start()), (seen.end(), hull.end())]
-                    .map(|(start, end)| Interval::new(start, end)),
-            };
-            for keys in empty.into_iter().filter(|keys| !keys.is_empty()) {
-                self.weights[values(keys)].fill(0.0);
-                self.grad_scores[values(keys)].fill(0.0);
-            }
-            if !seen.is_empty() {
-                let v = &v[rows(seen).start * self.head.params.dims.value_dim..];
-                self.tile::<S, ROWS>(
-                    simd,
-                    index,
-                    ChunkRows { keys: seen, k, v },
-                    values(seen),
-                    &mut state[index * len..][..len],
-                );
-            }
+        for index in busy.clone() {
+            let seen = seen[index - group.start];
+            self.clear(index, chunk.keys, Interval::new(hull.start(), seen.start()));
+            self.clear(index, chunk.keys, Interval::new(seen.end().max(hull.start()), hull.end()));
         }
+        let first = self.place(busy.start, chunk.keys, chunk.keys).start;
+        let rows = hull.start() - chunk.keys.start()..hull.end() - chunk.keys.start();
         for (gradient, factors) in
             gradients.as_mut().into_iter().zip([&*self.grad_scores, &*self.weights])
         {
             if let Some(gradient) = gradient {
-                gradient.multiply::<S, ROWS>(simd, factors, busy.clone(), rows(hull));
+                gradient.multiply::<S, ROWS>(simd, &factors[first..], busy.clone(), rows.clone());
             }
         }
     }
 
-    /// Computes one tile's P and dS into the elements `place` of their buffers, and adds to the
-    /// tile's dQ.
+    /// Where the buffers of P and dS have some `keys` of a `chunk`, for the Q block's `index`th tile.
+    #[inline(always)]
+    fn place(&self, index: usize, chunk: Interval<Packed>, keys: Interval<Packed>) -> Range<usize> {
+        let (size, width) = (self.shared.blocking.keys_per_chunk, self.head.params.tiling.width);
+        let row = index % TILES_PER_GROUP * size + keys.start() - chunk.start();
+        row * width..(row + keys.len()) * width
+    }
+
+    #[inline(always)]
+    fn clear(&mut self, index: usize, chunk: Interval<Packed>, keys: Interval<Packed>) {
+        if !keys.is_empty() {
+            let place = self.place(index, chunk, keys);
+            self.weights[place.clone()].fill(0.0);
+            self.grad_scores[place].fill(0.0);
+        }
+    }
+
+    /// Computes P and dS for a `piece` of one tile's keys, and adds to the tile's dQ. Returns the keys
+    /// that it has done, which leave out any at the ends that a dense mask hides.
     #[inline(always)]
     fn tile<S: Simd, const ROWS: usize>(
         &mut self,
         simd: S,
         index: usize,
-        ChunkRows { keys: seen, k, v }: ChunkRows,
-        place: Range<usize>,
+        ChunkRows { keys: chunk, k, v }: ChunkRows,
+        piece: Interval<Packed>,
         state: &mut [f32],
-    ) {
-        let (params, ranges) = (self.head.params, &self.tile_ranges[index]);
-        let (q_len, grad_len) =
-            (params.dims.head_dim * width::<S>(), params.dims.value_dim * width::<S>());
-        let (weights, grad_scores) =
-            (&mut self.weights[place.clone()], &mut self.grad_scores[place]);
-        let (statistics, grad_q) = state.split_at_mut(STATISTICS * width::<S>());
-        let score_tile = ScoreTile::new(self.head, self.tiles.start + index, seen);
+    ) -> Interval<Packed> {
+        let (params, tile, whole) =
+            (self.head.params, self.tiles.start + index, self.place(index, chunk, piece));
+        let Some(mask) = self.masks.build(simd, self.head, tile, &self.tile_ranges[index], piece)
+        else {
+            return Interval::default();
+        };
+        let (seen, width) = (mask.keys, width::<S>());
+        let first = whole.start + (seen.start() - piece.start()) * width;
+        let weights = &mut self.weights[first..][..seen.len() * width];
+        let grad_scores = &mut self.grad_scores[first..][..seen.len() * width];
+        let (q_len, grad_len) = (params.dims.head_dim * width, params.dims.value_dim * width);
+        let (statistics, grad_q) = state.split_at_mut(STATISTICS * width);
+        let score_tile = ScoreTile::new(self.head, tile, seen);
+        let v = &v[(seen.start() - chunk.start()) * params.dims.value_dim..];
 
         math::multiply::<S, ROWS>(
             simd,
@@ -351,8 +362,7 @@ impl LoadedQueries<'_> {
             grad_scores,
             &mut self.chunk_gradients,
         );
-        let dense = score_tile.adjust(simd, weights, self.softcap, &mut self.hidden);
-        let mask = TileMask { ranges, keys: seen, dense };
+        score_tile.adjust(simd, weights, mask.bias, self.softcap);
         // Up to here, `weights` holds the scores and `grad_scores` holds dP.
         score_tile.drop_out(simd, grad_scores);
         differentiate(simd, statistics, weights, grad_scores);
@@ -372,6 +382,7 @@ impl LoadedQueries<'_> {
         if self.shared.wants_q {
             softmax::add_weighted::<S, ROWS>(simd, &mask, k, grad_scores, Blend::add(simd), grad_q);
         }
+        seen
     }
 }
 

@@ -7,7 +7,6 @@ use super::{
     bias::BiasSums,
     functions::tanh,
     isa::{MAX_WIDTH, PAIR, VECTORS, width},
-    mask::HiddenLanes,
     math::{apart, load, put, store, vectors},
     params::{CpuParams, HeadBlock},
     simd::{Simd, Vector},
@@ -38,22 +37,15 @@ impl<'a> ScoreTile<'a> {
 
     /// Applies the softcap, the bias and ALiBi to `scores`. If `derivatives` is not empty, it
     /// receives the softcap's derivative at each score.
-    ///
-    /// The keys that a dense mask or a bias of -inf hides are recorded in `hidden`. Returns the
-    /// part of that which a [`TileMask`](super::mask::TileMask) needs.
     #[inline(always)]
-    pub(super) fn adjust<'h, S: Simd>(
+    pub(super) fn adjust<S: Simd>(
         &self,
         simd: S,
         scores: &mut [f32],
+        bias: &[f32],
         derivatives: &mut [f32],
-        hidden: &'h mut HiddenLanes,
-    ) -> &'h [u32] {
+    ) {
         let (options, width) = (self.params.options, width::<S>());
-        let given = &self.params.given;
-        let is_dense = given.bias.is_some() || given.visible.is_some();
-        let hidden = &mut hidden[..if is_dense { self.keys.len() } else { 0 }];
-        hidden.fill(0);
         if let Some(cap) = options.softcap {
             let paired = scores.len() - scores.len() % (2 * width);
             apart(
@@ -66,17 +58,7 @@ impl<'a> ScoreTile<'a> {
                 },
             );
         }
-        if let (Some(dense), Some(bias)) = (&given.bias, self.params.bias) {
-            for (lane, query) in self.lanes() {
-                let (first, key_stride) = (dense.start(query), dense.key_step());
-                let keys = self.keys.iter().zip(&mut *hidden);
-                for (row, (&key, lanes)) in scores.chunks_exact_mut(width).zip(keys) {
-                    let term = bias.get(first + key as usize * key_stride);
-                    row[lane] += term;
-                    *lanes |= u32::from(term == f32::NEG_INFINITY) << lane;
-                }
-            }
-        }
+        scores.iter_mut().zip(bias).for_each(|(score, term)| *score += term);
         if let Some(alibi) = &options.alibi {
             let (mut slopes, mut places) = ([0.0; MAX_WIDTH], [0i32; MAX_WIDTH]);
             for (lane, query) in self.lanes() {
@@ -89,16 +71,6 @@ impl<'a> ScoreTile<'a> {
                 || add_alibi(simd, slopes, places, self.keys, scores),
             );
         }
-        if let Some(dense) = &given.visible {
-            let visible = dense.view.memory;
-            for (lane, query) in self.lanes() {
-                let (first, key_stride) = (dense.start(query), dense.key_step());
-                for (&key, lanes) in self.keys.iter().zip(&mut *hidden) {
-                    *lanes |= u32::from(visible[first + key as usize * key_stride] == 0) << lane;
-                }
-            }
-        }
-        hidden
     }
 
     /// Zeroes the weights that dropout drops, and scales up the rest.

@@ -150,6 +150,7 @@ impl Kernel<GpuBuffer> for ForwardKernel<'_> {
             grid,
             parts.of(4),
             self.damping(table.sweep),
+            if tiling.side > 0 && !params.scores.exact_maxima { SLACK } else { 0.0 },
             *tiling,
             pass.types(tiling)?,
         );

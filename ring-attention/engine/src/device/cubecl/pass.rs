@@ -133,6 +133,7 @@ impl<'a> Pass<'a> {
             strides(grad_out.unwrap_or(self.params.q.geometry), vector),
             block.arrays.k.stride / vector,
             block.arrays.v.stride / vector,
+            table.has_gaps,
         );
         (self.queue.grid(heads.len() * table.tiles * splits), grid)
     }

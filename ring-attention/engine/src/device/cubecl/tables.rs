@@ -11,7 +11,7 @@ use super::{
 use crate::{
     device::{HeadRows, Params, ScoreTables},
     error::{Result, zeroed},
-    spec::{Interval, Kv, Packed},
+    spec::{Interval, IntervalSet, Kv, Packed, RangeTable, Runs, Union},
 };
 
 /// Whether a cube owns rows of queries or rows of keys.
@@ -27,38 +27,57 @@ pub(super) struct Table {
     /// The most cubes that a K/V head needs, and the longest of their sweeps.
     pub(super) tiles: usize,
     pub(super) sweep: usize,
+    /// Whether any query sees more than one range.
+    pub(super) has_gaps: bool,
 }
 
 impl Table {
     /// Describes the block for cubes that own so many `rows` each. A query has one row for each of
     /// the `group` of heads that share its K/V head, and those rows are neighbours.
     pub(super) fn new(kv_heads: &[HeadRows], owner: Owner, tiling: &Tiling) -> Self {
-        let Tiling { rows, group, vector, .. } = *tiling;
-        let mut table = Self { words: vec![0; kv_heads.len() * HEADER], tiles: 0, sweep: 0 };
-        let (mut places, mut before) = ([0; 3], None);
+        let has_gaps = kv_heads.iter().any(|kv_head| kv_head.ranges.has_gaps());
+        let mut table =
+            Self { words: vec![0; kv_heads.len() * HEADER], tiles: 0, sweep: 0, has_gaps };
+        let (mut places, mut before) = ([0; 4], None);
         for (number, kv_head) in kv_heads.iter().enumerate() {
             if before.replace(kv_head).is_none_or(|before| !alike(before, kv_head)) {
+                let (ranges, Tiling { rows, span, group, .. }) = (kv_head.ranges, *tiling);
                 let sweeps = match owner {
-                    Owner::Queries => keys_seen(kv_head.ranges, rows, group),
-                    Owner::Keys => {
-                        queries_that_see(kv_head.ranges, kv_head.rows.len(), rows, group)
-                    }
+                    Owner::Queries => keys_seen(ranges, rows, group, span),
+                    Owner::Keys => queries_that_see(ranges, kv_head.rows.len(), rows, group, span),
                 };
-                table.tiles = table.tiles.max(sweeps.len());
-                table.sweep = sweeps.iter().map(Range::len).fold(table.sweep, usize::max);
-                let ends = kv_head.ranges.iter().flat_map(|range| [range.start(), range.end()]);
                 places = [
-                    table.append(ends),
+                    table.append(ranges.iter().flat_map(|seen| ends(seen.hull))),
                     table.append(kv_head.positions.iter().map(|&position| position as usize)),
-                    table.append(sweeps.iter().flat_map(|sweep| [sweep.start, sweep.end])),
+                    table.append_sweeps(&sweeps),
+                    if has_gaps { table.append_lists(ranges) } else { 0 },
                 ];
             }
-            let ([ranges, positions, sweeps], Kv { k, v }) =
-                (places, kv_head.starts.map(|at| at / vector));
-            let header = [kv_head.rows.start, kv_head.rows.len(), ranges, positions, sweeps, k, v];
+            let ([hulls, positions, sweeps, lists], Kv { k, v }) =
+                (places, kv_head.starts.map(|at| at / tiling.vector));
+            let header =
+                [kv_head.rows.start, kv_head.rows.len(), hulls, positions, sweeps, k, v, lists];
             table.words[number * HEADER..][..HEADER].copy_from_slice(&header.map(|x| x as u32));
         }
         table
+    }
+
+    /// Appends every run, and returns the place of a list that has where each cube's runs start and end.
+    fn append_sweeps(&mut self, sweeps: &[Runs<Packed>]) -> usize {
+        let length = |runs: &Runs<Packed>| runs.iter().map(|run| run.len()).sum();
+        self.tiles = self.tiles.max(sweeps.len());
+        self.sweep = sweeps.iter().map(length).fold(self.sweep, usize::max);
+        let mut bounds: Vec<_> =
+            sweeps.iter().map(|runs| self.append(runs.iter().copied().flat_map(ends))).collect();
+        bounds.push(self.words.len());
+        self.append(bounds.into_iter())
+    }
+
+    /// The same for the queries' lists of ranges.
+    fn append_lists(&mut self, table: &RangeTable<Packed>) -> usize {
+        let (ranges, places) = table.lists();
+        let first = self.append(ranges.flat_map(ends));
+        self.append(places.flatten().map(|range| first + 2 * range as usize))
     }
 
     fn append(&mut self, words: impl Iterator<Item = usize>) -> usize {
@@ -66,6 +85,10 @@ impl Table {
         self.words.extend(words.map(|word| word as u32));
         start
     }
+}
+
+fn ends(range: Interval<Packed>) -> [usize; 2] {
+    [range.start(), range.end()]
 }
 
 /// Whether two K/V heads have one mask, as those of a batch entry do.
@@ -80,36 +103,49 @@ pub(super) fn pairs(kv_heads: &[HeadRows], group: usize) -> u64 {
     kv_heads.chunk_by(alike).map(|same| of_one(&same[0]) * (same.len() * group) as u64).sum()
 }
 
-/// For each tile of rows of queries, the range from the first key that any of them sees to the
-/// last.
-fn keys_seen(ranges: &[Interval<Packed>], rows: usize, group: usize) -> Vec<Range<usize>> {
-    let hull = |first: usize| {
-        let queries = &ranges[first / group..(first + rows).div_ceil(group).min(ranges.len())];
-        let hull = queries.iter().copied().fold(Interval::default(), Interval::hull);
-        hull.start()..hull.end()
+/// For each tile of so many `rows` of queries, the keys that any of them sees. Gaps of under `span`
+/// keys are filled, since a sweep takes so many at a time anyway.
+fn keys_seen(
+    ranges: &RangeTable<Packed>,
+    rows: usize,
+    group: usize,
+    span: usize,
+) -> Vec<Runs<Packed>> {
+    let runs = |first: usize| {
+        let mut union = Union::default();
+        let queries = first / group..(first + rows).div_ceil(group).min(ranges.len());
+        queries.for_each(|query| union.add(ranges.get(query)));
+        union.into_runs(span - 1)
     };
-    (0..ranges.len() * group).step_by(rows).map(hull).collect()
+    (0..ranges.len() * group).step_by(rows).map(runs).collect()
 }
 
-/// For each tile of keys, a range that holds every row of queries that sees it. The range is tight
-/// if the queries' ranges rise, as they do under every mask but `key_ranges`.
+/// For each tile of so many `rows` of keys, the rows of queries that see it, in whole spans.
 fn queries_that_see(
-    ranges: &[Interval<Packed>],
+    ranges: &RangeTable<Packed>,
     keys: usize,
     rows: usize,
     group: usize,
-) -> Vec<Range<usize>> {
-    let count = keys.div_ceil(rows);
-    let (mut firsts, mut ends) = (vec![usize::MAX; count], vec![0; count]);
-    for (query, range) in ranges.iter().enumerate().filter(|(_, range)| !range.is_empty()) {
-        let first = &mut firsts[(range.end() - 1) / rows];
-        (*first, ends[range.start() / rows]) = (query.min(*first), query + 1);
+    span: usize,
+) -> Vec<Runs<Packed>> {
+    let mut sweeps = vec![Runs::new(); keys.div_ceil(rows)];
+    let (mut before, end) = (IntervalSet::<Packed>::default(), ranges.len() * group);
+    // A run opens with the first span that sees a tile, and closes at the next that does not. So the
+    // work follows what changes from one span to the next, and not all that each sees.
+    for (first, runs) in (0..).step_by(span).zip(keys_seen(ranges, span, group, 1)) {
+        let tiles =
+            |run: &Interval<Packed>| Interval::new(run.start() / rows, run.end().div_ceil(rows));
+        let seen: IntervalSet<_> = runs.iter().map(tiles).collect();
+        for tile in seen.without(&before).iter().flat_map(|run| run.start()..run.end()) {
+            sweeps[tile].push(Interval::new(first, end));
+        }
+        for tile in before.without(&seen).iter().flat_map(|run| run.start()..run.end()) {
+            let open = sweeps[tile].last_mut();
+            open.into_iter().for_each(|run| *run = Interval::new(run.start(), first));
+        }
+        before = seen;
     }
-    for tile in 1..count {
-        ends[tile] = ends[tile].max(ends[tile - 1]);
-        firsts[count - 1 - tile] = firsts[count - 1 - tile].min(firsts[count - tile]);
-    }
-    firsts.into_iter().zip(ends).map(|(first, end)| first.min(end) * group..end * group).collect()
+    sweeps
 }
 
 /// What the score options need to know of each query of these `kv_heads`, as
@@ -144,12 +180,28 @@ pub(super) fn facts(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::spec::{Mask, Sequence};
 
     #[test]
-    fn sweeps_leave_out_the_tiles_that_a_window_hides() {
-        let window = |query: usize| Interval::new(query.saturating_sub(2), query + 1);
-        let ranges: Vec<_> = (0..12).map(window).collect();
-        assert_eq!(keys_seen(&ranges, 8, 2), [0..4, 2..8, 6..12]);
-        assert_eq!(queries_that_see(&ranges, 16, 4, 2), [0..12, 8..20, 16..24, 24..24]);
+    fn sweeps_leave_out_the_tiles_between_the_first_tokens_and_a_window() {
+        let sequence = Sequence::new(16).causal().window(2).first_tokens(1);
+        let (mut reader, mut ranges) =
+            (Mask::new(&sequence).unwrap().reader(0), RangeTable::new(16).unwrap());
+        for query in 0..16 {
+            ranges
+                .push(reader.seen(query), |keys| Interval::new(keys.start(), keys.end()))
+                .unwrap();
+        }
+        let flat = |sweeps: Vec<Runs<Packed>>| -> Vec<Vec<_>> {
+            sweeps.into_iter().map(|runs| runs.into_iter().flat_map(ends).collect()).collect()
+        };
+        assert_eq!(
+            flat(keys_seen(&ranges, 8, 2, 2)),
+            [&[0, 4][..], &[0, 8], &[0, 1, 6, 12], &[0, 1, 10, 16]]
+        );
+        assert_eq!(
+            flat(queries_that_see(&ranges, 20, 4, 2, 4)),
+            [&[0, 32][..], &[8, 20], &[16, 28], &[24, 32], &[]]
+        );
     }
 }

@@ -37,19 +37,22 @@ pub(crate) fn choose_layout(
     let layouts = match sequence.layout {
         Layout::Auto if ranks == 1 => &Layout::AUTO[..1],
         Layout::Auto => &Layout::AUTO,
-        given => return Ok((given, Partitions::new(given, mask, ranks))),
+        given => return Ok((given, Partitions::new(given, mask, ranks)?)),
     };
     let batch = Sequence {
         cu_seqlens: sequence.cu_seqlens.clone(),
         cu_seqlens_k: sequence.cu_seqlens_k.clone(),
         key_lengths: sequence.key_lengths.clone(),
+        left_padding: sequence.left_padding.clone(),
         ..Sequence::new(sequence.keys).queries(sequence.queries).causal()
     };
     let mask = &Mask::new(&batch)?;
     let call = CallShape::expected(sequence.workload, mask)?;
     let model = Model { mask, cluster, call, strategy: Strategy::Auto, cached: false };
-    let mut partitions: Vec<_> =
-        layouts.iter().map(|&layout| Partitions::new(layout, mask, ranks)).collect();
+    let mut partitions: Vec<_> = layouts
+        .iter()
+        .map(|&layout| Partitions::new(layout, mask, ranks))
+        .collect::<Result<_>>()?;
     let index = model.choose(&partitions)?.index;
     Ok((layouts[index], partitions.swap_remove(index)))
 }

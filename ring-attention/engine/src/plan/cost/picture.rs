@@ -1,11 +1,11 @@
 //! A forecast as SVG: the mask coloured by rank, beside the timeline.
 
-use std::{fmt, ops::Range};
+use std::{fmt, iter::repeat, ops::Range};
 
 use super::timeline::{Activity, Phase, Timeline, Track};
 use crate::{
     plan::{Lengths, Method, Partitions},
-    spec::{Global, Interval, Layout, Mask, Strategy},
+    spec::{Global, Interval, Layout, Mask, Runs, Strategy, Union},
 };
 
 /// The most queries, and keys, that are drawn.
@@ -30,7 +30,7 @@ pub(super) struct Picture {
     /// The same for evenly spaced keys.
     key_holders: Vec<usize>,
     /// The visible keys of each of those queries, in the first batch entry.
-    ranges: Vec<Interval<Global>>,
+    ranges: Vec<Runs<Global>>,
     tracks: Vec<Track>,
     seconds: f64,
 }
@@ -62,6 +62,12 @@ impl Picture {
                 spaced(partition.tokens).filter_map(holder).collect()
             });
         let queries = spaced(mask.queries()).filter(|_| mask.batch().variants() > 0);
+        // A gap of under half a pixel would not show.
+        let drawn = |query| {
+            let mut union = Union::default();
+            union.add(mask.reader(0).seen(query));
+            union.into_runs(mask.keys() / (2 * SIDE as usize))
+        };
         let plural = if ranks == 1 { "" } else { "s" };
         Self {
             title: format!("{ranks} rank{plural}, {layout} layout, {method}"),
@@ -71,7 +77,7 @@ impl Picture {
             by_key: method.strategy == Strategy::PassQ,
             query_holders,
             key_holders,
-            ranges: queries.map(|query| mask.range(0, query)).collect(),
+            ranges: queries.map(drawn).collect(),
             seconds: timeline.seconds(),
             tracks: timeline.tracks,
         }
@@ -98,19 +104,20 @@ impl Picture {
             |part: Range<f64>| MASK.start + SIDE * part.start..MASK.start + SIDE * part.end;
         let down = |part: Range<f64>| TOP + SIDE * part.start..TOP + SIDE * part.end;
         rectangle(f, MASK, down(0.0..1.0), "#f0f1f4")?;
-        for (index, (range, &group)) in self.ranges.iter().zip(&self.query_holders).enumerate() {
+        for (index, (ranges, &group)) in self.ranges.iter().zip(&self.query_holders).enumerate() {
             let count = self.ranges.len() as f64;
             let rows = down(index as f64 / count..(index + 1) as f64 / count);
-            let seen = range.start() as f64 / keys as f64..range.end() as f64 / keys as f64;
             let parts = if self.by_key {
                 Self::runs(&self.key_holders).collect()
             } else {
                 vec![(group, 0.0..1.0)]
             };
-            for (group, part) in parts.into_iter().filter(|_| !range.is_empty()) {
+            for (range, (group, part)) in ranges.iter().flat_map(|range| repeat(range).zip(&parts))
+            {
+                let seen = range.start() as f64 / keys as f64..range.end() as f64 / keys as f64;
                 let part = part.start.max(seen.start)..part.end.min(seen.end);
                 if part.start < part.end {
-                    rectangle(f, across(part), rows.clone(), &self.colour(group))?;
+                    rectangle(f, across(part), rows.clone(), &self.colour(*group))?;
                 }
             }
         }

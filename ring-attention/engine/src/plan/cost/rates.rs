@@ -101,6 +101,11 @@ impl Cluster {
         Ok(Self { hosts: hosts.into(), rates, stated: stated.is_some() })
     }
 
+    /// Other ranks, with the same rates.
+    pub(crate) fn with_hosts(&self, hosts: &[usize]) -> Result<Self> {
+        Self::new(hosts, self.stated.then_some(self.rates))
+    }
+
     /// The same ranks, computing on a device with these rates.
     pub(crate) fn on(&self, device: Rates) -> Self {
         let stated = Rates { chunk_scale: device.chunk_scale, ..self.rates };

@@ -116,11 +116,21 @@ impl<'a> Survey<'a> {
         let sample = |number: usize| {
             let row =
                 ((2 * number + 1) as u64 * all as u64 / (2 * count * variants) as u64) as usize;
-            self.mask.range(number % variants, queries.position(row))
+            let mut reader = self.mask.reader(number % variants);
+            let seen: Vec<_> = reader.seen(queries.position(row)).iter().collect();
+            // A long list is thinned out, and the pairs of the rest are scaled up to match.
+            let step = seen.len().div_ceil(INTERVALS).max(1);
+            seen.into_iter().step_by(step).map(|range| (range, step)).collect::<Vec<_>>()
         };
-        let ranges: Vec<_> = (0..count).map(sample).collect();
+        let sampled: Vec<_> = (0..count).map(sample).collect();
         let pairs = self.pairs(holders.clone()) as f64 / variants.max(1) as f64;
-        let per_pair = pairs / ranges.iter().map(|range| range.len() as f64).sum::<f64>().max(1.0);
+        let per_pair = pairs
+            / sampled
+                .iter()
+                .flatten()
+                .map(|(range, step)| (range.len() * step) as f64)
+                .sum::<f64>()
+                .max(1.0);
         let per_visit = queries.len() as f64 / count.max(1) as f64;
 
         let seen = self.ranks[holders].iter().flat_map(|rank| rank.seen.iter());
@@ -130,8 +140,10 @@ impl<'a> Survey<'a> {
         let per_row = (pairs / seen.len().max(1) as f64).min(1.0);
         let load = |OwnedKeys { owner, keys }: OwnedKeys| {
             let mut load = Load { owner, ..Load::default() };
-            for rows in ranges.iter().map(|&range| keys.rows(range).len()).filter(|&rows| rows > 0)
-            {
+            let rows = |seen: &Vec<_>| -> usize {
+                seen.iter().map(|&(range, step)| keys.rows(range).len() * step).sum()
+            };
+            for rows in sampled.iter().map(rows).filter(|&rows| rows > 0) {
                 (load.pairs, load.visits) =
                     (load.pairs + per_pair * rows as f64, load.visits + per_visit);
             }

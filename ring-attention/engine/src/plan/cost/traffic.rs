@@ -138,9 +138,12 @@ impl Model<'_> {
         // sum then turns that into how many see it.
         let mut viewers = zeroed::<i32>(&[keys.tokens + 1])?;
         for variant in 0..self.mask.batch().variants() {
-            for range in self.mask.ranges(variant, 0..queries.tokens) {
-                viewers[range.start()] += 1;
-                viewers[range.end()] -= 1;
+            let mut reader = self.mask.reader(variant);
+            for query in 0..queries.tokens {
+                for range in reader.seen(query).iter() {
+                    viewers[range.start()] += 1;
+                    viewers[range.end()] -= 1;
+                }
             }
         }
         (1..viewers.len()).for_each(|key| viewers[key] += viewers[key - 1]);

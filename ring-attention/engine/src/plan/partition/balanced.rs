@@ -6,7 +6,7 @@
 //! arcs, a rank prefers the one whose cuts leave the fewest keys that queries on both sides need. A
 //! cut between documents leaves none.
 
-use crate::spec::{Global, Interval, IntervalSet, Mask};
+use crate::spec::{Global, Interval, IntervalSet, Mask, MaskReader};
 
 /// How far from a fair share of work an arc may be, for the sake of better cuts.
 const SLACK: f64 = 0.01;
@@ -43,21 +43,24 @@ pub(super) fn partition(mask: &Mask, ranks: usize) -> Vec<IntervalSet<Global>> {
 /// Cuts the queries into slices that are small both in tokens and in work.
 fn slices(mask: &Mask, ranks: usize) -> Vec<Slice> {
     let (tokens, variants) = (mask.queries(), 0..mask.batch().variants());
-    let walk = |variant| mask.ranges(variant, 0..tokens);
     let count = ranks * (SLICES / ranks).clamp(MIN_SLICES_PER_RANK, MAX_SLICES_PER_RANK);
-    let all: u64 = variants.clone().flat_map(walk).map(|range| range.len() as u64).sum();
+    let pairs = |mut reader: MaskReader| -> u64 {
+        (0..tokens).map(|query| reader.seen(query).len() as u64).sum()
+    };
+    let all: u64 = variants.clone().map(|variant| pairs(mask.reader(variant))).sum();
     let (most_work, most_tokens) = (all / count as u64 + 1, tokens.div_ceil(count));
 
-    let mut walks: Vec<_> = variants.map(|variant| (walk(variant), Interval::default())).collect();
+    let mut walks: Vec<_> =
+        variants.map(|variant| (mask.reader(variant), Interval::default())).collect();
     let mut slices: Vec<Slice> = Vec::new();
     let mut sum = 0;
     for query in 0..tokens {
         // The query's work, and the keys that it shares with the one before.
         let (mut work, mut shared) = (0, 0);
-        for (ranges, previous) in &mut walks {
-            let range = ranges.next().unwrap_or_default();
-            work += range.len() as u64;
-            shared += range.intersect(std::mem::replace(previous, range)).len() as u64;
+        for (reader, previous) in &mut walks {
+            let seen = reader.seen(query);
+            work += seen.len() as u64;
+            shared += seen.within(std::mem::replace(previous, seen.hull)).len() as u64;
         }
         // Where a cut is free, a slice may end at a quarter of its usual size, so that slices tend
         // to start where documents do.

@@ -7,7 +7,10 @@ use std::{ops::Range, sync::Arc};
 
 use shard::Run;
 
-use crate::spec::{Global, Interval, IntervalSet, Layout, Mask, fingerprint};
+use crate::{
+    error::{Error, Result, require},
+    spec::{Global, Interval, IntervalSet, Layout, Mask, Union, fingerprint},
+};
 
 pub(crate) use shard::Shard;
 
@@ -26,21 +29,22 @@ pub(crate) struct Lengths {
 }
 
 impl Partitions {
-    pub(crate) fn new(layout: Layout, mask: &Mask, ranks: usize) -> Self {
-        let pattern = match layout {
-            Layout::Auto | Layout::Contiguous => Pattern::Contiguous,
-            Layout::Zigzag => Pattern::Zigzag,
-            Layout::Striped => Pattern::Striped { first: 0, lead: 0 },
-            Layout::Balanced => Pattern::Listed(balanced::partition(mask, ranks).into()),
+    pub(crate) fn new(layout: Layout, mask: &Mask, ranks: usize) -> Result<Self> {
+        let rule = match layout {
+            Layout::Auto | Layout::Contiguous => Rule::Contiguous,
+            Layout::Zigzag => Rule::Zigzag,
+            Layout::Striped => Rule::Striped { first: 0, lead: 0 },
+            Layout::Balanced => Rule::Listed(balanced::partition(mask, ranks).into()),
+            Layout::Assigned => Rule::Listed(assigned(mask, ranks)?),
         };
-        let of_keys = match &pattern {
-            Pattern::Listed(_) if mask.keys() != mask.queries() => Pattern::Contiguous,
-            pattern => pattern.clone(),
+        let of_keys = match &rule {
+            Rule::Listed(_) if mask.keys() != mask.queries() => Rule::Contiguous,
+            rule => rule.clone(),
         };
-        Self {
-            queries: Partition { tokens: mask.queries(), ranks, pattern },
-            keys: Partition { tokens: mask.keys(), ranks, pattern: of_keys },
-        }
+        Ok(Self {
+            queries: Partition { tokens: mask.queries(), ranks, rule },
+            keys: Partition { tokens: mask.keys(), ranks, rule: of_keys },
+        })
     }
 
     pub(crate) fn ranks(&self) -> usize {
@@ -58,16 +62,33 @@ impl Partitions {
     }
 }
 
+/// Each rank's tokens, as the user has assigned them.
+fn assigned(mask: &Mask, ranks: usize) -> Result<Arc<[IntervalSet<Global>]>> {
+    let missing = || Error::InvalidInput("the assigned layout needs token_ranks".into());
+    let owners = mask.token_ranks().ok_or_else(missing)?;
+    let (given, queries, keys) = (owners.len(), mask.queries(), mask.keys());
+    require!(
+        (given, given) == (queries, keys),
+        "token_ranks has {given} tokens, but there are {queries} queries and {keys} keys"
+    );
+    let mut shards: Vec<Union<Global>> = (0..ranks).map(|_| Union::default()).collect();
+    for (token, &rank) in owners.iter().enumerate() {
+        require!(rank < ranks, "token_ranks[{token}] is {rank}, but there are {ranks} ranks");
+        shards[rank].add_range(Interval::new(token, token + 1));
+    }
+    Ok(shards.into_iter().map(|shard| shard.into_runs(0).into_iter().collect()).collect())
+}
+
 /// Some tokens, divided among some ranks.
 #[derive(Clone, Debug)]
 pub(crate) struct Partition {
     pub(crate) tokens: usize,
     pub(crate) ranks: usize,
-    pattern: Pattern,
+    rule: Rule,
 }
 
 #[derive(Clone, Debug)]
-enum Pattern {
+enum Rule {
     Contiguous,
     Zigzag,
     /// The tokens start at position `first`, which rank `lead` holds.
@@ -75,7 +96,7 @@ enum Pattern {
         first: usize,
         lead: usize,
     },
-    /// Each rank's tokens, as the balanced layout has chosen them.
+    /// Each rank's tokens, as the balanced layout or the user has chosen them.
     Listed(Arc<[IntervalSet<Global>]>),
 }
 
@@ -87,16 +108,23 @@ impl Partition {
         Self {
             tokens: positions.len(),
             ranks,
-            pattern: Pattern::Striped { first: positions.start, lead },
+            rule: Rule::Striped { first: positions.start, lead },
         }
     }
 
-    /// A fingerprint of where a balanced layout cuts, for the signature that ranks compare. It is
+    /// A fingerprint of where a listed layout cuts, for the signature that ranks compare. It is
     /// empty for the other layouts, whose cuts follow from the lengths.
     pub(crate) fn cuts(&self) -> String {
-        let Pattern::Listed(shards) = &self.pattern else { return String::new() };
+        let Rule::Listed(shards) = &self.rule else { return String::new() };
         let ends = |shard: &IntervalSet<Global>| Vec::from_iter(shard.iter().map(Interval::end));
         format!(" {}", fingerprint(&Vec::from_iter(shards.iter().map(ends))))
+    }
+
+    /// How many tokens there would be if uneven shards were all as long as the longest.
+    pub(crate) fn padded_tokens(&self) -> usize {
+        let Rule::Listed(shards) = &self.rule else { return self.tokens };
+        let longest = shards.iter().map(IntervalSet::len).max().unwrap_or(0);
+        if longest > self.tokens.div_ceil(self.ranks) { longest * self.ranks } else { self.tokens }
     }
 
     pub(crate) fn shard(&self, rank: usize) -> Shard {
@@ -114,7 +142,7 @@ impl Partition {
         let shards: Vec<_> =
             (0..self.ranks / size).map(|group| self.group_shard(group, size)).collect();
         move |tokens, counts| {
-            let Pattern::Striped { first, lead } = self.pattern else {
+            let Rule::Striped { first, lead } = self.rule else {
                 for (count, shard) in counts.iter_mut().zip(&shards) {
                     let runs =
                         shard.runs().map(|run| Interval::new(run.start, run.start + run.len));
@@ -153,18 +181,18 @@ impl Partition {
             })
         };
         let dense = |[start, end]: [usize; 2]| Run::dense(start, end);
-        match &self.pattern {
-            Pattern::Contiguous => Shard::from_iter([dense(before(|share| share))]),
-            Pattern::Zigzag => {
+        match &self.rule {
+            Rule::Contiguous => Shard::from_iter([dense(before(|share| share))]),
+            Rule::Zigzag => {
                 let [near, far] = before(|share| share / 2);
                 let front = dense(before(|share| share.div_ceil(2)));
                 Shard::from_iter([front, Run::dense(tokens - far, tokens - near)])
             }
-            Pattern::Striped { first, lead } => {
+            Rule::Striped { first, lead } => {
                 let start = first + (holders.start + ranks - lead) % ranks;
                 Shard::from_iter([Run::strided(start, first + tokens, holders.len(), ranks)])
             }
-            Pattern::Listed(lists) => {
+            Rule::Listed(lists) => {
                 let all: IntervalSet<_> =
                     lists[holders.clone()].iter().flat_map(IntervalSet::iter).collect();
                 all.iter().map(|run| Run::dense(run.start(), run.end())).collect()
@@ -179,7 +207,9 @@ mod tests {
     use crate::Sequence;
 
     fn partition(layout: Layout, tokens: usize, ranks: usize) -> Partition {
-        Partitions::new(layout, &Mask::new(&Sequence::new(tokens).causal()).unwrap(), ranks).queries
+        Partitions::new(layout, &Mask::new(&Sequence::new(tokens).causal()).unwrap(), ranks)
+            .unwrap()
+            .queries
     }
 
     fn positions(partition: &Partition, size: usize) -> Vec<Vec<usize>> {

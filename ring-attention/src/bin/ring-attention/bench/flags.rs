@@ -3,6 +3,7 @@
 use clap::{Args, ValueEnum};
 use ring_attention_engine::Dimensions;
 
+use super::masks::MaskFlags;
 use crate::{
     array::Scalar,
     failure::Result,
@@ -63,6 +64,8 @@ pub(crate) struct BenchFlags {
     #[arg(long)]
     pub(crate) json: bool,
     #[command(flatten)]
+    masks: MaskFlags,
+    #[command(flatten)]
     pub(crate) job: JobFlags,
     #[command(flatten)]
     pub(crate) ranks: RankFlags,
@@ -89,6 +92,8 @@ impl BenchFlags {
         let keys =
             self.tokens.or(listed.as_ref().and_then(|ends| ends.last().copied())).unwrap_or(4096);
         let queries = self.queries.unwrap_or(keys);
+        let kv = [self.batch, self.kv_heads.unwrap_or(self.heads), keys, self.head_dim];
+        let dims = Dimensions::new([self.batch, self.heads, queries, self.head_dim], kv, kv)?;
         let even = |tokens: usize| {
             let count = self.documents? as u128;
             Some((0..=count).map(|number| (number * tokens as u128 / count) as usize).collect())
@@ -96,11 +101,8 @@ impl BenchFlags {
         let masks = Masks {
             cu_seqlens: listed.or(even(queries)),
             cu_seqlens_k: even(keys),
-            ..Masks::default()
+            ..self.masks.masks(queries, keys, self.job.seed)?
         };
-
-        let kv = [self.batch, self.kv_heads.unwrap_or(self.heads), keys, self.head_dim];
-        let dims = Dimensions::new([self.batch, self.heads, queries, self.head_dim], kv, kv)?;
         let mut problem = Problem::new(dims, self.dtype, &self.job, masks)?;
         problem.order = match self.dims {
             DimsName::Bhsd => Order::Bhsd,

@@ -1,6 +1,7 @@
 //! `ring-attention bench`.
 
 mod flags;
+mod masks;
 mod random;
 mod report;
 mod timing;

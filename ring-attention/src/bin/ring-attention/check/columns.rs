@@ -186,7 +186,7 @@ impl<'a> Columns<'a> {
         self.sinks[index[1]] += (-sink * delta).flushed();
 
         let [of_one, of_zero] = [1.0, 0.0].map(|x| checker.multiplied(Approx::exact(x)).slack);
-        let slack = relative + of_one + query.keys.len() as f64 * of_zero;
+        let slack = relative + of_one + query.reach.keys.len() as f64 * of_zero;
         let total = Approx { value: 1.0, slack } - sink;
         total.accumulate(&query.grad_out, grad_v);
         if let Some(bias) = &mut self.bias

@@ -1,6 +1,6 @@
 //! One query's scores in f64, with none of the library's masks, plan or kernel.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::collections::BTreeMap;
 
 use ring_attention_engine::{
     Sequence,
@@ -50,14 +50,14 @@ impl<'a> Queries<'a> {
         let all = |operand| row(operand).map_or(Vec::new(), |row| row.all());
         let of_head = |operand| row(operand).map(|row| row.at(self.head));
         let (problem, position) = (self.problem, self.positions[index]);
-        let Reach { keys, position: place } = Reach::of(self.sequence, self.entry, position);
+        let reach = Reach::of(self.sequence, self.entry, position);
         let sink = of_head(Operand::Sinks).filter(|&sink| sink != f64::NEG_INFINITY);
         let default_scale = (problem.dims.head_dim as f64).sqrt().recip();
         Query {
             q: all(Operand::Q),
             grad_out: all(Operand::GradOut),
             grad_lse: row(Operand::GradLse).map_or(0.0, |row| row.at(0)),
-            keys,
+            reach,
             sink: sink.map(|sink| Approx::exact(sink).widened(4.0 * EPSILON)),
             dropout: QueryDropout::new(
                 problem.flags.dropout,
@@ -67,7 +67,6 @@ impl<'a> Queries<'a> {
             scale: problem.flags.scale.map_or(default_scale, f64::from),
             softcap: problem.flags.softcap.map(f64::from),
             slope: of_head(Operand::AlibiSlopes).unwrap_or(0.0),
-            place,
             bias: row(Operand::Bias),
             visible: row(Operand::Visible),
         }
@@ -96,15 +95,12 @@ pub(super) struct Query<'a> {
     /// Empty without a backward pass.
     pub(super) grad_out: Vec<f64>,
     grad_lse: f64,
-    /// It sees no others.
-    pub(super) keys: Range<usize>,
+    pub(super) reach: Reach,
     pub(super) sink: Option<Approx>,
     pub(super) dropout: QueryDropout,
     pub(super) scale: f64,
     softcap: Option<f64>,
     slope: f64,
-    /// Its position among the keys.
-    place: i128,
     bias: Option<Row<'a>>,
     visible: Option<Row<'a>>,
 }
@@ -118,7 +114,7 @@ pub(super) struct Score {
 impl Query<'_> {
     /// None if the key is hidden.
     pub(super) fn score(&self, key: usize, k: &[f64]) -> Option<Score> {
-        if !self.keys.contains(&key) || self.visible.is_some_and(|row| row.at(key) == 0.0) {
+        if !self.reach.sees(key) || self.visible.is_some_and(|row| row.at(key) == 0.0) {
             return None;
         }
         let bias = self.bias.map_or(0.0, |row| row.at(key));
@@ -129,7 +125,7 @@ impl Query<'_> {
             let squashed = Approx::between(low, squashed, high).widened(8.0 * EPSILON);
             (logit, damping) = (squashed * cap, damping - squashed * squashed);
         }
-        let penalty = self.slope * (self.place - key as i128).abs() as f64;
+        let penalty = self.slope * (self.reach.position - key as i128).abs() as f64;
         logit += Approx { value: bias, slack: 4.0 * EPSILON * bias.abs() };
         logit += Approx { value: -penalty, slack: 4.0 * EPSILON * penalty.abs() };
         let hidden = bias == f64::NEG_INFINITY || logit.value == f64::NEG_INFINITY;

@@ -53,7 +53,7 @@ fn compare_row(checker: &Checker, index: [usize; 3], tally: &mut Tally) -> Resul
     let queries = Queries::read(problem, checker.sequence, *source, [entry, head], &position)?;
     let query = queries.get(0);
     let each = |operand, visit: &mut dyn FnMut(usize, &[f64])| {
-        each_key(checker, operand, [entry, head], query.keys.clone(), visit)
+        each_key(checker, operand, [entry, head], query.reach.keys.clone(), visit)
     };
     let mut compare = |name, like, got: &Array, want: &[Approx]| {
         for (column, (got, &want)) in got.values(index).zip(want).enumerate() {
@@ -63,7 +63,7 @@ fn compare_row(checker: &Checker, index: [usize; 3], tally: &mut Tally) -> Resul
         }
     };
 
-    let (first, count) = (query.keys.start, query.keys.len());
+    let (first, count) = (query.reach.keys.start, query.reach.keys.len());
     let mut logits = Vec::with_capacity(count);
     each(Operand::K, &mut |key, k| logits.push(query.score(key, k).map(|score| score.logit)))?;
     let seen =
@@ -73,6 +73,13 @@ fn compare_row(checker: &Checker, index: [usize; 3], tally: &mut Tally) -> Resul
     if let Some(lse) = &results.lse {
         compare("lse", Operand::GradLse, lse, &[softmax.lse(count)]);
     }
+
+    let largest = logits.iter().flatten().max_by(|a, b| a.value.total_cmp(&b.value));
+    let too_high = results
+        .max_logits
+        .as_ref()
+        .zip(largest)
+        .filter(|(got, logit)| logit.value > got[head].into());
 
     let grad_q = results.gradients.get(&Operand::Q);
     let mut out = vec![Approx::default(); problem.dims.value_dim];
@@ -98,6 +105,11 @@ fn compare_row(checker: &Checker, index: [usize; 3], tally: &mut Tally) -> Resul
             }
         })?;
         compare("grad_q", Operand::Q, got, &want);
+    }
+    if let Some((got, &logit)) = too_high {
+        let what =
+            || format!("max_logits at head {head}, by token {} of entry {entry},", position[0]);
+        tally.compare(what, checker.stored(got[head].into(), Operand::GradLse), logit);
     }
     Ok(Summary { softmax, delta })
 }

@@ -6,6 +6,7 @@ use clap::ValueEnum;
 use ring_attention_engine::{Dimensions, Rank};
 
 use super::{
+    masks,
     output::Entry,
     shapes::{spec, stored_shape},
     store::{Reader, Store},
@@ -14,9 +15,8 @@ use crate::{
     array::{Array, Scalar},
     failure::{Failure, Result, require},
     flags::JobFlags,
-    memory,
     order::Order,
-    problem::{Masks, Operand, Problem, Selection, Source, Spec},
+    problem::{Operand, Problem, Selection, Source, Spec},
 };
 
 pub(crate) struct Input {
@@ -37,7 +37,7 @@ impl Input {
             let (name, given) = (&other.name, other.float()?);
             require!(given == dtype, "{name} is {given}, but {} is {dtype}", q.name);
         }
-        let masks = masks(&store)?;
+        let masks = masks::read(&store)?;
 
         require!(
             store.get("grad_out").is_some() || store.get("grad_lse").is_none(),
@@ -120,35 +120,6 @@ fn without_batch(shape: &[usize]) -> Option<String> {
         "If q has {tokens} tokens, add the axis that it lacks: [1, {first}, {tokens}, {size}] for \
          {first} heads, or [{first}, 1, {tokens}, {size}] for a batch of {first}"
     ))
-}
-
-fn masks(store: &Store) -> Result<Masks> {
-    fn list<T: TryFrom<i64>>(store: &Store, name: &str) -> Result<Option<Vec<T>>> {
-        let Some(tensor) = store.get(name) else { return Ok(None) };
-        let (name, shape) = (&tensor.name, &tensor.shape);
-        require!(shape.len() <= 1, "{name} has shape {shape:?}, but must have one axis");
-        store.integers(tensor).map(Some)
-    }
-    let key_ranges = store.get("key_ranges").map(|tensor| {
-        let (name, shape) = (&tensor.name, &tensor.shape);
-        let &[lists @ ..=Dimensions::MAX_HEADS, queries, 2] = &shape[..] else {
-            return Err(Failure::input(format!(
-                "{name} has shape {shape:?}, not [batch or 1, queries, 2]"
-            )));
-        };
-        // A list takes memory even if it is empty, and there are a few copies of each.
-        memory::admit_reading(name, (4 * lists * size_of::<Vec<()>>()) as f64)?;
-        let ends: Vec<usize> = store.integers(tensor)?;
-        let mut ranges = ends.as_chunks().0.iter().map(|&[start, end]| start..end);
-        Ok((0..lists).map(|_| ranges.by_ref().take(queries).collect()).collect())
-    });
-    Ok(Masks {
-        cu_seqlens: list(store, "cu_seqlens")?,
-        cu_seqlens_k: list(store, "cu_seqlens_k")?,
-        key_lengths: list(store, "key_lengths")?,
-        query_offset: list(store, "query_offset")?,
-        key_ranges: key_ranges.transpose()?,
-    })
 }
 
 impl Source for Input {

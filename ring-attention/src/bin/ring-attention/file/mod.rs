@@ -3,6 +3,7 @@
 mod destination;
 mod header;
 mod input;
+mod masks;
 mod names;
 mod output;
 mod shapes;

@@ -4,8 +4,15 @@ use safetensors::{Dtype, tensor::TensorInfo};
 
 use crate::problem::Operand;
 
-const INTEGERS: [&str; 5] =
-    ["cu_seqlens", "cu_seqlens_k", "key_lengths", "query_offset", "key_ranges"];
+const INTEGERS: [&str; 7] = [
+    "cu_seqlens",
+    "cu_seqlens_k",
+    "key_lengths",
+    "query_offset",
+    "key_ranges",
+    "position_ids",
+    "token_ranks",
+];
 const ALIASES: [(&str, &str); 4] =
     [("query", "q"), ("key", "k"), ("value", "v"), ("cu_seqlens_q", "cu_seqlens")];
 

@@ -22,6 +22,15 @@ pub(crate) struct Entry {
     pub(super) array: Array,
 }
 
+impl Entry {
+    /// A tensor of one axis.
+    pub(crate) fn list(name: &str, values: &[f32]) -> Result<Self> {
+        let (bytes, order) = (bytemuck::cast_slice(values), Order::Bhsd);
+        let array = Array::copy_of(bytes, Scalar::F32, [1, 1, 1, values.len()], order)?;
+        Ok(Self { name: name.into(), shape: vec![values.len()], order, array })
+    }
+}
+
 /// More than the header of the few results can take.
 const HEADER: u64 = 2048;
 

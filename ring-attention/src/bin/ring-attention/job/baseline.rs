@@ -37,6 +37,10 @@ impl<'a> Baseline<'a> {
             (ranks > 1, "more than one rank"),
             (flags.window_left.or(flags.window_right).is_some(), "a window"),
             (problem.masks.cu_seqlens.is_some(), "documents"),
+            (flags.chunks.is_some(), "--chunks"),
+            (flags.prefix_lm.is_some(), "--prefix-lm"),
+            (problem.masks.bidirectional.is_some(), "--bidirectional"),
+            (problem.masks.patterns.is_some(), "a shared prefix or a random mask"),
             (problem.has(Operand::AlibiSlopes), "--alibi"),
             (problem.has(Operand::Sinks), "--sinks"),
             (flags.dropout > 0.0, "--dropout"),
@@ -112,6 +116,7 @@ impl<'a> Job<'a> for Baseline<'a> {
                 out: download(out, problem.dtype)?,
                 lse: None,
                 gradients: gradients.into_iter().map(array).collect::<Result<_>>()?,
+                max_logits: None,
                 weights: None,
             })
         };

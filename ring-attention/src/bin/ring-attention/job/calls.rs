@@ -56,6 +56,7 @@ impl<'a, D: Transfer> EngineJob<'a, D> {
         scores.scale = problem.flags.scale;
         scores.softcap = problem.flags.softcap;
         scores.dropout = problem.flags.dropout;
+        scores.max_logits = problem.max_logits;
         scores.seed = Some(problem.flags.seed);
 
         let (positions, mut operands) = (Positions::new(attention), BTreeMap::new());
@@ -145,6 +146,7 @@ impl<'a, D: Transfer> Job<'a> for EngineJob<'a, D> {
                 gradients: gradients.transpose()?.unwrap_or_default(),
                 out: out.download(&device, problem.dtype.computed())?,
                 lse: Some(lse.download(&device, Scalar::F32)?),
+                max_logits: outcome.max_logits,
                 weights: (ran.kernel == "cmma").then_some(problem.dtype),
             })
         };

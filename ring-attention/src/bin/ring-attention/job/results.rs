@@ -60,6 +60,8 @@ pub(crate) struct Results {
     pub(crate) out: Array,
     pub(crate) lse: Option<Array>,
     pub(crate) gradients: BTreeMap<Operand, Array>,
+    /// Those of the whole job.
+    pub(crate) max_logits: Option<Vec<f32>>,
     /// What the kernel rounded its weights to, if to less than f32.
     pub(crate) weights: Option<Scalar>,
 }

@@ -35,7 +35,9 @@ pub(crate) struct Uses {
 
 /// Collective. Fails unless every rank has room for its part.
 pub(crate) fn admit_job(engine: &Rank, problem: &Problem, uses: Uses) -> Result<()> {
-    let (room, need) = (Room::survey(engine)?, Need { problem, uses, engine });
+    let own = |ranks: &Vec<usize>| ranks.iter().filter(|&&rank| rank == engine.rank()).count();
+    let assigned = problem.masks.token_ranks.as_ref().map(own);
+    let (room, need) = (Room::survey(engine)?, Need { problem, uses, engine, assigned });
     // The engine's working memory takes a pass over the tokens to forecast, so a job whose tensors
     // alone are too large is refused first.
     room.admit(need.peak(0.0))?;
@@ -58,6 +60,8 @@ struct Need<'a> {
     problem: &'a Problem,
     uses: Uses,
     engine: &'a Rank,
+    /// The rank's tokens, if the user has assigned them.
+    assigned: Option<usize>,
 }
 
 impl Need<'_> {
@@ -123,7 +127,8 @@ impl Need<'_> {
 
     fn share(&self, like: Operand, mut spec: Spec) -> f64 {
         if !self.problem.is_whole(like) {
-            spec.shape[2] = spec.shape[2].div_ceil(self.engine.world_size());
+            spec.shape[2] =
+                self.assigned.unwrap_or(spec.shape[2].div_ceil(self.engine.world_size()));
         }
         spec.bytes()
     }
@@ -165,11 +170,16 @@ impl Need<'_> {
     fn bookkeeping(&self) -> f64 {
         let Problem { dims, masks, .. } = self.problem;
         let lists = masks.key_ranges.as_ref().map_or(0, Vec::len);
-        let by_entry = masks.key_lengths.is_some() || masks.query_offset.is_some() || lists > 1;
+        let patterns = masks.patterns.as_ref().map_or(0, Vec::len);
+        let ids = masks.position_ids.as_ref().map_or(0, Vec::len);
+        let by_entry = masks.key_lengths.is_some()
+            || masks.query_offset.is_some()
+            || lists.max(patterns).max(ids) > 1;
         let variants = if by_entry { dims.batch } else { 1 };
         let tokens = (dims.queries * variants + dims.keys) as f64 / self.engine.world_size() as f64;
         let ends = [&masks.cu_seqlens, &masks.cu_seqlens_k].into_iter().flatten().map(Vec::len);
-        let integers = 2 * lists * dims.queries + ends.sum::<usize>();
+        let integers = (2 * lists + ids + usize::from(self.assigned.is_some())) * dims.queries
+            + ends.sum::<usize>();
         PER_TOKEN * tokens + MASK_COPIES * 8.0 * integers as f64
     }
 
@@ -178,6 +188,7 @@ impl Need<'_> {
         let Problem { dims, flags, masks, .. } = self.problem;
         let right = if flags.causal { Some(0) } else { flags.window_right };
         let window = flags.window_left.zip(right).map(|(left, right)| left.saturating_add(right));
+        let window = window.filter(|_| flags.first_tokens.is_none());
         let ends = masks.cu_seqlens_k.as_ref().or(masks.cu_seqlens.as_ref());
         let document = ends.and_then(|ends| ends.windows(2).map(|ends| ends[1] - ends[0]).max());
         window.into_iter().chain(document).fold(dims.keys, usize::min) as f64

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use ring_attention_engine::{
-    Dimensions, Layout, Rank, Rates, Sequence, Strategy, Workload, comm_core::Communicator,
+    Dimensions, Layout, Pattern, Rank, Rates, Sequence, Strategy, Workload, comm_core::Communicator,
 };
 
 use super::{
@@ -26,6 +26,10 @@ pub(crate) struct Masks {
     pub(crate) key_lengths: Option<Vec<usize>>,
     pub(crate) query_offset: Option<Vec<i64>>,
     pub(crate) key_ranges: Option<Vec<Vec<Range<usize>>>>,
+    pub(crate) patterns: Option<Vec<Pattern>>,
+    pub(crate) bidirectional: Option<Vec<Vec<Range<usize>>>>,
+    pub(crate) position_ids: Option<Vec<Vec<i64>>>,
+    pub(crate) token_ranks: Option<Vec<usize>>,
 }
 
 pub(crate) struct Problem {
@@ -37,6 +41,7 @@ pub(crate) struct Problem {
     pub(crate) flags: JobFlags,
     pub(crate) masks: Masks,
     pub(crate) operands: BTreeMap<Operand, Spec>,
+    pub(crate) max_logits: bool,
 }
 
 impl Problem {
@@ -54,6 +59,14 @@ impl Problem {
             "q has a batch of 0 with {tokens} tokens, and an empty batch may have \
              {MAX_EMPTY_TOKENS} at most"
         );
+        require!(
+            masks.position_ids.is_none() || masks.cu_seqlens.is_none(),
+            "position_ids and cu_seqlens both give the documents: keep one"
+        );
+        require!(
+            masks.token_ranks.is_none() || matches!(flags.layout, LayoutName::Auto),
+            "token_ranks and --layout both say where the tokens are: keep one"
+        );
         let mut problem = Self {
             dims,
             dtype,
@@ -61,6 +74,7 @@ impl Problem {
             flags: flags.clone(),
             masks,
             operands: BTreeMap::new(),
+            max_logits: false,
         };
         [Operand::Q, Operand::K, Operand::V].into_iter().for_each(|operand| problem.add(operand));
         problem.sequence().check(dims.batch)?;
@@ -96,6 +110,12 @@ impl Problem {
         sequence = if flags.causal { sequence.causal() } else { sequence };
         sequence = maybe(sequence, flags.window_left, Sequence::window_left);
         sequence = maybe(sequence, flags.window_right, Sequence::window_right);
+        sequence = maybe(sequence, flags.first_tokens, Sequence::first_tokens);
+        sequence = maybe(sequence, flags.chunks, Sequence::chunks);
+        sequence = maybe(sequence, flags.prefix_lm, Sequence::prefix_lm);
+        sequence = maybe(sequence, masks.bidirectional, Sequence::bidirectional);
+        sequence = maybe(sequence, masks.patterns, Sequence::patterns);
+        sequence = maybe(sequence, masks.position_ids, Sequence::position_ids);
         sequence = maybe(sequence, masks.cu_seqlens, Sequence::documents);
         sequence = maybe(sequence, masks.cu_seqlens_k, Sequence::key_documents);
         sequence = maybe(sequence, masks.key_lengths, Sequence::key_lengths);
@@ -109,13 +129,14 @@ impl Problem {
             StrategyName::Hybrid => Strategy::Hybrid,
             StrategyName::PassQ => Strategy::PassQ,
         });
-        sequence.layout(match flags.layout {
+        sequence = sequence.layout(match flags.layout {
             LayoutName::Auto => Layout::Auto,
             LayoutName::Contiguous => Layout::Contiguous,
             LayoutName::Zigzag => Layout::Zigzag,
             LayoutName::Striped => Layout::Striped,
             LayoutName::Balanced => Layout::Balanced,
-        })
+        });
+        maybe(sequence, masks.token_ranks, Sequence::token_ranks)
     }
 
     fn workload(&self) -> Workload {

@@ -5,10 +5,15 @@ use cubecl::prelude::*;
 use super::strides::Strides;
 use crate::device::cubecl::tiling::Tiling;
 
-/// The words of a table for each K/V head: its first row in the block, and how many it has; where the
-/// table has its queries' ranges, its keys' positions and its cubes' sweeps; and the vector at which
-/// its keys start, and its values.
-pub const HEADER: usize = 7;
+/// The words of a table for each K/V head:
+///
+/// | Word | |
+/// | --- | --- |
+/// | 0, 1 | its first row in the block, and how many it has |
+/// | 2, 3, 4 | where the table has its queries' hulls, its keys' positions and its cubes' sweeps |
+/// | 5, 6 | the vector at which its keys start, and its values |
+/// | 7 | where the table has its queries' lists of ranges, if it has gaps |
+pub const HEADER: usize = 8;
 
 /// A launch over a block. Each K/V head has so many tiles, and each of those so many cubes.
 #[derive(CubeType, CubeLaunch)]
@@ -28,6 +33,19 @@ pub struct Grid {
     /// From one row to the next.
     pub key_stride: usize,
     pub value_stride: usize,
+    /// Whether any query sees more than one range.
+    #[cube(comptime)]
+    pub has_gaps: bool,
+}
+
+/// The keys that one query sees.
+#[derive(CubeType)]
+pub struct Seen {
+    low: usize,
+    high: usize,
+    /// Where the table has the query's list of ranges. It is empty if the query has no gap.
+    list: usize,
+    list_end: usize,
 }
 
 /// The rows of an array that belong to one K/V head. The heads of one query are numbered as
@@ -134,9 +152,14 @@ impl Grid {
         }
     }
 
-    /// The rows of the other kind that the cube sweeps over.
-    pub fn sweep(&self, work: &CubeWork) -> (usize, usize) {
-        let at = self.table[work.header + 4] as usize + 2 * work.tile;
+    /// Where the table has the runs of rows that the cube sweeps over. Each takes two words.
+    pub fn runs(&self, work: &CubeWork) -> (usize, usize) {
+        let at = self.table[work.header + 4] as usize + work.tile;
+        (self.table[at] as usize, self.table[at + 1] as usize)
+    }
+
+    /// The cube's share of the run at this place in the table.
+    pub fn run(&self, work: &CubeWork, at: usize) -> (usize, usize) {
         let start = self.table[at] as usize;
         let end = self.table[at + 1] as usize;
         let share = (end - start).div_ceil(self.splits);
@@ -144,10 +167,35 @@ impl Grid {
     }
 
     /// The keys that a row of queries sees.
-    pub fn range(&self, work: &CubeWork, row: usize) -> (usize, usize) {
+    pub fn seen(&self, work: &CubeWork, row: usize) -> Seen {
         let query = work.queries.within(row) / work.queries.group;
         let at = self.table[work.header + 2] as usize + 2 * query;
-        (self.table[at] as usize, self.table[at + 1] as usize)
+        let mut list = 0usize;
+        let mut list_end = 0usize;
+        if comptime!(self.has_gaps) {
+            let at = self.table[work.header + 7] as usize + 2 * query;
+            list = self.table[at] as usize;
+            list_end = self.table[at + 1] as usize;
+        }
+        Seen { low: self.table[at] as usize, high: self.table[at + 1] as usize, list, list_end }
+    }
+
+    pub fn sees(&self, seen: &Seen, key: usize) -> bool {
+        let mut sees = seen.low <= key && key < seen.high;
+        if comptime!(self.has_gaps) {
+            // The starts and ends of a list's ranges rise, so a key is in a range if an odd number of
+            // them are at or before it.
+            let mut before = seen.list;
+            let mut after = seen.list_end;
+            while before < after {
+                let middle = (before + after) / 2;
+                let passed = self.table[middle] as usize <= key;
+                before = select(passed, middle + 1, before);
+                after = select(passed, after, middle);
+            }
+            sees = sees && (seen.list == seen.list_end || (before - seen.list) % 2 == 1);
+        }
+        sees
     }
 
     /// A key's global position. The table has them only if an option needs them.

@@ -3,11 +3,12 @@
 use cubecl::prelude::*;
 
 use super::{
-    block::{CubeWork, Grid, RowMap, rounds, row, share},
+    block::{CubeWork, Grid, RowMap, Seen, rounds, row, share},
     products::{Own, slot, square},
     rows::STATISTICS,
     scores::{Facts, Scoring, is_hidden},
     sums::Sums,
+    sweep::{Sweep, any_shows},
     tile::Tile,
 };
 use crate::device::cubecl::tiling::Tiling;
@@ -24,8 +25,7 @@ pub enum Of {
 /// What the kernel reads of a row of queries.
 #[derive(CubeType)]
 struct Query {
-    low: usize,
-    high: usize,
+    seen: Seen,
     max: f32,
     factor: f32,
     delta: f32,
@@ -40,13 +40,11 @@ fn query<B: Float, V: Int>(
     statistics: &[f32],
     scoring: &Scoring<B, V>,
 ) -> Query {
-    let (low, high) = grid.range(work, row);
     let place = work.queries.locate(row);
     let facts = scoring.facts(place - grid.origin);
     let at = STATISTICS * place;
     Query {
-        low,
-        high,
+        seen: grid.seen(work, row),
         max: statistics[at],
         factor: statistics[at + 1],
         delta: statistics[at + 2],
@@ -61,12 +59,11 @@ fn weigh<B: Float, V: Int>(
     product: f32,
     upstream: f32,
     query: &Query,
-    key: usize,
+    in_range: bool,
     position: u32,
     scoring: &Scoring<B, V>,
     #[comptime] of: Of,
 ) -> (f32, bool) {
-    let in_range = query.low <= key && key < query.high;
     let (score, rate) = scoring.score(product, in_range, &query.facts, position);
     let mut weight = f32::exp(score - query.max) * query.factor;
     if comptime!(of == Of::Values) {
@@ -107,8 +104,8 @@ pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
     if work.first >= own_rows.count {
         terminate!();
     }
-    let (first, end) = grid.sweep(&work);
-    if first == end {
+    let mut sweep = Sweep::new(grid, &work);
+    if !sweep.has_tile() {
         terminate!();
     }
     let own = work.first + row(tiling);
@@ -122,6 +119,8 @@ pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
     let of_bias = comptime!(of == Of::Bias);
     let mut scratch = square::<f32>(comptime!(tiling.side > 0 || of_bias), tiling);
     let mut weights = square::<T>(comptime!(!of_bias), tiling);
+    let mut shown = Shared::<[u32]>::new_slice(1usize);
+    shown[0] = 0;
     sync_cube();
     let scorer = Own::<T, N>::new::<E>(own_scored, &own_rows, work.first, &mut scored_tile);
     let valued_rows = rows(&work, by_query, true);
@@ -129,86 +128,126 @@ pub fn differentiate<E: Float, T: Float, B: Float, V: Int, N: Size>(
     let columns = comptime!(if of_values { tiling.value_dim } else { tiling.head_dim });
     let mut sums = Sums::<N>::new(&scratch, columns, tiling);
 
-    let mut start = first;
-    while start < end {
-        let weighs_scored = comptime!(of == Of::Queries || of == Of::Keys);
-        scored_tile.fill::<E>(
-            scored,
-            &rows(&work, comptime!(!by_query), false),
-            start,
-            weighs_scored,
-        );
-        valued_tile.fill::<E>(valued, &rows(&work, comptime!(!by_query), true), start, of_values);
-        sync_cube();
+    while sweep.has_tile() {
+        let start = sweep.start;
+        let end = sweep.end;
+        let mut is_needed = true;
+        if comptime!(scoring.on.is_dense()) {
+            let mut shows = false;
+            for index in 0..rounds(comptime!(tiling.scores()), tiling) {
+                let other = start + share(index, tiling);
+                if comptime!(by_query) {
+                    shows = shows
+                        || scoring.shows(&own_query.facts, grid.position(&work, other, positions));
+                } else {
+                    let facts = scoring.facts(work.queries.locate(other) - grid.origin);
+                    shows = shows || scoring.shows(&facts, own_position);
+                }
+            }
+            is_needed = any_shows(shows, start, &mut shown);
+        }
+        if is_needed {
+            let weighs_scored = comptime!(of == Of::Queries || of == Of::Keys);
+            scored_tile.fill::<E>(
+                scored,
+                &rows(&work, comptime!(!by_query), false),
+                start,
+                weighs_scored,
+            );
+            valued_tile.fill::<E>(
+                valued,
+                &rows(&work, comptime!(!by_query), true),
+                start,
+                of_values,
+            );
+            sync_cube();
 
-        let products = scorer.times::<E>(own_scored, &scored_tile, &mut scratch);
-        let upstream = if comptime!(of_values) {
-            Array::<f32>::new(comptime!(tiling.scores()))
-        } else {
-            if comptime!(tiling.side > 0) {
+            let products = scorer.times::<E>(own_scored, &scored_tile, &mut scratch);
+            let upstream = if comptime!(of_values) {
+                Array::<f32>::new(comptime!(tiling.scores()))
+            } else {
+                if comptime!(tiling.side > 0) {
+                    sync_cube();
+                }
+                valuer.times::<E>(own_valued, &valued_tile, &mut scratch)
+            };
+            if comptime!(of_bias && tiling.side > 0) {
                 sync_cube();
             }
-            valuer.times::<E>(own_valued, &valued_tile, &mut scratch)
-        };
-        if comptime!(of_bias && tiling.side > 0) {
+
+            for index in 0..rounds(comptime!(tiling.scores()), tiling) {
+                let other = start + share(index, tiling);
+                let mut pull = 0.0f32;
+                if comptime!(!of_values) {
+                    pull = upstream[index];
+                }
+                let (weight, hidden) = if comptime!(by_query) {
+                    let position = grid.position(&work, other, positions);
+                    weigh::<B, V>(
+                        products[index],
+                        pull,
+                        &own_query,
+                        grid.sees(&own_query.seen, other),
+                        position,
+                        scoring,
+                        of,
+                    )
+                } else {
+                    let query = query::<B, V>(other, &work, grid, statistics, scoring);
+                    weigh::<B, V>(
+                        products[index],
+                        pull,
+                        &query,
+                        grid.sees(&query.seen, own),
+                        own_position,
+                        scoring,
+                        of,
+                    )
+                };
+                let weight = if comptime!(of_values) {
+                    valued_tile.spoil(weight, start, slot(index, tiling))
+                } else {
+                    scored_tile.spoil(weight, start, slot(index, tiling))
+                };
+                if share(index, tiling) < tiling.span {
+                    let at = share(index, tiling) * comptime!(tiling.pitch()) + row(tiling);
+                    let weight = select(hidden || other >= end, 0.0f32, weight);
+                    if comptime!(of_bias) {
+                        scratch[at] = weight;
+                    } else {
+                        weights[at] = T::cast_from(weight);
+                    }
+                }
+            }
+            sync_cube();
+
+            if comptime!(of_bias) {
+                // Several queries may share an element of the bias, so one thread does all the
+                // additions for its key. It first adds up neighbours that share one, which keeps the
+                // error of a long sum small.
+                if real && share(0usize, tiling) == 0 {
+                    let mut element =
+                        scoring.facts(work.queries.locate(start) - grid.origin).grad_bias;
+                    let mut sum = 0.0f32;
+                    for other in 0..min(tiling.span, end - start) {
+                        let facts = scoring.facts(work.queries.locate(start + other) - grid.origin);
+                        if facts.grad_bias != element {
+                            target[element + own_position as usize] += sum;
+                            element = facts.grad_bias;
+                            sum = 0.0f32;
+                        }
+                        sum += scratch[other * comptime!(tiling.pitch()) + row(tiling)];
+                    }
+                    target[element + own_position as usize] += sum;
+                }
+            } else if comptime!(of_values) {
+                sums.add::<T>(&weights, &valued_tile);
+            } else {
+                sums.add::<T>(&weights, &scored_tile);
+            }
             sync_cube();
         }
-
-        for index in 0..rounds(comptime!(tiling.scores()), tiling) {
-            let other = start + share(index, tiling);
-            let mut pull = 0.0f32;
-            if comptime!(!of_values) {
-                pull = upstream[index];
-            }
-            let (weight, hidden) = if comptime!(by_query) {
-                let position = grid.position(&work, other, positions);
-                weigh::<B, V>(products[index], pull, &own_query, other, position, scoring, of)
-            } else {
-                let query = query::<B, V>(other, &work, grid, statistics, scoring);
-                weigh::<B, V>(products[index], pull, &query, own, own_position, scoring, of)
-            };
-            let weight = if comptime!(of_values) {
-                valued_tile.spoil(weight, start, slot(index, tiling))
-            } else {
-                scored_tile.spoil(weight, start, slot(index, tiling))
-            };
-            if share(index, tiling) < tiling.span {
-                let at = share(index, tiling) * comptime!(tiling.pitch()) + row(tiling);
-                let weight = select(hidden || other >= end, 0.0f32, weight);
-                if comptime!(of_bias) {
-                    scratch[at] = weight;
-                } else {
-                    weights[at] = T::cast_from(weight);
-                }
-            }
-        }
-        sync_cube();
-
-        if comptime!(of_bias) {
-            // Several queries may share an element of the bias, so one thread does all the
-            // additions for its key. It first adds up neighbours that share one, which keeps the
-            // error of a long sum small.
-            if real && share(0usize, tiling) == 0 {
-                let mut element = scoring.facts(work.queries.locate(start) - grid.origin).grad_bias;
-                let mut sum = 0.0f32;
-                for other in 0..min(tiling.span, end - start) {
-                    let facts = scoring.facts(work.queries.locate(start + other) - grid.origin);
-                    if facts.grad_bias != element {
-                        target[element + own_position as usize] += sum;
-                        element = facts.grad_bias;
-                        sum = 0.0f32;
-                    }
-                    sum += scratch[other * comptime!(tiling.pitch()) + row(tiling)];
-                }
-                target[element + own_position as usize] += sum;
-            }
-        } else if comptime!(of_values) {
-            sums.add::<T>(&weights, &valued_tile);
-        } else {
-            sums.add::<T>(&weights, &scored_tile);
-        }
-        sync_cube();
-        start += tiling.span;
+        sweep.advance(grid, &work, tiling);
     }
 
     if comptime!(!of_bias) {

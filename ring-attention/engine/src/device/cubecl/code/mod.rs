@@ -24,4 +24,5 @@ pub(super) mod scores;
 mod squares;
 pub(super) mod strides;
 mod sums;
+mod sweep;
 mod tile;

@@ -17,6 +17,10 @@ pub struct Switches {
 }
 
 impl Switches {
+    pub fn is_dense(&self) -> bool {
+        self.bias || self.visible
+    }
+
     pub fn use_positions(&self) -> bool {
         self.bias || self.alibi || self.visible || self.dropout
     }
@@ -85,25 +89,32 @@ impl<B: Float, V: Int> Scoring<B, V> {
         let on = comptime!(self.on);
         let mut score = product * self.scale;
         let mut rate = 1.0f32;
-        let mut seen = in_range;
         if comptime!(on.softcap) {
             let squashed = tanh(score / self.softcap);
             score = squashed * self.softcap;
             rate = 1.0 - squashed * squashed;
         }
         if comptime!(on.bias) {
-            let term = f32::cast_from(self.bias[query.bias + key as usize * self.bias_step]);
-            score += term;
-            seen = seen && !is_hidden(term);
+            score += f32::cast_from(self.bias[query.bias + key as usize * self.bias_step]);
         }
         if comptime!(on.alibi) {
             score -= query.slope * f32::abs(f32::cast_from(query.place - key as i32));
         }
-        if comptime!(on.visible) {
-            let flag = self.visible[query.visible + key as usize * self.visible_step];
-            seen = seen && u32::cast_from(flag) != 0;
+        (select(in_range && self.shows(query, key), score, self.minus_infinity), rate)
+    }
+
+    /// Whether neither the bias nor the dense mask hides the key.
+    pub fn shows(&self, query: &Facts, key: u32) -> bool {
+        let mut shows = true;
+        if comptime!(self.on.bias) {
+            shows =
+                !is_hidden(f32::cast_from(self.bias[query.bias + key as usize * self.bias_step]));
         }
-        (select(seen, score, self.minus_infinity), rate)
+        if comptime!(self.on.visible) {
+            let flag = self.visible[query.visible + key as usize * self.visible_step];
+            shows = shows && u32::cast_from(flag) != 0;
+        }
+        shows
     }
 
     /// `value`, or 0 if [`Dropout`] drops this pair.
