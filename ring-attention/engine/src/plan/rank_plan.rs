@@ -136,6 +136,17 @@ impl Plan {
     ) -> Result<RangeTable<Packed>> {
         let rows = step.block.rows.of(variant);
         let only = only.unwrap_or(Interval::new(0, rows.len()));
+        // Most blocks are one run of the sequence, and then a key's row needs no search.
+        let hull = rows.iter().fold(Interval::default(), Interval::hull);
+        let first = (!hull.is_empty()).then(|| step.shard.position(hull.start()));
+        if let Some(first) =
+            first.filter(|first| step.shard.position(hull.end() - 1) - first < rows.len())
+        {
+            let row = |key: usize| key.saturating_sub(first);
+            return self.ranges[variant].renumbered(|keys| {
+                Interval::new(row(keys.start()), row(keys.end())).intersect(only)
+            });
+        }
         self.ranges[variant].renumbered(|keys| rows.pack(step.shard.rows(keys)).intersect(only))
     }
 

@@ -4,6 +4,8 @@
 //! queries mostly differ in the hull alone, which causality and windows cut, so they share one list.
 //! A query that sees a single range has no list.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
 use super::interval::Interval;
@@ -55,7 +57,7 @@ impl<'a, N: Copy> KeyRanges<'a, N> {
     }
 
     /// The keys of a `list` that lie within `bounds`.
-    #[inline]
+    #[inline(never)]
     pub(super) fn listed(list: &'a [Listed<N>], number: usize, bounds: Interval<N>) -> Self {
         match crossed(list, bounds) {
             [] => Self::single(Interval::new(0, 0)),
@@ -72,7 +74,7 @@ impl<'a, N: Copy> KeyRanges<'a, N> {
         (!self.list.is_empty()).then_some(self.number)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn within(self, keys: Interval<N>) -> Self {
         match self.list {
             [] => Self::single(self.hull.intersect(keys)),
@@ -162,6 +164,10 @@ impl<N: Copy + Default> RangeTable<N> {
         &self,
         renumber: impl Fn(Interval<N>) -> Interval<M>,
     ) -> Result<RangeTable<M>> {
+        if self.lists.is_empty() {
+            let hulls = collected(self.len(), self.hulls.iter().copied().map(renumber))?;
+            return Ok(RangeTable { hulls, ..RangeTable::default() });
+        }
         let mut table = RangeTable::new(self.len())?;
         self.iter().try_for_each(|seen| table.push(seen, &renumber))?;
         Ok(table)
@@ -177,11 +183,19 @@ impl<N: Copy + Default> RangeTable<N> {
         !self.lists.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, query: usize) -> KeyRanges<'_, N> {
         let hull = self.hulls[query];
         let Some(&[first, end]) = self.lists.get(query) else { return KeyRanges::single(hull) };
         KeyRanges { hull, list: &self.ranges[first as usize..end as usize], number: first as usize }
+    }
+
+    /// How many of `keys` some `queries` see, summed over those.
+    pub(crate) fn pairs(&self, queries: Range<usize>, keys: Interval<N>) -> u64 {
+        match self.lists.is_empty() {
+            true => self.hulls[queries].iter().map(|hull| hull.intersect(keys).len() as u64).sum(),
+            false => queries.map(|query| self.get(query).within(keys).len() as u64).sum(),
+        }
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = KeyRanges<'_, N>> {

@@ -223,10 +223,12 @@ fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
 ) {
     let (len, zero) = (S::LEN, S::Vector::splat(simd, 0.0));
     let mut sums = [[zero; V]; Q];
-    let mut start = column;
+    // With this end, one comparison shows that a row's strip is within the memory.
+    let (mut start, strips) = (column, elements[V * len - 1..].len());
     for weights in tile.chunks_exact(width::<S>()) {
         prefetcher.follow(simd, V * len * size_of::<T>());
-        let (weights, row) = (&weights[lane..lane + Q], &elements[start..start + V * len]);
+        assert!(start < strips);
+        let (weights, row) = (&weights[lane..lane + Q], &elements[start..][..V * len]);
         start += stride;
         let mut vectors = [zero; V];
         for v in 0..V {

@@ -38,46 +38,46 @@ impl Region {
     fn row_lines(&self) -> usize {
         (self.start.addr() % LINE + self.row_bytes).div_ceil(LINE)
     }
-
-    /// The cache lines that all the rows touch.
-    #[inline(always)]
-    fn lines(&self) -> usize {
-        if self.is_contiguous() {
-            self.bytes().div_ceil(LINE)
-        } else {
-            self.rows * self.row_lines()
-        }
-    }
 }
 
-/// Walks over a region a hop at a time, and jumps over the gap after each row.
+/// Walks over two regions in step, and jumps over the gap after each row. They share one count of
+/// lines, because the products have few registers to spare.
 #[derive(Clone, Copy)]
 struct Walk {
-    next: *const u8,
-    hop: usize,
-    /// The hops in a row, and those that are left of this one.
-    per_row: usize,
+    next: [*const u8; 2],
+    /// The bytes from where a row's lines end to the start of the next row.
+    gaps: [usize; 2],
+    /// The lines in a row, and those that are left of this one.
+    row_lines: usize,
     left: usize,
-    /// From where a row's hops end to the start of the next row.
-    gap: isize,
 }
 
 impl Walk {
-    /// A region with no gaps is walked as one endless row, in hops of `hop` bytes.
+    const ENDLESS: usize = usize::MAX;
+
+    /// Regions with no gaps are walked as one endless row.
     #[inline(always)]
-    fn new(region: Region, hop: usize) -> Self {
-        let (hop, per_row, gap) = match (region.is_contiguous(), region.row_lines()) {
-            (true, _) => (hop, usize::MAX, 0),
-            (false, lines) => (LINE, lines, region.stride as isize - (lines * LINE) as isize),
-        };
-        Self { next: region.start, hop, per_row, left: per_row, gap }
+    fn new(Kv { k, v }: Kv<Region>) -> Self {
+        let contiguous = k.is_contiguous() && v.is_contiguous();
+        let row_lines = if contiguous { Self::ENDLESS } else { k.row_lines().max(v.row_lines()) };
+        let gap = |region: Region| region.stride.wrapping_sub(row_lines.wrapping_mul(LINE));
+        Self { next: [k.start, v.start], gaps: [gap(k), gap(v)], row_lines, left: row_lines }
     }
 
     #[inline(always)]
-    fn advance(&mut self) {
-        (self.next, self.left) = (self.next.wrapping_add(self.hop), self.left - 1);
+    fn has_rows(&self) -> bool {
+        self.row_lines != Self::ENDLESS
+    }
+
+    /// Within rows, each of the `hops` must be a line.
+    #[inline(always)]
+    fn advance(&mut self, hops: [usize; 2]) {
+        let moved =
+            |[k, v]: [*const u8; 2], by: [usize; 2]| [k.wrapping_add(by[0]), v.wrapping_add(by[1])];
+        (self.next, self.left) = (moved(self.next, hops), self.left - 1);
         if self.left == 0 {
-            (self.next, self.left) = (self.next.wrapping_offset(self.gap), self.per_row);
+            std::hint::cold_path();
+            (self.next, self.left) = (moved(self.next, self.gaps), self.row_lines);
         }
     }
 }
@@ -86,21 +86,14 @@ impl Walk {
 /// streams than from one.
 const STREAMS: usize = 2;
 
-/// The streams through one array.
-#[derive(Clone, Copy)]
-struct Streams {
-    /// The walk of the first stream.
-    walk: Walk,
-    /// The bytes from one stream to the next.
-    spacing: usize,
-}
-
 /// The decode kernel's prefetcher. It asks for the next key chunk's keys and values, little by
 /// little, while the current chunk is worked on.
 #[derive(Clone, Copy)]
 pub(super) struct StreamPrefetcher {
-    /// Those of the keys, and then those of the values.
-    arrays: [Streams; 2],
+    /// That of the first stream.
+    walk: Walk,
+    /// The bytes from one stream to the next, for the keys and for the values.
+    spacing: [usize; 2],
     /// The bytes that the products read between two bursts of prefetches, and how many of them are
     /// left until the next burst.
     period: isize,
@@ -112,13 +105,14 @@ impl StreamPrefetcher {
     /// [`follow`](Self::follow) will add up to `reads` times that chunk's bytes.
     #[inline(always)]
     pub(super) fn new(next: Kv<Region>, reads: f32) -> Self {
-        let bytes_per_line =
-            (next.k.bytes() + next.v.bytes()) as f32 / (next.k.lines() + next.v.lines()) as f32;
+        let walk = Walk::new(next);
+        let bytes_per_line = match walk.has_rows() {
+            true => (next.k.row_bytes + next.v.row_bytes) as f32 / (2 * walk.row_lines) as f32,
+            false => LINE as f32,
+        };
         Self {
-            arrays: [next.k, next.v].map(|region| Streams {
-                walk: Walk::new(region, LINE),
-                spacing: region.rows / STREAMS * region.stride,
-            }),
+            walk,
+            spacing: [next.k, next.v].map(|region| region.rows / STREAMS * region.stride),
             period: (((2 * STREAMS) as f32 * bytes_per_line * reads) as isize).max(1),
             left: 0,
         }
@@ -130,12 +124,12 @@ impl StreamPrefetcher {
         self.left -= bytes as isize;
         while self.left < 0 {
             self.left += self.period;
-            for Streams { walk, spacing } in &mut self.arrays {
+            for (next, spacing) in self.walk.next.into_iter().zip(self.spacing) {
                 for stream in 0..STREAMS {
-                    prefetch(simd, walk.next.wrapping_add(stream * *spacing).cast());
+                    prefetch(simd, next.wrapping_add(stream * spacing).cast());
                 }
-                walk.advance();
             }
+            self.walk.advance([LINE; 2]);
         }
     }
 }
@@ -143,7 +137,8 @@ impl StreamPrefetcher {
 /// Asks for memory that a Q block needs next, a little at each iteration of a product's loop.
 #[derive(Clone, Copy)]
 pub(super) struct BlockPrefetcher {
-    walks: [Walk; 2],
+    walk: Walk,
+    hops: [usize; 2],
     /// The cache lines to fetch from each region in one iteration.
     lines: usize,
 }
@@ -153,20 +148,25 @@ impl BlockPrefetcher {
     /// their ends, which is harmless.
     #[inline(always)]
     pub(super) fn new(regions: Kv<Region>, iterations: usize) -> Self {
-        let lines = regions.k.lines().max(regions.v.lines()).div_ceil(iterations.max(1)).min(16);
-        let hops = (lines * iterations).max(1);
-        let walk = |region: Region| Walk::new(region, region.bytes().div_ceil(hops).min(LINE));
-        Self { walks: [regions.k, regions.v].map(walk), lines }
+        let (walk, both) = (Walk::new(regions), [regions.k, regions.v]);
+        let all_lines = match walk.has_rows() {
+            true => regions.k.rows * walk.row_lines,
+            false => regions.k.bytes().max(regions.v.bytes()).div_ceil(LINE),
+        };
+        let lines = all_lines.div_ceil(iterations.max(1)).min(16);
+        let hop = |region: Region| match walk.has_rows() {
+            true => LINE,
+            false => region.bytes().div_ceil((lines * iterations).max(1)).min(LINE),
+        };
+        Self { walk, hops: both.map(hop), lines }
     }
 
     /// Fetches one iteration's share.
     #[inline(always)]
     pub(super) fn advance<S: Simd>(&mut self, simd: S) {
         for _ in 0..self.lines {
-            for walk in &mut self.walks {
-                prefetch(simd, walk.next.cast());
-                walk.advance();
-            }
+            self.walk.next.into_iter().for_each(|next| prefetch(simd, next.cast()));
+            self.walk.advance(self.hops);
         }
     }
 }

@@ -76,14 +76,14 @@ impl QueryTiles {
         }
         let (heads_per_kv, all) = (self.heads_per_kv, self.heads_per_kv * self.rows);
         let [start, end] = [tiles.start, tiles.end].map(|tile| (tile * self.width).min(all));
-        let seen = |row: usize| ranges.get(row).within(keys).len() as u64;
+        let seen = |row: usize| ranges.pairs(row..row + 1, keys);
         // `tiles` may start and end in the middle of a row. So count whole rows, take off the first
         // row's lanes before `start`, and add the last row's lanes before `end`.
         let part = |lane: usize| match lane % heads_per_kv {
             0 => 0,
             lanes => seen(lane / heads_per_kv) * lanes as u64,
         };
-        let whole: u64 = (start / heads_per_kv..end / heads_per_kv).map(seen).sum();
+        let whole = ranges.pairs(start / heads_per_kv..end / heads_per_kv, keys);
         whole * heads_per_kv as u64 + part(end) - part(start)
     }
 
