@@ -14,7 +14,7 @@ use super::{
 use crate::{
     device::{Device, Kernel, KvBlock, View, ViewMut},
     error::Result,
-    plan::{Plan, Schedule, head_chunks},
+    plan::{Lengths, Plan, Schedule, head_chunks},
     spec::{Dimensions, Interval, Kv, Packed, Precision},
 };
 
@@ -43,7 +43,11 @@ impl Executor<'_> {
     ) -> Result<()> {
         let Self { plan, ref dims, with_positions, .. } = *self;
         let (device, counters) = (link.device, link.counters);
-        let count = head_chunks(dims, self.precision, plan.bulk, self.chunk_bytes);
+        // Keys take room only as blocks that arrive, or as the sums of their gradients.
+        let in_place = plan.schedules.iter().all(|schedule| schedule.stages() == 1)
+            && gradients.as_ref().into_iter().all(Option::is_none);
+        let bulk = Lengths { keys: if in_place { 0 } else { plan.bulk.keys }, ..plan.bulk };
+        let count = head_chunks(dims, self.precision, bulk, self.chunk_bytes);
         let start =
             |chunk: usize| (chunk as u64 * dims.all_kv_heads() as u64 / count as u64) as usize;
         for kv_heads in (0..count).map(|chunk| start(chunk)..start(chunk + 1)) {

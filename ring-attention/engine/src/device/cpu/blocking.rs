@@ -30,8 +30,11 @@ pub(super) struct Blocking {
 }
 
 impl Blocking {
-    pub(super) fn forward(params: &CpuParams) -> Self {
-        Self::new(params, SCORE_BYTES)
+    /// Keys with gaps between their rows are slow to fetch, so larger Q blocks fetch them less often.
+    /// In the forward pass, the size of a Q block changes no sum.
+    pub(super) fn forward(params: &CpuParams, is_strided: bool) -> Self {
+        let usual = Self::new(params, SCORE_BYTES);
+        Self { tiles_per_block: usual.tiles_per_block * if is_strided { 4 } else { 1 }, ..usual }
     }
 
     /// The backward pass keeps dS beside each score, so only half as many scores fit.

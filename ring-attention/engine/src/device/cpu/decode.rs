@@ -36,7 +36,7 @@ use crate::{
 /// The most tiles of queries, for one K/V head, at which this kernel is faster than the usual one.
 pub(super) const TILES: usize = 2;
 /// Keys per task.
-const KEYS_PER_PART: usize = 2048;
+const KEYS_PER_PART: usize = 1024;
 /// The keys in one of this kernel's key chunks.
 const KEYS_PER_CHUNK: usize = 64;
 /// About how many bytes a product could read in the time that the softmax takes for one key.
@@ -61,11 +61,17 @@ pub(super) fn update<'a>(
         }
     }
 
+    // Heads whose rows alternate in memory take turns, so that they share the translations of its pages.
+    if parts.first().is_some_and(|part| part.head.is_strided()) {
+        parts.sort_by_key(|part| (part.head.kv_head / params.dims.kv_heads, part.span.start()));
+    }
+
     let len = tiling.count(0..1) * columns;
     let part_states = part_states.get(parts.len() * len + columns)?;
     let (row, part_states) = part_states.split_at_mut(columns);
-    let tasks = parts.iter().zip(part_states.chunks_exact_mut(len));
-    let tasks = tasks.map(|(part, states)| PartTask { part, states }).collect();
+    let tasks =
+        parts.iter().zip(parts.iter().cycle().skip(1)).zip(part_states.chunks_exact_mut(len));
+    let tasks = tasks.map(|((part, next), states)| PartTask { part, next, states }).collect();
     workers.run(tasks, scratch_lens(params).iter().sum(), |task: PartTask, scratch| {
         let part = task.part;
         isa.run(WithScratch { task, scratch });
@@ -134,6 +140,8 @@ struct Part<'a> {
 /// One thread's task.
 struct PartTask<'a> {
     part: &'a Part<'a>,
+    /// The part that is likely to follow on this thread, whose start is prefetched.
+    next: &'a Part<'a>,
     /// Receives a row for each query: its running state over the part's keys.
     states: &'a mut [f32],
 }
@@ -143,11 +151,17 @@ impl Vectorised for WithScratch<'_, PartTask<'_>> {
 
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize>(self, simd: S) {
-        let WithScratch { task: PartTask { part, states }, scratch } = self;
+        let WithScratch { task: PartTask { part, next, states }, scratch } = self;
         match (part.head.arrays.k.elements, part.head.arrays.v.elements) {
-            (Floats::F16(k), Floats::F16(v)) => part.attend(simd, Kv { k, v }, states, scratch),
-            (Floats::BF16(k), Floats::BF16(v)) => part.attend(simd, Kv { k, v }, states, scratch),
-            (Floats::F32(k), Floats::F32(v)) => part.attend(simd, Kv { k, v }, states, scratch),
+            (Floats::F16(k), Floats::F16(v)) => {
+                part.attend(simd, Kv { k, v }, next, states, scratch)
+            }
+            (Floats::BF16(k), Floats::BF16(v)) => {
+                part.attend(simd, Kv { k, v }, next, states, scratch)
+            }
+            (Floats::F32(k), Floats::F32(v)) => {
+                part.attend(simd, Kv { k, v }, next, states, scratch)
+            }
             _ => unreachable!("a block with rows has one precision"),
         }
     }
@@ -159,6 +173,7 @@ impl Part<'_> {
         &self,
         simd: S,
         Kv { k: keys, v: values }: Kv<&'t [T]>,
+        next: &Self,
         states: &mut [f32],
         scratch: &mut [f32],
     ) {
@@ -194,9 +209,13 @@ impl Part<'_> {
             };
             let (keys, values) = (from_seen(keys, head.arrays.k), from_seen(values, head.arrays.v));
             let score_tile = ScoreTile::new(head, tile, seen);
-            let next =
-                Interval::new(seen.start() + KEYS_PER_CHUNK, seen.start() + 2 * KEYS_PER_CHUNK);
-            let prefetcher = &mut StreamPrefetcher::new(head.regions(next), reads);
+            let (of, first) = if piece.end() < span.end() {
+                (head, piece.end())
+            } else {
+                (next.head, next.span.start())
+            };
+            let ahead = of.regions(Interval::new(first, first + KEYS_PER_CHUNK));
+            let prefetcher = &mut StreamPrefetcher::new(ahead, reads);
 
             decode_products::scores(simd, keys, queries, scores, prefetcher);
             score_tile.adjust(simd, scores, mask.bias, &mut []);

@@ -67,7 +67,9 @@ impl<'a> Progress<'a> {
     ) -> Result<()> {
         let Workspace { isa, workers, state, .. } = &mut *self.workspace;
         let (tiling, tiles, len) = (&params.tiling, params.tiling.tiles(), state_len(params));
-        let (fresh, blocking) = (std::mem::take(&mut self.fresh), Blocking::forward(params));
+        let mut heads = heads.peekable();
+        let blocking = Blocking::forward(params, heads.peek().is_some_and(HeadBlock::is_strided));
+        let fresh = std::mem::take(&mut self.fresh);
         // If this is the only block, the running state never leaves each thread's scratch memory.
         let kept = (!(fresh && last)).then(|| state.get(self.kv_heads.len() * tiles * len));
         let mut kept = kept.transpose()?;

@@ -127,6 +127,11 @@ impl<'a> HeadBlock<'a> {
         }))
     }
 
+    /// Whether other data, such as other heads, lies between its rows.
+    pub(super) fn is_strided(&self) -> bool {
+        self.arrays.into_iter().any(|array| array.stride > array.columns)
+    }
+
     /// The memory that holds the keys and the values of `rows`, for prefetching.
     #[inline(always)]
     pub(super) fn regions(&self, rows: Interval<Packed>) -> Kv<Region> {

@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::{
     blocking::{Blocking, MAX_TILES},
     epilogue::Epilogue,
@@ -76,18 +78,14 @@ impl Vectorised for WithScratch<'_, QBlock<'_>> {
             carve(scratch, scratch_lens(params, blocking));
         let state = state.unwrap_or(scratch_state);
 
-        let mut tile_ranges = <[TileRanges; MAX_TILES]>::default();
+        let mut tile_ranges = SmallVec::<[TileRanges; MAX_TILES]>::new();
         for (index, tile) in tiles.clone().enumerate() {
             if fresh {
                 softmax::reset(&mut state[index * state_len..][..state_len], width);
             }
-            let ranges = &mut tile_ranges[index];
-            *ranges = TileRanges::new(
-                tiling,
-                tile,
-                head_rows.ranges,
-                Interval::new(0, head_rows.rows.len()),
-            );
+            let keys = Interval::new(0, head_rows.rows.len());
+            tile_ranges.push(TileRanges::new(tiling, tile, head_rows.ranges, keys));
+            let ranges = &tile_ranges[index];
             if !ranges.any.is_empty() {
                 let queries = &mut queries[index * head_dim * width..][..head_dim * width];
                 let factor = |lane| ranges.sees_any(lane).then_some(params.options.scale);
@@ -104,8 +102,7 @@ impl Vectorised for WithScratch<'_, QBlock<'_>> {
 
         // Key chunks start at multiples of their size. So a query's sums do not depend on which Q
         // block its tile is in, and the thread count changes no bit of the result.
-        let mut chunks =
-            KeyChunks::new(&tile_ranges[..tiles.len()], blocking.keys_per_chunk, Cuts::OnGrid);
+        let mut chunks = KeyChunks::new(&tile_ranges, blocking.keys_per_chunk, Cuts::OnGrid);
         let mut masks = MaskBuilder::new(masks);
         while let Some(chunk) = chunks.next() {
             let keys = head.arrays.k.widen(simd, chunk, wide_keys);
@@ -117,7 +114,7 @@ impl Vectorised for WithScratch<'_, QBlock<'_>> {
                 chunk.start(),
                 strips,
             );
-            let iterations = TileRanges::rows(&tile_ranges[..tiles.len()], chunk) / ROWS;
+            let iterations = TileRanges::rows(&tile_ranges, chunk) / ROWS;
             let prefetcher = &mut BlockPrefetcher::new(head.regions(chunks.peek()), iterations);
 
             for (index, tile) in tiles.clone().enumerate() {
