@@ -47,7 +47,9 @@ pub(crate) fn test_on_vulkan() -> Result<()> {
     let prefix = lavapipe()?;
     let driver = prefix.join(format!("share/vulkan/icd.d/lvp_icd.{}.json", env::consts::ARCH));
     shell::run(
-        test("gpu").env("VK_ICD_FILENAMES", driver).env("LD_LIBRARY_PATH", prefix.join("lib")),
+        test("gpu cubecl")
+            .env("VK_ICD_FILENAMES", driver)
+            .env("LD_LIBRARY_PATH", prefix.join("lib")),
     )
 }
 

@@ -84,7 +84,8 @@ fn sharded(loss: Loss, strategy: Strategy, device: Device, dtype: DType) -> Vec<
         let leaves = [q, k, v, sinks, bias]
             .map(|x| x.cast(dtype).to_device(&device).autodiff().require_grad());
         let [q, k, v, sinks, bias] = leaves.clone();
-        let visible = attention.shard(visible(), 2).unwrap().to_device(&device);
+        let visible =
+            attention.shard(visible(), 2).unwrap().float().to_device(&device).greater_elem(0);
         let scores = Scores::new()
             .softcap(CAP)
             .alibi(SLOPES)

@@ -44,14 +44,13 @@ impl Sweep {
 }
 
 /// Whether any thread of the cube `shows` a pair of the tile from `start`. All threads must ask.
-///
-/// A thread may mark the next tile before another has read this one's mark, but only after a tile that
-/// was skipped, and then either mark gives the same answer.
 #[cube]
 pub fn any_shows(shows: bool, start: usize, mark: &mut Shared<[u32]>) -> bool {
     if shows {
         mark[0] = start as u32 + 1;
     }
     sync_cube();
-    mark[0] == start as u32 + 1
+    let any = mark[0] == start as u32 + 1;
+    sync_cube();
+    any
 }
