@@ -231,8 +231,13 @@ impl LoadedQueries<'_> {
         let queries = self.queries.chunks_exact_mut(params.dims.head_dim * width::<S>());
         let transposed =
             queries.zip(self.grad_out.chunks_exact_mut(params.dims.value_dim * width::<S>()));
-        let busy = trim(0..tiles.len(), |index| self.tile_ranges[index].any);
-        for (index, (queries, grad_out)) in transposed.enumerate().take(busy.end).skip(busy.start) {
+        for (index, (queries, grad_out)) in transposed.enumerate().take(tiles.len()) {
+            // A tile that sees nothing is read only if it lies between two of its group that do.
+            let first = index - index % TILES_PER_GROUP;
+            let group = first..tiles.len().min(first + TILES_PER_GROUP);
+            if !trim(group, |index| self.tile_ranges[index].any).contains(&index) {
+                continue;
+            }
             let (tile, ranges) = (tiles.start + index, &self.tile_ranges[index]);
             let factors = &state[index * state_len(params) + (STATISTICS - 1) * width::<S>()..];
             // dK is made from Q times the scale, and dV from dO times each query's factor.
