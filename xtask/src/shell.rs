@@ -54,7 +54,9 @@ pub(crate) fn together(
 ) -> Result<()> {
     thread::scope(|scope| {
         let second = scope.spawn(second);
-        first().and(second.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        // The second may take minutes more.
+        let first = first().inspect_err(|error| eprintln!("Failed: {error}"));
+        first.and(second.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }
 

@@ -66,12 +66,13 @@ fn files(module: &Path) -> Result<Vec<PathBuf>> {
     Ok(nested.collect::<Result<Vec<_>>>()?.concat())
 }
 
-/// The first name of each path from `crate::` in the code. Comments and unit tests do not count.
+/// The first name of each path from `crate::` in the code. Comments, unit tests and the paths in
+/// exported macros do not count.
 fn imported(text: &str) -> BTreeSet<String> {
     let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap_or(text);
     let code: String = code.lines().filter(|line| !line.trim().starts_with("//")).collect();
     let mut names = BTreeSet::new();
-    for path in code.split("crate::").skip(1) {
+    for path in code.replace("$crate::", "").split("crate::").skip(1) {
         let mut add = |from: usize| {
             let rest = path[from..].trim_start();
             names.insert(rest.chars().take_while(|&c| c.is_alphanumeric() || c == '_').collect())

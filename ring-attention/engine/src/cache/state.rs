@@ -123,7 +123,8 @@ impl CacheState {
     pub(crate) fn addresses(&self) -> Vec<usize> {
         let store = lock(&self.store);
         let layer: &dyn std::any::Any = &*store.layers[0];
-        let layer: &super::pages::LayerPages<crate::Cpu> = layer.downcast_ref().unwrap();
+        let layer: &super::pages::LayerPages<crate::device::cpu::Cpu> =
+            layer.downcast_ref().unwrap();
         layer
             .arrays
             .k
