@@ -58,7 +58,7 @@ pub use collectives::{Collectives, Reduction};
 pub use descriptor::Descriptor;
 pub use element::{Element, ElementType};
 pub use error::{Cause, CommError, CommResult};
-pub use group::{Communicator, Group, Request};
+pub use group::{Communicator, Group, Request, interruptible};
 pub use limits::Limits;
 pub use memory::{Memory, Segment, segments};
 pub use message::{Landing, Message};

@@ -12,6 +12,7 @@ use comm_core::{CommResult, wire::Fault};
 use crate::{
     address::cannot_listen,
     clock::Clock,
+    fork::NotInherited,
     link::Link,
     open_files,
     protocol::Control,
@@ -26,7 +27,7 @@ const CROWDED_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Accepts a rank's incoming connections, and dials its outgoing ones.
 pub(crate) struct Acceptor {
-    listener: mio::net::TcpListener,
+    listener: NotInherited<mio::net::TcpListener>,
     address: SocketAddr,
     ready: Arc<Readiness>,
     unidentified: Vec<Unidentified>,
@@ -58,7 +59,7 @@ impl Acceptor {
         Ok(Self {
             address: listener.local_addr()?,
             ready: registrar.watch(&mut listener)?,
-            listener,
+            listener: NotInherited::new(listener),
             unidentified: Vec::new(),
             clock: Clock::start(timeout),
             timeout,

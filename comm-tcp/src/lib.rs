@@ -23,6 +23,7 @@ mod address;
 mod builder;
 mod clock;
 mod engine;
+mod fork;
 mod key_file;
 mod launch;
 mod link;

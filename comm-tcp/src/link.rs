@@ -15,6 +15,7 @@ use comm_core::{
 use mio::net::TcpStream;
 
 use crate::{
+    fork::NotInherited,
     protocol::Control,
     reactor::{Readiness, Registrar},
     secure::{Secure, Security},
@@ -147,7 +148,7 @@ impl Link {
     }
 
     /// The connection alone. Its transfers are dropped.
-    pub(crate) fn into_stream(self) -> TcpStream {
+    pub(crate) fn into_stream(self) -> NotInherited<TcpStream> {
         self.stream.socket.stream
     }
 }
@@ -165,7 +166,7 @@ pub(crate) fn tampered(sender: usize, address: impl Display, receiver: usize) ->
 /// A TCP stream that reports `WouldBlock` once it has moved [`TURN`] bytes, and that records its
 /// activity for the heartbeats.
 struct Socket {
-    stream: TcpStream,
+    stream: NotInherited<TcpStream>,
     ready: Arc<Readiness>,
     turn_bytes: usize,
     received: bool,
@@ -179,7 +180,7 @@ impl Socket {
         // This fails only on a connection that is already broken, which its first use reports.
         stream.set_nodelay(true).ok();
         Ok(Self {
-            stream,
+            stream: NotInherited::new(stream),
             ready,
             turn_bytes: 0,
             received: false,
@@ -221,7 +222,7 @@ impl Write for Socket {
             return self.write(only);
         }
         self.check_turn()?;
-        let socket = socket2::SockRef::from(&self.stream);
+        let socket = socket2::SockRef::from(&*self.stream);
         let bytes =
             self.ready.write.attempt(|| socket.send_vectored_with_flags(slices, NO_SIGNAL))?;
         self.count(bytes);

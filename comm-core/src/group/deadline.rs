@@ -10,7 +10,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Group, Limits, group::Transport};
+use crate::{
+    Group, Limits,
+    group::{Transport, interrupt},
+};
 
 /// The time between the announcements of a rank that works.
 fn interval(limits: &Limits) -> Duration {
@@ -55,7 +58,9 @@ impl Group {
     /// It counts for all the rank's groups. Any thread may call it, and nearly every call only
     /// reads the clock.
     pub fn report_progress(&self) {
-        self.announce(Instant::now(), interval(self.limits()));
+        let now = Instant::now();
+        self.announce(now, interval(self.limits()));
+        interrupt::poll(self, now);
     }
 
     fn announce(&self, when: Instant, step: Duration) {
@@ -98,6 +103,7 @@ impl Deadline {
             return Some(tick - early);
         }
         self.last_check = Some(now);
+        interrupt::poll(group, now);
         // A longer gap means that this process was itself stopped, which is not its peers' fault.
         self.used += gap.unwrap_or_default().min(4 * tick);
         let news = awaited().into_iter().filter_map(|peer| group.last_progress(peer));

@@ -7,6 +7,7 @@ mod communicator;
 mod deadline;
 mod endpoint;
 mod exit;
+mod interrupt;
 mod posting;
 mod registry;
 mod request;
@@ -26,6 +27,7 @@ use std::{
 pub use communicator::Communicator;
 pub use deadline::Deadline;
 use endpoint::Endpoint;
+pub use interrupt::interruptible;
 pub use request::Request;
 use router::Router;
 use solo::Solo;

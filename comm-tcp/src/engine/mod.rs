@@ -25,6 +25,7 @@ pub(crate) use progress::Announcements;
 use crate::{
     acceptor::Acceptor,
     clock::Clock,
+    fork::NotInherited,
     link::{Link, tampered},
     protocol::{Control, Roster},
     rendezvous::RankConfig,
@@ -58,7 +59,7 @@ pub(crate) struct Links {
     /// When the caller let go of the transport.
     leaving_since: Option<Duration>,
     /// After a failure, links for data stay open and idle, so that no peer blames this rank.
-    idle: Vec<TcpStream>,
+    idle: Vec<NotInherited<TcpStream>>,
     failure: Arc<OnceLock<CommError>>,
     /// This is signalled when the first liveness links are open, or dropped if the job fails before
     /// that.

@@ -53,8 +53,8 @@ pub use device::{
 pub use error::{Error, Result};
 pub use exec::Stats;
 pub use job::{
-    Attention, Backend, Backward, Builder, Cache, Forward, Gradients, Inputs, Outcome, PanicGuard,
-    Rank, Saved, Side, TokenSlice,
+    Attention, Backend, Backward, Builder, Cache, Forward, Gradients, Import, Inputs, Outcome,
+    PanicGuard, Rank, SOFTMAX_COLUMNS, Saved, Side, TokenSlice,
 };
 pub use plan::{Forecast, RankForecast, Rates};
 pub use spec::{

@@ -219,15 +219,8 @@ fn trade_heads<D: Device>(
     outputs: Outputs<ViewMut<D::Memory>>,
 ) -> Result<Made<D::Buffer>> {
     let (device, splits) = (exchange.link.device, HeadSplits::new(call, exchange.members));
-    let (of_queries, of_keys) = (splits.of_queries(), splits.of_keys());
-    let inputs = Inputs {
-        bias: splits.scatter_dense(&mut exchange, given.bias, &mut call.bias_rows)?,
-        visible: splits.scatter_dense(&mut exchange, given.visible, &mut call.visible_rows)?,
-        q: exchange.scatter_heads(&of_queries, given.q)?,
-        k: exchange.scatter_heads(&of_keys, given.k)?,
-        v: exchange.scatter_heads(&of_keys, given.v)?,
-    };
-    let dims = call.computed();
+    let inputs = splits.scatter_inputs(&mut exchange, given, call)?;
+    let (dims, of_queries) = (call.computed(), splits.of_queries());
     let mut out = device.array(outputs.out.dtype(), dims.per_query(dims.value_dim))?;
     let mut lse = device.array(ElementType::F32, dims.per_query(1))?;
     let views = inputs.as_ref().map(Strided::view);

@@ -1,11 +1,9 @@
 //! The arrays that a call reads.
 
-use std::borrow::BorrowMut;
-
 use comm_core::segments;
 
 use crate::{
-    device::{Combine, Device, Strided, View},
+    device::{Combine, Device, Strided, View, ViewMut},
     error::Result,
 };
 
@@ -69,10 +67,9 @@ impl<'a, D: Device> Readable<'a, D> {
         if geometry.is_aligned(device.row_alignment(geometry.shape[3])) {
             return Ok(Self::InPlace(view));
         }
-        let mut copy = device.array(geometry.dtype, geometry.shape)?;
-        let all = &mut segments(geometry.all_spans(), copy.geometry.all_spans());
-        device.combine(Combine::Replace, copy.memory.borrow_mut(), view.memory, all)?;
-        Ok(Self::Owned(copy))
+        let mut aligned = device.array(geometry.dtype, geometry.shape)?;
+        copy(device, view, aligned.view_mut())?;
+        Ok(Self::Owned(aligned))
     }
 
     /// Those of a call. A bias and a dense mask are read an element at a time, wherever they lie.
@@ -88,4 +85,14 @@ impl<'a, D: Device> Readable<'a, D> {
             Self::Owned(array) => array.view(),
         }
     }
+}
+
+/// Between two arrays of one dtype and shape.
+pub(super) fn copy<D: Device>(
+    device: &D,
+    from: View<D::Memory>,
+    to: ViewMut<D::Memory>,
+) -> Result<()> {
+    let all = &mut segments(from.geometry.all_spans(), to.geometry.all_spans());
+    device.combine(Combine::Replace, to.memory, from.memory, all)
 }

@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use super::call::{Call, DenseRows};
+use super::{
+    call::{Call, DenseRows},
+    inputs::Inputs,
+};
 use crate::{
     device::{Device, Strided, View},
     error::{Result, zeroed},
@@ -47,6 +50,22 @@ impl<'a> HeadSplits<'a> {
         self.split(&rows.of_members, |share| match heads {
             1 => 0..share.heads.len().min(1),
             _ => share.heads.clone(),
+        })
+    }
+
+    /// Gives this member all the group's tokens, for its heads.
+    pub(super) fn scatter_inputs<D: Device>(
+        &self,
+        exchange: &mut AllToAll<D>,
+        given: Inputs<View<D::Memory>>,
+        call: &mut Call,
+    ) -> Result<Inputs<Strided<D::Buffer>>> {
+        Ok(Inputs {
+            bias: self.scatter_dense(exchange, given.bias, &mut call.bias_rows)?,
+            visible: self.scatter_dense(exchange, given.visible, &mut call.visible_rows)?,
+            q: exchange.scatter_heads(&self.of_queries(), given.q)?,
+            k: exchange.scatter_heads(&self.of_keys(), given.k)?,
+            v: exchange.scatter_heads(&self.of_keys(), given.v)?,
         })
     }
 

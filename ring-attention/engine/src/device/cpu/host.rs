@@ -24,6 +24,8 @@ use crate::{
     spec::Precision,
 };
 
+const MAX_THREADS: usize = 4096;
+
 /// A rank's compute threads, which are the device for calls on host memory. Get it from
 /// [`Rank::cpu`](crate::Rank::cpu).
 #[derive(Clone)]
@@ -40,8 +42,18 @@ pub struct Cpu {
 pub struct HostBuffer(Vec<f32>);
 
 impl Cpu {
-    pub(crate) fn new(threads: usize) -> Result<Self> {
+    /// Another number of threads than the rank's, from 1 to 4,096. Any call may take any `Cpu`.
+    pub fn new(threads: usize) -> Result<Self> {
+        Self::check_threads(threads)?;
         Self::with_isa(Isa::best(), threads)
+    }
+
+    pub(crate) fn check_threads(threads: usize) -> Result<()> {
+        require!(
+            (1..=MAX_THREADS).contains(&threads),
+            "threads is {threads}, not 1 to {MAX_THREADS}"
+        );
+        Ok(())
     }
 
     pub(crate) fn with_isa(isa: Isa, threads: usize) -> Result<Self> {

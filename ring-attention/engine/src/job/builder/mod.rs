@@ -16,8 +16,6 @@ use crate::{
     plan::CHUNK_BYTES,
 };
 
-const MAX_THREADS: usize = 4096;
-
 /// How ranks reach each other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -107,6 +105,11 @@ enum Source {
     Environment,
     Peers(Vec<String>, usize),
     Host(Arc<TcpListener>, usize),
+    Join {
+        root: String,
+        rank: usize,
+        ranks: usize,
+    },
     Group(Group),
 }
 
@@ -158,9 +161,17 @@ impl<T: From<Rank>> Builder<T> {
     }
 
     /// Is rank 0 of so many `ranks`, on a listener that is already bound. For a program that starts
-    /// the other ranks itself, and gives them its address as `MASTER_ADDR` and `MASTER_PORT`.
+    /// the other ranks itself, and gives them its address to [`join`](Self::join), or as `MASTER_ADDR`
+    /// and `MASTER_PORT`.
     pub fn host(mut self, listener: TcpListener, ranks: usize) -> Self {
         self.settings.source = Source::Host(Arc::new(listener), ranks);
+        self
+    }
+
+    /// Joins as `rank` of so many `ranks`, given only the `host:port` of the one that is the
+    /// [`host`](Self::host).
+    pub fn join(mut self, root: impl Into<String>, rank: usize, ranks: usize) -> Self {
+        self.settings.source = Source::Join { root: root.into(), rank, ranks };
         self
     }
 
@@ -206,11 +217,7 @@ impl Settings {
     }
 
     fn check(&self) -> Result<()> {
-        let threads = self.threads.unwrap_or(1);
-        require!(
-            (1..=MAX_THREADS).contains(&threads),
-            "threads is {threads}, not 1 to {MAX_THREADS}"
-        );
+        self.threads.into_iter().try_for_each(Cpu::check_threads)?;
         self.backend.check()
     }
 

@@ -21,6 +21,7 @@ pub(super) fn join(settings: &Settings) -> Result<Option<Group>> {
             })?;
             tcp()?.host(listener, *ranks)?
         }
+        Source::Join { root, rank, ranks } => tcp()?.join(&Launch::new(*rank, *ranks, root))?,
         _ => match Launch::from_environment()? {
             Some(launch) => tcp()?.join(&launch)?,
             None => return Ok(None),

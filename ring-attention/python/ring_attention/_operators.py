@@ -1,0 +1,175 @@
+"""The operators `torch.ops.ring_attention.*`, with their gradients and their shapes for the compiler.
+
+Each is a pure function of its arguments. The plan is one of those, as a tensor that holds its number,
+so that a compiled graph serves every plan.
+"""
+
+import array
+import itertools
+import weakref
+from typing import Any, NoReturn, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ring_attention import _native
+
+# q, k, v, sinks, bias, visible, alibi_slopes, scale, softcap, dropout_p
+Given: TypeAlias = tuple[Any, ...]
+_GIVEN = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? bias, Tensor? visible, Tensor? alibi_slopes, "
+    "float? scale, float? softcap, float dropout_p"
+)
+_TENSORS, _DIFFERENTIABLE = 7, 5
+
+
+class _Owner(array.array):  # type: ignore[type-arg]
+    """The memory of a plan's tensor. It keeps the plan for as long as that tensor lives."""
+
+    plan: _native.Attention
+
+
+_numbers = itertools.count()
+_owners: weakref.WeakValueDictionary[float, _Owner] = weakref.WeakValueDictionary()
+
+
+def tensor_for(plan: _native.Attention) -> Tensor:
+    owner = _Owner("q", [next(_numbers)])
+    owner.plan = plan
+    _owners[owner[0]] = owner
+    return torch.frombuffer(owner, dtype=torch.int64)
+
+
+def _plan(tensor: Tensor) -> _native.Attention:
+    try:
+        return _owners[tensor.item()].plan
+    except KeyError:
+        raise ValueError("this call's Attention has been freed: keep it until the backward pass") from None
+
+
+def _rows_like(x: Tensor, columns: int) -> Tensor:
+    """Room for rows of so many columns, with heads and tokens in the order that they have in `x`."""
+    batch, heads, tokens, _ = x.shape
+    _, of_head, of_token, _ = x.stride()
+    if of_head < of_token:
+        strides = (tokens * heads * columns, columns, heads * columns, 1)
+        return x.new_empty_strided((batch, heads, tokens, columns), strides)
+    return x.new_empty((batch, heads, tokens, columns))
+
+
+def _forward_outputs(plan: Tensor, seed: Tensor | None, training: bool, *given: Any) -> tuple[Tensor, ...]:
+    q, columns = given[0], given[2].shape[3]
+    batch, heads, queries, _ = q.shape
+    words = 0
+    if training:
+        unrounded = 0 if q.dtype == torch.float32 else columns
+        words = _native.STATE_HEADER + batch * heads * queries * (_native.SOFTMAX_COLUMNS + unrounded)
+    lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
+    return _rows_like(q, columns), lse, q.new_empty(words, dtype=torch.int32)
+
+
+def _forward(plan: Tensor, seed: Tensor | None, training: bool, *given: Any) -> tuple[Tensor, ...]:
+    out, lse, state = outputs = _forward_outputs(plan, seed, training, *given)
+    number = None if seed is None else int(seed)
+    _plan(plan).forward(given, number, out, lse, state if training else None, torch.get_num_threads())
+    return outputs
+
+
+def _backward_outputs(plan: Tensor, wanted: list[bool], *rest: Any) -> tuple[Tensor, ...]:
+    """An operator cannot return `None`, so a gradient that is not wanted is empty."""
+    q, k, v, sinks, bias = rest[4 : 4 + _DIFFERENTIABLE]
+    rows = [_rows_like(x, x.shape[3]) if on else q.new_empty(0) for x, on in zip((q, k, v), wanted, strict=False)]
+    sums = [
+        q.new_empty(x.shape if on else 0, dtype=torch.float32)
+        for x, on in zip((sinks, bias), wanted[3:], strict=True)
+    ]
+    return *rows, *sums
+
+
+def _backward(plan: Tensor, wanted: list[bool], *rest: Any) -> tuple[Tensor, ...]:
+    grad_out, grad_lse, out, state, *given = rest
+    outputs = _backward_outputs(plan, wanted, *rest)
+    gradients = [x if on else None for x, on in zip(outputs, wanted, strict=True)]
+    _plan(plan).backward(tuple(given), out, state, grad_out, grad_lse, gradients, torch.get_num_threads())
+    return outputs
+
+
+def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    plan, _, _, *given = inputs
+    out, _, state = output
+    # The plan is not among the saved tensors, because hooks that offload those keep only copies.
+    ctx.plan, ctx.numbers = plan, given[_TENSORS:]
+    ctx.save_for_backward(out if out.dtype == torch.float32 else None, state, *given[:_TENSORS])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Any, ...]:
+    out, state, *tensors = ctx.saved_tensors
+    wanted = list(ctx.needs_input_grad[3 : 3 + _DIFFERENTIABLE])
+    if grad_out is None:
+        grad_out = _rows_like(tensors[0], tensors[2].shape[3]).zero_()
+    gradients = backward(ctx.plan, wanted, grad_out, grad_lse, out, state, *tensors, *ctx.numbers)
+    own = [it.to(x.dtype) if on else None for it, x, on in zip(gradients, tensors, wanted, strict=False)]
+    return None, None, None, *own, None, None, None, None, None
+
+
+def _differentiate_twice(ctx: Any, *gradients: Tensor) -> NoReturn:
+    raise RuntimeError("ring attention has no second derivative")
+
+
+def _gather_output(plan: Tensor, x: Tensor, dim: int, keys: bool, positions: Tensor, tokens: int) -> Tensor:
+    return x.new_empty((*x.shape[:dim], tokens, *x.shape[dim + 1 :]))
+
+
+def _gather(plan: Tensor, x: Tensor, dim: int, keys: bool, positions: Tensor, tokens: int) -> Tensor:
+    whole = _gather_output(plan, x, dim, keys, positions, tokens)
+    _plan(plan).gather(x.contiguous(), dim, keys, whole)
+    return whole
+
+
+def _save_gather(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, _, ctx.dim, _, ctx.positions, _ = inputs
+
+
+def _differentiate_gather(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return None, gradient.index_select(ctx.dim, ctx.positions), None, None, None, None
+
+
+_library = torch.library.Library("ring_attention", "DEF")
+
+
+def _define(name: str, schema: str, kernel: Any, shapes: Any, gradient: Any, save: Any = None) -> Any:
+    # Any strides are read in place, so the compiler must keep those that gave the outputs' order.
+    _library.define(name + schema, tags=[torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag])
+    # This key takes every device, so that the kernel can name one that it does not support.
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.ring_attention, name).default
+    torch.library.register_fake(operator, shapes, lib=_library)
+    torch.library.register_autograd(operator, gradient, setup_context=save, lib=_library)
+    return operator
+
+
+forward = _define(
+    "forward",
+    f"(Tensor plan, Tensor? seed, bool training, {_GIVEN}) -> (Tensor out, Tensor lse, Tensor state)",
+    _forward,
+    _forward_outputs,
+    _differentiate,
+    _save_forward,
+)
+backward = _define(
+    "backward",
+    f"(Tensor plan, bool[] wanted, Tensor grad_out, Tensor? grad_lse, Tensor? out, Tensor state, {_GIVEN})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _backward_outputs,
+    _differentiate_twice,
+)
+gather = _define(
+    "gather",
+    "(Tensor plan, Tensor x, int dim, bool keys, Tensor positions, SymInt tokens) -> Tensor",
+    _gather,
+    _gather_output,
+    _differentiate_gather,
+    _save_gather,
+)

@@ -1,0 +1,1 @@
+"""Context parallelism for the language models of `transformers`."""

@@ -1,0 +1,102 @@
+"""One call of a model: which tokens this rank runs, and the attention of each kind of layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ring_attention._attention import Attention
+from ring_attention._ring import Ring
+from ring_attention._shards import Shards, pad
+from ring_attention._transformers.cache import ShardedLayer
+from ring_attention._transformers.masks import MaskRule
+
+
+class Batch:
+    """Layers cannot run on no tokens, so a rank that has none runs the first token as a stand-in.
+    Attention and the outputs leave that out.
+
+    With a cache, the new tokens must go to the ranks that will keep their keys. Striped queries start
+    at rank 0, so blank queries, which see nothing, fill the places before the first.
+    """
+
+    def __init__(
+        self,
+        ring: Ring,
+        shape: tuple[int, int],
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cache: list[ShardedLayer] | None,
+        may_be_packed: bool,
+    ) -> None:
+        self.ring, self.cache = ring, cache
+        self.size, self.tokens = shape
+        self.past = cache[0].length if cache else 0
+        keys, blanks = self.past + self.tokens, self.past % ring.world_size
+        indices = torch.arange(self.past, keys)[None]
+        self.position_ids = indices if position_ids is None else position_ids
+
+        is_packed = may_be_packed and attention_mask is None and not self.past
+        documents = position_ids if is_packed else None
+        starts, ends, self.visible = _padding(attention_mask)
+        # Where each query is, for chunked attention.
+        self._places = documents if documents is not None else indices - (0 if starts is None else starts[:, None])
+        self._attention = ring.prepare(
+            keys,
+            queries=blanks + self.tokens,
+            causal=True,
+            position_ids=documents,
+            left_padding=starts,
+            key_lengths=ends,
+            layout="striped" if cache else "auto",
+        )
+        self.shards = Shards(ring, self._attention, self.tokens)
+        self.own = len(self.shards.positions)
+        self._run = self.shards.positions if self.own else torch.zeros(1, dtype=torch.int64)
+        # The keywords that the caller gave the model, which hands them on to attention.
+        self.passed: frozenset[str] = frozenset()
+
+    def to_run(self, x: Tensor) -> Tensor:
+        """The tokens of a whole input that this rank's layers run on."""
+        return x.index_select(1, self._run)
+
+    def mask(self, rule: MaskRule) -> "LayerMask":
+        ranges, blanks = None, self.shards._blanks
+        if rule.chunk is not None:
+            starts = torch.arange(self.past, self.past + self.tokens) - self._places % rule.chunk
+            ranges = torch.stack([starts, starts + rule.chunk], -1).clamp(0, self.past + self.tokens)
+        elif blanks:
+            ranges = torch.tensor([0, self.past + self.tokens]).expand(1, self.tokens, 2)
+        ranges = None if ranges is None else pad(ranges, 1, blanks, 0)
+        window = (rule.left, rule.right)
+        return LayerMask(self, self._attention.with_mask(causal=rule.causal, window=window, key_ranges=ranges))
+
+
+class LayerMask:
+    """What the layers get in place of a mask. Checkpointing keeps it with each layer's arguments, so a
+    repeated call has the plan of its own batch.
+    """
+
+    def __init__(self, batch: Batch, attention: Attention) -> None:
+        self._attention, self._cache, self._visible = attention, batch.cache, batch.visible
+        self._tokens, self._blanks, self._has_tokens = batch.tokens, batch.shards._own_blanks, batch.own > 0
+        self.passed = batch.passed
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor:
+        if not self._has_tokens:
+            q, k, v = (x[:, :, :0] for x in (q, k, v))
+        if self._cache is not None:
+            k, v = self._cache[layer].append(k, v, self._tokens)
+        out: Tensor = self._attention(pad(q, 2, self._blanks, 0), k, v, visible=self._visible, **scores)
+        return pad(out[:, :, self._blanks :] if self._blanks else out, 2, 0, int(not self._has_tokens))
+
+
+def _padding(attention_mask: Tensor | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Where each entry's real keys start and end, and a dense mask if there is padding between them."""
+    if attention_mask is None or attention_mask.all():
+        return None, None, None
+    real = attention_mask.bool()
+    starts = (real.cumsum(1) == 0).sum(1)
+    ends = torch.maximum(starts, (real.flip(1).cumsum(1) > 0).sum(1))
+    has_gaps = bool((real.sum(1) != ends - starts).any())
+    return starts, ends, real[:, None, None].clone() if has_gaps else None

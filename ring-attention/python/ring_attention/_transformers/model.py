@@ -1,0 +1,248 @@
+"""The methods that a parallel model has in place of its own: two `forward`s, and `generate`.
+
+They are set on the instance, and are not hooks, because PEFT calls `forward` directly.
+"""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedModel
+from transformers.modeling_utils import slice_logits_to_keep
+from transformers.utils import ModelOutput
+
+from ring_attention._ring import Ring
+from ring_attention._shards import Shards, pad, reduced, with_whole_gradient
+from ring_attention._transformers import inputs as model_inputs
+from ring_attention._transformers import interface, support
+from ring_attention._transformers.batch import Batch
+from ring_attention._transformers.cache import sharded_layers
+from ring_attention._transformers.replicas import Replicas
+
+_ATTRIBUTE = "_ring_attention"
+
+
+class Call:
+    """What the head's `forward` tells the base model's, beyond the arguments that it hands on."""
+
+    def __init__(self, batch: Batch, cache: DynamicCache | None) -> None:
+        self.batch, self.cache = batch, cache
+        self.logits_to_keep: int | Tensor | None = None
+
+
+class Parallel:
+    """What `parallelize` adds to a model."""
+
+    def __init__(self, model: PreTrainedModel, ring: Ring, methods: dict[str, Callable[..., Any]]) -> None:
+        self.model, self.ring, self.methods = model, ring, methods
+        self.replicas = Replicas(model, ring)
+        self.latest: Shards | None = None
+        self.is_generating = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Parallel":
+        twin = memo[id(self)] = Parallel.__new__(Parallel)
+        Parallel.__init__(twin, copy.deepcopy(self.model, memo), self.ring, copy.deepcopy(self.methods, memo))
+        return twin
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def begin(self, inputs: dict[str, Any]) -> Call:
+        """Plans a call, once all ranks have agreed on it. The cache is taken out of the `inputs`."""
+        try:
+            cache = self._cache(inputs)
+            layers = None
+            if cache is not None:
+                layers = sharded_layers(cache, self.ring, self.model.config.num_hidden_layers)
+            past = layers[0].length if layers else 0
+            shape = model_inputs.check(inputs, past)
+            if self.model.config._attn_implementation != interface.NAME:
+                raise ValueError("the attention of a parallel model cannot be replaced")
+            mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+            batch = Batch(self.ring, shape, mask, positions, layers, may_be_packed=not self.is_generating)
+            signature = model_inputs.signature(inputs, past)
+        except ValueError as error:
+            self.ring._rank.refuse(str(error))
+        self.ring._rank.agree(signature)
+        self.replicas.align_weights()
+        self.latest = batch.shards
+        return Call(batch, cache)
+
+    def _cache(self, inputs: dict[str, Any]) -> DynamicCache | None:
+        old_name, cache = inputs.pop("past_key_values", None), inputs.pop("cache", None)
+        cache = old_name if cache is None else cache
+        is_training = self.model.training and torch.is_grad_enabled()
+        use_cache = inputs.pop("use_cache", None)
+        if is_training and self.model.is_gradient_checkpointing:
+            if cache is not None:
+                raise ValueError("a cache cannot be used with gradient checkpointing, which would fill it twice")
+            return None
+        # A cache fixes the layout, so training has one only if it asks.
+        if use_cache is None:
+            use_cache = getattr(self.model.config, "use_cache", False) and not is_training
+        return DynamicCache() if cache is None and use_cache else cache
+
+    def run_base(self, inputs: dict[str, Any]) -> Any:
+        call: Call = inputs.pop("ring_call", None) or self.begin(inputs)
+        wants_tuple = self._wants_tuple(inputs)
+        token = self._enter_layers(call.batch, inputs)
+        try:
+            outputs = self.methods["base"](**inputs, return_dict=True)
+        except (IndexError, MemoryError, RuntimeError) as error:
+            # It may have struck this rank alone, as a token outside the vocabulary does.
+            self.ring._rank.abort(repr(error))
+            raise
+        finally:
+            self._leave_layers(token)
+        outputs = self._base_outputs(call, outputs)
+        return outputs.to_tuple() if wants_tuple else outputs
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter_layers(self, batch: Batch, inputs: dict[str, Any]) -> Any:
+        """Cuts the `inputs` down to this rank's tokens."""
+        if (embeds := inputs.get("inputs_embeds")) is not None:
+            inputs["inputs_embeds"] = with_whole_gradient(self.ring, "the gradient of inputs_embeds", embeds)
+        inputs["position_ids"] = batch.position_ids
+        for name in ("input_ids", "inputs_embeds", "position_ids", "token_type_ids"):
+            if inputs.get(name) is not None:
+                inputs[name] = batch.to_run(inputs[name])
+        # With a mask, transformers does not take a shard's jumps in position for new documents.
+        inputs["attention_mask"] = torch.ones(batch.size, max(batch.own, 1), dtype=torch.bool)
+        inputs["use_cache"] = False
+        batch.passed = frozenset(inputs)
+        return interface.current.set(batch)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _leave_layers(self, token: Any) -> None:
+        interface.current.reset(token)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _base_outputs(self, call: Call, outputs: ModelOutput) -> ModelOutput:
+        batch, fields = call.batch, dict(outputs)
+
+        def own(x: Tensor) -> Tensor:
+            return x if batch.own else x[:, :0]
+
+        def whole(logits: Tensor) -> Tensor:
+            return batch.shards.gather(own(logits.view(batch.size, -1, logits.shape[-1]))).flatten(0, 1)
+
+        fields["last_hidden_state"] = own(fields["last_hidden_state"])
+        if call.logits_to_keep is not None:
+            fields["last_hidden_state"] = self._kept(batch, fields["last_hidden_state"], call.logits_to_keep)
+        if "hidden_states" in fields:
+            fields["hidden_states"] = tuple(x if x is None else own(x) for x in fields["hidden_states"])
+        if "router_logits" in fields:
+            # The head computes the balancing loss of a mixture of experts from these, over all tokens.
+            fields["router_logits"] = tuple(map(whole, fields["router_logits"]))
+        self.replicas.watch(fields)
+        return type(outputs)(**fields, cache=call.cache)
+
+    def _kept(self, batch: Batch, hidden: Tensor, logits_to_keep: int | Tensor) -> Tensor:
+        """The hidden states of the tokens whose logits are wanted, on every rank."""
+        # Each rank takes its own rows, and a row of zeros for those of the others.
+        rows = torch.full((batch.tokens,), batch.own)
+        rows[batch.shards.positions] = torch.arange(batch.own)
+        rows = rows + (batch.own + 1) * torch.arange(batch.size)[:, None]
+        rows = slice_logits_to_keep(rows[..., None], logits_to_keep)[..., 0]
+        own = pad(hidden, 1, 0, 1).flatten(0, 1)[rows]
+        return reduced(self.ring, "the hidden states for logits_to_keep", own, mean=False)
+
+    def run_head(self, inputs: dict[str, Any]) -> Any:
+        call, wants_tuple = self.begin(inputs), self._wants_tuple(inputs)
+        self._aim_head(call, inputs)
+        outputs = self._head_outputs(call, self.methods["head"](**inputs, ring_call=call, return_dict=True))
+        return outputs.to_tuple() if wants_tuple else outputs
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _aim_head(self, call: Call, inputs: dict[str, Any]) -> None:
+        """Has the head work on the tokens that are kept, or else on this rank's and their labels."""
+        batch, keep = call.batch, inputs.pop("logits_to_keep", 0)
+        if isinstance(keep, Tensor) or keep or self.is_generating:
+            call.logits_to_keep = keep
+        elif inputs.get("labels") is not None:
+            labels = model_inputs.shifted_labels(inputs, (batch.size, batch.tokens))
+            items = inputs.get("num_items_in_batch")
+            items = (labels != inputs.get("ignore_index", -100)).sum() if items is None else items
+            inputs["labels"] = inputs["shift_labels"] = batch.shards.shard(labels)
+            # The mean of the ranks' losses is then the whole loss, with any term that they all add.
+            inputs["num_items_in_batch"] = torch.as_tensor(items) / self.ring.world_size
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _head_outputs(self, call: Call, outputs: Any) -> Any:
+        if outputs.loss is not None and call.logits_to_keep is None:
+            outputs.loss = reduced(self.ring, "the loss", outputs.loss, mean=True)
+        if self.is_generating:
+            # Every rank then picks rank 0's token, whatever its own rounding and generator.
+            outputs.logits, state = outputs.logits.contiguous(), torch.get_rng_state()
+            self.ring._rank.broadcast("the logits to pick a token from", [outputs.logits, state])
+            torch.set_rng_state(state)
+        self.replicas.watch(outputs)
+        return outputs
+
+    def _wants_tuple(self, inputs: dict[str, Any]) -> bool:
+        given = inputs.pop("return_dict", None)
+        return not (self.model.config.return_dict if given is None else given)
+
+    def generate(self, inputs: dict[str, Any]) -> Any:
+        configs = (inputs.get("generation_config"), self.model.generation_config)
+        if inputs.get("max_time") or any(getattr(config, "max_time", None) for config in configs):
+            raise ValueError("with max_time, the ranks would stop at different tokens: use max_new_tokens")
+        was_generating, self.is_generating = self.is_generating, True
+        try:
+            with torch.random.fork_rng(devices=[], enabled=self.ring.rank > 0):
+                return self.methods["generate"](**inputs)
+        finally:
+            self.is_generating = was_generating
+
+
+def _replace(module: nn.Module, name: str, run: Callable[[Parallel, dict[str, Any]], Any]) -> Any:
+    """Has `run` take the calls of a method, with all their arguments by name. Returns the old method."""
+    old = getattr(module, name)
+    parameters = inspect.signature(old).parameters.values()
+    names = [it.name for it in parameters if it.kind is it.POSITIONAL_OR_KEYWORD]
+
+    # `generate` and the Trainer read the signature.
+    @functools.wraps(getattr(type(module), name))
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > len(names) or any(given in kwargs for given in names[: len(args)]):
+            raise TypeError(f"{name}() got too many positional arguments")
+        return run(getattr(self, _ATTRIBUTE), dict(zip(names, args, strict=False), **kwargs))
+
+    setattr(module, name, MethodType(method, module))
+    return old
+
+
+def install(module: nn.Module, ring: Ring, assume_tokenwise: bool) -> None:
+    if not isinstance(ring, Ring):
+        raise ValueError(f"ring is of type {type(ring).__name__}, not a ring_attention.Ring")
+    model = support.check(module, assume_tokenwise)
+    base = model.base_model
+    if hasattr(base, _ATTRIBUTE):
+        raise ValueError(f"this {type(model).__name__} is parallel already")
+
+    # Other models may have been made from the same configuration.
+    shared, own = model.config, copy.deepcopy(model.config)
+    for part in model.modules():
+        if getattr(part, "config", None) is shared:
+            part.config = own
+    interface.register()
+    own._attn_implementation = interface.NAME
+    interface.watch_rotary(model)
+
+    methods = {"base": _replace(base, "forward", Parallel.run_base)}
+    if base is not model:
+        methods["head"] = _replace(model, "forward", Parallel.run_head)
+        methods["generate"] = _replace(model, "generate", Parallel.generate)
+    parallel = Parallel(model, ring, methods)
+    for part in (base, model):
+        setattr(part, _ATTRIBUTE, parallel)
+
+
+def parallel_of(model: nn.Module) -> Parallel:
+    for module in model.modules():
+        if isinstance(parallel := vars(module).get(_ATTRIBUTE), Parallel):
+            return parallel
+    raise ValueError(f"this {type(model).__name__} was not given to parallelize")
