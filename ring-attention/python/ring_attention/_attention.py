@@ -154,8 +154,12 @@ class Attention:
                 self._rank.refuse(fault)
             training = training or any(x is not None and x.requires_grad for x in (sinks, bias))
             sinks, alibi_slopes = (x if x is None else x.float().contiguous() for x in (sinks, alibi_slopes))
-        if not (isinstance(scale, _OPTIONAL) and isinstance(softcap, _OPTIONAL) and isinstance(dropout_p, _REAL)):
-            self._rank.refuse(f"scale, softcap and dropout_p must be numbers, not {scale, softcap, dropout_p}")
+        if not (
+            isinstance(scale, _OPTIONAL) and isinstance(softcap, _OPTIONAL) and isinstance(dropout_p, _REAL)
+        ):
+            self._rank.refuse(
+                f"scale, softcap and dropout_p must be numbers, not {scale, softcap, dropout_p}"
+            )
         if torch.is_autocast_enabled("cpu"):
             q, k, v = (x.to(torch.get_autocast_dtype("cpu")) for x in (q, k, v))
         # Checkpointing restores the generator, so a repeated call draws the same seed.
@@ -176,7 +180,11 @@ _OPTIONAL = (type(None), float, int)
 
 def _positions(plan: _native.Attention, keys: bool) -> Tensor:
     words = plan.positions(keys)
-    return torch.frombuffer(words, dtype=torch.int64) if words else torch.empty(0, dtype=torch.int64, device="cpu")
+    return (
+        torch.frombuffer(words, dtype=torch.int64)
+        if words
+        else torch.empty(0, dtype=torch.int64, device="cpu")
+    )
 
 
 def _has_four_axes(x: object) -> bool:

@@ -78,7 +78,9 @@ def _forward(plan: Tensor, seed: Tensor | None, training: bool, *given: Any) -> 
 def _backward_outputs(plan: Tensor, wanted: list[bool], *rest: Any) -> tuple[Tensor, ...]:
     """An operator cannot return `None`, so a gradient that is not wanted is empty."""
     q, k, v, sinks, bias = rest[4 : 4 + _DIFFERENTIABLE]
-    rows = [_rows_like(x, x.shape[3]) if on else q.new_empty(0) for x, on in zip((q, k, v), wanted, strict=False)]
+    rows = [
+        _rows_like(x, x.shape[3]) if on else q.new_empty(0) for x, on in zip((q, k, v), wanted, strict=False)
+    ]
     sums = [
         q.new_empty(x.shape if on else 0, dtype=torch.float32)
         for x, on in zip((sinks, bias), wanted[3:], strict=True)

@@ -50,7 +50,9 @@ class RingTrainer(Trainer):
             dist.all_gather_object(firsts, first)
         rings = sorted(set(firsts))
         # A collator may draw random numbers, and the ranks of a ring must draw the same.
-        loader.worker_init_fn = functools.partial(seed_worker, num_workers=loader.num_workers, rank=rings.index(first))
+        loader.worker_init_fn = functools.partial(
+            seed_worker, num_workers=loader.num_workers, rank=rings.index(first)
+        )
         prepared = prepare_data_loader(
             loader,
             accelerator.device,
@@ -68,7 +70,11 @@ class RingTrainer(Trainer):
         return prepared
 
     def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
     ) -> Any:
         """A loss that the Trainer computes itself needs the logits of all tokens."""
         if self.label_smoother is not None or self.compute_loss_func is not None:

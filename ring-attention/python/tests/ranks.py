@@ -3,6 +3,8 @@
 import contextlib
 import multiprocessing
 import os
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -34,7 +36,9 @@ def on_processes(count, function, *args, seconds=500):
         pipes = []
         for rank in range(count):
             reader, writer = context.Pipe(duplex=False)
-            process = context.Process(target=_serve, args=(rank, count, f"{folder}/store", writer, function, args))
+            process = context.Process(
+                target=_serve, args=(rank, count, f"{folder}/store", writer, function, args)
+            )
             process.start()
             stack.callback(process.join)
             stack.callback(process.kill)
@@ -64,6 +68,21 @@ def _with_ring(function, args):
 def on_ring(count, function, *args):
     """Runs `function(ring, *args)` to its end on each rank."""
     assert on_processes(count, _with_ring, function, args) == [True] * count
+
+
+def torchrun(folder, *words):
+    """What two processes print, with `folder` as their home and their working directory."""
+    launch = "-m torch.distributed.run --nproc-per-node=2 --local-addr=127.0.0.1 --rdzv-backend=c10d"
+    command = [sys.executable, *launch.split(), "--rdzv-endpoint=127.0.0.1:0", *words]
+    variables = os.environ | {"HOME": str(folder), "HF_HUB_OFFLINE": "1"}
+    with subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            printed, _ = job.communicate(timeout=500)
+        finally:
+            # Unlike a kill, this has torchrun end its processes.
+            job.terminate()
+    assert job.returncode == 0
+    return printed
 
 
 def summed(x):

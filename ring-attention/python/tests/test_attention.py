@@ -148,7 +148,10 @@ def check_refusals(ring):
         (lambda: attention(q, k.half(), v), "k is f16, but q is f32"),
         (lambda: attention(q.double(), k, v), "q is f64"),
         (lambda: attention(q, k, v.cfloat()), "v is torch.complex64"),
-        (lambda: attention(q, k, v, bias=torch.zeros(4, 8)), r"bias has shape \[4, 8\], but must have 4 axes"),
+        (
+            lambda: attention(q, k, v, bias=torch.zeros(4, 8)),
+            r"bias has shape \[4, 8\], but must have 4 axes",
+        ),
         (lambda: attention(q, k, v, bias=torch.zeros(1, 1, 4, 7)), r"bias has shape \[1, 1, 4, 7\]"),
         (lambda: attention(q, k, v, visible=torch.ones(1, 1, 1, 8)), "visible is f32, not bool"),
         (lambda: attention(q, k, v, sinks=torch.zeros(2, 2)), r"sinks has shape \[2, 2\]"),

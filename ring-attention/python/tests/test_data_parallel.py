@@ -111,7 +111,9 @@ def run_trainer(folder, ring_size, smoothing):
     else:
         dist.destroy_process_group()
     rows = tiny.tokens(size=40)
-    data = [{"input_ids": ids, "labels": ids.where(torch.arange(len(ids)) > ids[0] % 9, -100)} for ids in rows]
+    data = [
+        {"input_ids": ids, "labels": ids.where(torch.arange(len(ids)) > ids[0] % 9, -100)} for ids in rows
+    ]
     arguments = TrainingArguments(
         folder,
         use_cpu=True,

@@ -14,7 +14,7 @@ import ring_attention as ra
 
 def check_ways_to_generate(ring):
     plain, split = tiny.pair(ring, "gemma2")
-    right_padded = (torch.arange(TOKENS) < torch.tensor([[15], [TOKENS]])).long()
+    right_padded = (torch.arange(TOKENS) < torch.tensor([[20], [TOKENS]])).long()
     for options in (
         {"num_beams": 3},
         {"prefill_chunk_size": 5},

@@ -106,7 +106,9 @@ def check_partial_training(ring):
     tiny.assert_trains_alike(plain, split)
 
     embeds = plain.model.embed_tokens(ids).requires_grad_()
-    got, want = (torch.autograd.grad(m(inputs_embeds=embeds, labels=ids).loss, embeds)[0] for m in (split, plain))
+    got, want = (
+        torch.autograd.grad(m(inputs_embeds=embeds, labels=ids).loss, embeds)[0] for m in (split, plain)
+    )
     assert_near(got, want, "the gradient of inputs_embeds")
     with pytest.raises(ValueError, match=r"only this rank's part for lm_head\.weight"):
         torch.autograd.grad(split(ids, labels=ids).loss, split.lm_head.weight)
@@ -192,7 +194,7 @@ def test_a_saved_model_loads_as_a_plain_one_and_its_twin_is_untouched(tmp_path):
         ("qwen3_next", "Qwen3NextForCausalLM .* linear_attention"),
         ("lfm2", "Lfm2ForCausalLM .* conv"),
         ("bloom", "BloomForCausalLM .* attention interface"),
-        ("llama4_text", "Llama4ForCausalLM .* assume_tokenwise"),
+        ("phimoe", "PhimoeForCausalLM .* assume_tokenwise"),
     ],
 )
 def test_a_model_that_may_mix_tokens_is_refused_by_name(kind, text):
@@ -201,15 +203,15 @@ def test_a_model_that_may_mix_tokens_is_refused_by_name(kind, text):
         ra.parallelize(tiny.model(kind, **settings), ra.Ring())
 
 
-def check_chunks(ring):
-    plain = tiny.model("llama4_text", attn_temperature_tuning=False, output_router_logits=False)
+def check_vouched(ring):
+    plain = tiny.model("helium")
     split = ra.parallelize(copy.deepcopy(plain), ring, assume_tokenwise=True)
     tiny.assert_trains_alike(plain, split)
     tiny.assert_generates_alike(plain, split)
 
 
-def test_a_model_that_is_vouched_for_runs_with_its_chunked_mask():
-    on_ring(3, check_chunks)
+def test_a_model_that_is_vouched_for_runs():
+    on_ring(2, check_vouched)
 
 
 def test_what_is_not_understood_is_refused():
@@ -235,7 +237,7 @@ def test_what_is_not_understood_is_refused():
 
     attention = split.model.layers[0].self_attn
     hook = attention.register_forward_pre_hook(lambda _, a, k: (a, k | {"indices": ids}), with_kwargs=True)
-    with pytest.raises(ValueError, match="LlamaAttention .* its indices is not understood"):
+    with pytest.raises(ValueError, match=r"LlamaAttention .* its indices is not understood"):
         split(ids)
     hook.remove()
     split.set_attn_implementation("sdpa")

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_processes, on_ring
+from ranks import on_processes, on_ring, torchrun
 from test_attention import inputs
 
 import ring_attention as ra
@@ -63,11 +62,7 @@ def test_without_a_group_it_joins_the_launchers_job(tmp_path):
         "attention = ra.Ring().prepare(2)\n"
         "print(attention.gather(attention.positions, 0).tolist())\n"
     )
-    words = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    words += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script]
-    variables = os.environ | {"HOME": str(tmp_path)}
-    done = subprocess.run([sys.executable, *words], env=variables, capture_output=True, text=True, timeout=400)
-    assert (done.returncode, done.stdout.count("[0, 1]")) == (0, 2), done.stderr
+    assert torchrun(tmp_path, script).count("[0, 1]") == 2
 
 
 def lose_a_rank(backend, path):
@@ -193,7 +188,11 @@ def test_a_closed_ring_and_bad_settings_are_errors():
 def count_threads(ring):
     def names():
         tasks = os.listdir("/proc/self/task")
-        return [name for task in tasks if "attention-" in (name := Path(f"/proc/self/task/{task}/comm").read_text())]
+        return [
+            name
+            for task in tasks
+            if "attention-" in (name := Path(f"/proc/self/task/{task}/comm").read_text())
+        ]
 
     call(ring)
     assert not names()

@@ -55,6 +55,17 @@ OF_TYPE = {
     "exaone4": _MIXED,
     "gemma2": {"attn_logit_softcapping": 2.0},
     "gemma3_text": _MIXED,
+    "gemma4_text": {
+        # Its scores are not scaled down, so with larger weights it magnifies rounding.
+        "initializer_range": 0.05,
+        "num_hidden_layers": 4,
+        "layer_types": 2 * _MIXED["layer_types"],
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": SIZES["vocab_size"],
+        "hidden_size_per_layer_input": 4,
+        "global_head_dim": 16,
+    },
+    "llama4_text": {"no_rope_layers": [1, 0], "floor_scale": 4, "attn_scale": 1.0},
     "olmo3": _MIXED,
 }
 TOKENS = 23
@@ -76,7 +87,9 @@ def pair(ring, kind="llama", **settings):
 
 
 def tokens(seed=1, size=2):
-    return torch.randint(2, SIZES["vocab_size"], (size, TOKENS), generator=torch.Generator().manual_seed(seed))
+    return torch.randint(
+        2, SIZES["vocab_size"], (size, TOKENS), generator=torch.Generator().manual_seed(seed)
+    )
 
 
 def batches():
@@ -86,7 +99,11 @@ def batches():
     packed = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in ((3, 16, 4), (12, 11))])
 
     def masked(real):
-        return {"input_ids": ids, "attention_mask": real.long(), "labels": ids.where(real & real.roll(1, 1), -100)}
+        return {
+            "input_ids": ids,
+            "attention_mask": real.long(),
+            "labels": ids.where(real & real.roll(1, 1), -100),
+        }
 
     return {
         "plain": {"input_ids": ids, "labels": ids},
@@ -125,6 +142,7 @@ def assert_generates_alike(plain, split, **options):
     mask = (torch.arange(TOKENS) >= torch.tensor([[9], [0]])).long()
     defaults = {"attention_mask": mask, "max_new_tokens": 8, "do_sample": False}
     options = defaults | {"output_logits": True, "return_dict_in_generate": True} | options
+    plain.config.output_router_logits = split.config.output_router_logits = False
     got, want = (model.eval().generate(tokens(), **options) for model in (split, plain))
     assert got.sequences.tolist() == want.sequences.tolist()
     assert_near(torch.stack(got.logits), torch.stack(want.logits), "the logits")

@@ -1,5 +1,6 @@
 """One call of a model: which tokens this rank runs, and the attention of each kind of layer."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -40,7 +41,9 @@ class Batch:
         documents = position_ids if is_packed else None
         starts, ends, self.visible = _padding(attention_mask)
         # Where each query is, for chunked attention.
-        self._places = documents if documents is not None else indices - (0 if starts is None else starts[:, None])
+        self._places = (
+            documents if documents is not None else indices - (0 if starts is None else starts[:, None])
+        )
         self._attention = ring.prepare(
             keys,
             queries=blanks + self.tokens,
@@ -69,7 +72,22 @@ class Batch:
             ranges = torch.tensor([0, self.past + self.tokens]).expand(1, self.tokens, 2)
         ranges = None if ranges is None else pad(ranges, 1, blanks, 0)
         window = (rule.left, rule.right)
-        return LayerMask(self, self._attention.with_mask(causal=rule.causal, window=window, key_ranges=ranges))
+        return LayerMask(
+            self, self._attention.with_mask(causal=rule.causal, window=window, key_ranges=ranges)
+        )
+
+
+# That of the call which this thread is in.
+current: ContextVar[Batch] = ContextVar("ring_attention.batch")
+
+
+def current_batch() -> Batch:
+    batch = current.get(None)
+    if batch is None:
+        raise ValueError(
+            "ring attention runs only within the forward of a model that was given to parallelize"
+        )
+    return batch
 
 
 class LayerMask:
@@ -81,6 +99,8 @@ class LayerMask:
         self._attention, self._cache, self._visible = attention, batch.cache, batch.visible
         self._tokens, self._blanks, self._has_tokens = batch.tokens, batch.shards._own_blanks, batch.own > 0
         self.passed = batch.passed
+        # Where in the sequence the tokens are that the layers run on.
+        self.indices = batch.past + batch._run
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor:
         if not self._has_tokens:

@@ -18,7 +18,7 @@ class ShardedLayer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, ring: Ring) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ring = ring
         # Of the whole sequence.
         self.length = 0

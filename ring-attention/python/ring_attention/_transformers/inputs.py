@@ -9,7 +9,15 @@ from ring_attention import _native
 from ring_attention._attention import describe
 
 # Those that hold something for each token.
-_COMPARED = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", "labels", "shift_labels")
+_COMPARED = (
+    "input_ids",
+    "inputs_embeds",
+    "attention_mask",
+    "position_ids",
+    "token_type_ids",
+    "labels",
+    "shift_labels",
+)
 
 
 def check(inputs: dict[str, Any], past: int) -> tuple[int, int]:
@@ -60,4 +68,6 @@ def signature(inputs: dict[str, Any], past: int) -> str:
             parts.append(f"{name} {list(given.shape)} #{_native.fingerprint(given.contiguous()):016x}")
     if (items := inputs.get("num_items_in_batch")) is not None:
         parts.append(f"num_items_in_batch {float(items)}")
-    return f"the same batch on every rank of the ring (under the Trainer, use RingTrainer): {', '.join(parts)}"
+    return (
+        f"the same batch on every rank of the ring (under the Trainer, use RingTrainer): {', '.join(parts)}"
+    )

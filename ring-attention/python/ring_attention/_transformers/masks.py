@@ -52,4 +52,6 @@ def read(function: Callable[..., Any], model: str, rule: MaskRule | None = None)
     if code is _CHUNKS and rule.chunk is None:
         return replace(rule, chunk=values["chunk_size"])
     name = getattr(function, "__qualname__", repr(function))
-    raise ValueError(f"{model} cannot be split over a ring: its mask has the part {name}, which is not understood")
+    raise ValueError(
+        f"{model} cannot be split over a ring: its mask has the part {name}, which is not understood"
+    )

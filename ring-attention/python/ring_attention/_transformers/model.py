@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 from transformers.modeling_utils import slice_logits_to_keep
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from ring_attention._ring import Ring
 from ring_attention._shards import Shards, pad, reduced, with_whole_gradient
 from ring_attention._transformers import inputs as model_inputs
-from ring_attention._transformers import interface, support
-from ring_attention._transformers.batch import Batch
+from ring_attention._transformers import interface, positions, support
+from ring_attention._transformers.batch import Batch, current
 from ring_attention._transformers.cache import sharded_layers
 from ring_attention._transformers.replicas import Replicas
 
@@ -61,8 +61,8 @@ class Parallel:
             shape = model_inputs.check(inputs, past)
             if self.model.config._attn_implementation != interface.NAME:
                 raise ValueError("the attention of a parallel model cannot be replaced")
-            mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-            batch = Batch(self.ring, shape, mask, positions, layers, may_be_packed=not self.is_generating)
+            mask, ids = inputs.get("attention_mask"), inputs.get("position_ids")
+            batch = Batch(self.ring, shape, mask, ids, layers, may_be_packed=not self.is_generating)
             signature = model_inputs.signature(inputs, past)
         except ValueError as error:
             self.ring._rank.refuse(str(error))
@@ -78,7 +78,9 @@ class Parallel:
         use_cache = inputs.pop("use_cache", None)
         if is_training and self.model.is_gradient_checkpointing:
             if cache is not None:
-                raise ValueError("a cache cannot be used with gradient checkpointing, which would fill it twice")
+                raise ValueError(
+                    "a cache cannot be used with gradient checkpointing, which would fill it twice"
+                )
             return None
         # A cache fixes the layout, so training has one only if it asks.
         if use_cache is None:
@@ -103,21 +105,23 @@ class Parallel:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter_layers(self, batch: Batch, inputs: dict[str, Any]) -> Any:
         """Cuts the `inputs` down to this rank's tokens."""
-        if (embeds := inputs.get("inputs_embeds")) is not None:
-            inputs["inputs_embeds"] = with_whole_gradient(self.ring, "the gradient of inputs_embeds", embeds)
         inputs["position_ids"] = batch.position_ids
-        for name in ("input_ids", "inputs_embeds", "position_ids", "token_type_ids"):
+        for name in ("input_ids", "inputs_embeds", "position_ids", "token_type_ids", "per_layer_inputs"):
             if inputs.get(name) is not None:
-                inputs[name] = batch.to_run(inputs[name])
+                whole = with_whole_gradient(self.ring, f"the gradient of {name}", inputs[name])
+                inputs[name] = batch.to_run(whole)
+        if "logits_to_keep" in inputs:
+            # Gemma 4 would drop all but the last tokens of the shard.
+            inputs["logits_to_keep"] = None
         # With a mask, transformers does not take a shard's jumps in position for new documents.
         inputs["attention_mask"] = torch.ones(batch.size, max(batch.own, 1), dtype=torch.bool)
         inputs["use_cache"] = False
         batch.passed = frozenset(inputs)
-        return interface.current.set(batch)
+        return current.set(batch)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _leave_layers(self, token: Any) -> None:
-        interface.current.reset(token)
+        current.reset(token)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _base_outputs(self, call: Call, outputs: ModelOutput) -> ModelOutput:
@@ -147,7 +151,7 @@ class Parallel:
         rows[batch.shards.positions] = torch.arange(batch.own)
         rows = rows + (batch.own + 1) * torch.arange(batch.size)[:, None]
         rows = slice_logits_to_keep(rows[..., None], logits_to_keep)[..., 0]
-        own = pad(hidden, 1, 0, 1).flatten(0, 1)[rows]
+        own = pad(hidden, 1, 0, 1).flatten(0, 1)[torch.atleast_2d(rows)]
         return reduced(self.ring, "the hidden states for logits_to_keep", own, mean=False)
 
     def run_head(self, inputs: dict[str, Any]) -> Any:
@@ -162,11 +166,15 @@ class Parallel:
         batch, keep = call.batch, inputs.pop("logits_to_keep", 0)
         if isinstance(keep, Tensor) or keep or self.is_generating:
             call.logits_to_keep = keep
+            if isinstance(keep, Tensor) and keep.dim() == 2 and keep.dtype == torch.bool:
+                # The kept tokens come as one row, from which the head drops the batch axis.
+                inputs["logits_to_keep"] = keep[keep][None]
         elif inputs.get("labels") is not None:
             labels = model_inputs.shifted_labels(inputs, (batch.size, batch.tokens))
             items = inputs.get("num_items_in_batch")
             items = (labels != inputs.get("ignore_index", -100)).sum() if items is None else items
-            inputs["labels"] = inputs["shift_labels"] = batch.shards.shard(labels)
+            # A loss that read `labels` would shift them within the shard. These make it fail.
+            inputs["labels"], inputs["shift_labels"] = labels[:0], batch.shards.shard(labels)
             # The mean of the ranks' losses is then the whole loss, with any term that they all add.
             inputs["num_items_in_batch"] = torch.as_tensor(items) / self.ring.world_size
 
@@ -219,18 +227,19 @@ def install(module: nn.Module, ring: Ring, assume_tokenwise: bool) -> None:
     if not isinstance(ring, Ring):
         raise ValueError(f"ring is of type {type(ring).__name__}, not a ring_attention.Ring")
     model = support.check(module, assume_tokenwise)
-    base = model.base_model
+    base = support.base_of(model)
     if hasattr(base, _ATTRIBUTE):
         raise ValueError(f"this {type(model).__name__} is parallel already")
 
     # Other models may have been made from the same configuration.
     shared, own = model.config, copy.deepcopy(model.config)
+    part: Any
     for part in model.modules():
         if getattr(part, "config", None) is shared:
             part.config = own
     interface.register()
     own._attn_implementation = interface.NAME
-    interface.watch_rotary(model)
+    positions.adapt(model)
 
     methods = {"base": _replace(base, "forward", Parallel.run_base)}
     if base is not model:

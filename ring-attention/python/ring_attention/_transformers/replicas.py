@@ -36,7 +36,7 @@ class Replicas:
         """Gives new parameters the values that they have on rank 0. Ranks that draw a model or an
         adapter at random would otherwise compute with different ones.
         """
-        new = [p for p in _unsharded_parameters(self._model) if p not in self._aligned]
+        new = [p for p in _outside_fsdp(self._model) if type(p) is nn.Parameter and p not in self._aligned]
         if not new:
             return
         weights = [p.data.contiguous().view(-1).view(torch.uint8) for p in new]
@@ -81,7 +81,9 @@ class Replicas:
     def _average(self, ddp: DistributedDataParallel | None) -> None:
         done = set()
         if ddp is not None and self._ring._members <= set(dist.get_process_group_ranks(ddp.process_group)):
-            done = {id(p) for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
+            done = {
+                id(p) for name, p in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore
+            }
         parameters = [p for p in self._parameters() if p.requires_grad and id(p) not in done]
         parameters = [p for p in parameters if not self._is_averaged_by_its_mesh(p)]
         if not parameters:
@@ -105,12 +107,12 @@ class Replicas:
 
     def _parameters(self) -> list[nn.Parameter]:
         """Those that an optimiser holds. FSDP2 may have put whole ones in their place for a while."""
-        for module in self._model.modules():
-            if isinstance(module, FSDPModule) and module not in self._sharded:
-                module.reshard()
-                self._sharded[module] = [p for p in module.parameters() if isinstance(p, DTensor)]
+        new = [it for it in self._model.modules() if isinstance(it, FSDPModule) and it not in self._sharded]
+        for module in new:
+            module.reshard()
+        self._sharded |= {module: list(module.parameters()) for module in new}
         sharded = [p for parameters in self._sharded.values() for p in parameters]
-        return list({id(p): p for p in [*sharded, *self._model.parameters()]}.values())
+        return list({id(p): p for p in [*sharded, *_outside_fsdp(self._model)]}.values())
 
     def _is_averaged_by_its_mesh(self, parameter: Tensor) -> bool:
         if not isinstance(parameter, DTensor):
@@ -126,8 +128,8 @@ class Replicas:
         )
 
 
-def _unsharded_parameters(module: nn.Module) -> Iterator[nn.Parameter]:
+def _outside_fsdp(module: nn.Module) -> Iterator[nn.Parameter]:
     if not isinstance(module, FSDPModule):
-        yield from (p for p in module.parameters(recurse=False) if type(p) is nn.Parameter)
+        yield from module.parameters(recurse=False)
         for child in module.children():
-            yield from _unsharded_parameters(child)
+            yield from _outside_fsdp(child)
