@@ -359,7 +359,9 @@ fn replicas_that_accumulate_have_the_gradients_of_one_process() {
         (stepped(model.clone(), mean.backward()), mean.into_scalar::<f32>(), tokens as u64)
     };
     let (of_five, of_two, of_one) = (whole(5), whole(2), whole(1));
-    assert!(of_one.2 == 11 && of_five.0 != start.weights());
+    // Of the 12 next tokens in each row, 4 are not to be predicted. In the second, one more starts a document.
+    assert_eq!(of_one.2, 8 + 7);
+    assert!(of_five.0 != start.weights());
 
     on_each_rank(RingAttention::builder().build_local(4).unwrap(), move |job| {
         let ring = job.split_replicas(2).unwrap();

@@ -1,4 +1,4 @@
-"""Times other engines' CPU attention for `cargo xtask bench`.
+"""Times CPU attention from Python, other engines' and ours, for `cargo xtask bench`.
 
 Answers each job on stdin, a line of JSON, with a line of JSON. An argument names the folder
 of llama.cpp's ggml libraries.
@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,23 +40,39 @@ class Job:
 Engine = Iterator[tuple[str, Callable[[], torch.Tensor]]]
 
 
-@contextmanager
-def pytorch(job: Job, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Engine:
-    inputs = [x.detach().requires_grad_(job.backward) for x in (q, k, v)]
-    grad_out = torch.randn(q.shape)
+def passes(
+    job: Job, attend: Callable[..., torch.Tensor], *rows: torch.Tensor
+) -> Callable[[], torch.Tensor]:
+    inputs = [x.detach().requires_grad_(job.backward) for x in rows]
+    grad_out = torch.randn(rows[0].shape)
 
     def call() -> torch.Tensor:
-        grouped = job.kv_heads < job.heads
-        out: torch.Tensor = scaled_dot_product_attention(
-            *inputs, is_causal=job.causal, enable_gqa=grouped
-        )
+        out = attend(*inputs)
         if job.backward:
             torch.autograd.grad(out, inputs, grad_out)
         return out
 
+    return call
+
+
+@contextmanager
+def pytorch(job: Job, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Engine:
+    grouped = job.kv_heads < job.heads
+    attend = partial(
+        scaled_dot_product_attention, is_causal=job.causal, enable_gqa=grouped
+    )
     # Fail rather than fall back to the unfused path, which would be an easier peer.
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        yield torch.__version__, call
+        yield torch.__version__, passes(job, attend, q, k, v)
+
+
+@contextmanager
+def ours(job: Job, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Engine:
+    import ring_attention as ra
+
+    with ra.Ring() as ring:
+        attend = ring.prepare(job.tokens, queries=job.queries, causal=job.causal)
+        yield ra.__version__, passes(job, attend, q, k, v)
 
 
 @contextmanager
@@ -155,7 +172,12 @@ def llama_cpp(job: Job, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> En
     ggml("backend_free", backend)
 
 
-ENGINES = {"PyTorch": pytorch, "ONNX Runtime": onnx_runtime, "llama.cpp": llama_cpp}
+ENGINES = {
+    "PyTorch": pytorch,
+    "ONNX Runtime": onnx_runtime,
+    "llama.cpp": llama_cpp,
+    "ring-attention": ours,
+}
 
 
 def measure(job: Job) -> dict[str, float | str]:

@@ -1,18 +1,18 @@
 //! `ci`: every check, in an order that keeps two cores busy.
 
-use std::{env, path::PathBuf};
+use std::env;
 
 use anyhow::Result;
 
 use crate::{
-    fuzz, gpu_ci,
+    fuzz, gpu_ci, python,
     shell::{self, cargo},
     structure,
 };
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
-    /// Also install ruff and mypy, and check the Python files
+    /// Also install PyTorch, build and test the Python package, and lint all Python files
     #[arg(long)]
     python: bool,
     /// Also fuzz briefly, and test under torchrun (which it installs), Open MPI and MPICH, across
@@ -51,16 +51,24 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     // Tests wait much of the time, and so does the end of each build. The preparations fill those gaps.
     let prepare = || {
         shell::give_way()?;
+        if flags.python {
+            python::install(&python::environment(None)?, python::Profile::Dev)?;
+        }
         if flags.cluster {
-            torch()?;
+            python::environment(None)?;
             fuzz::build()?;
         }
         if flags.gpu { gpu_ci::prepare() } else { Ok(()) }
     };
-    shell::together(|| lint(flags).and_then(|()| test()), prepare)?;
+    shell::together(|| lint().and_then(|()| test()), prepare)?;
 
-    let vulkan = || if flags.gpu { gpu_ci::test_on_vulkan() } else { Ok(()) };
-    shell::together(vulkan, || {
+    let vulkan_and_python = || {
+        if flags.gpu {
+            gpu_ci::test_on_vulkan()?;
+        }
+        if flags.python { python::check(&python::environment(None)?) } else { Ok(()) }
+    };
+    shell::together(vulkan_and_python, || {
         if flags.gpu {
             gpu_ci::test_on_opengl()?;
         }
@@ -68,7 +76,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     })
 }
 
-fn lint(flags: &Flags) -> Result<()> {
+fn lint() -> Result<()> {
     structure::check()?;
     shell::run(&mut cargo(
         "clippy --locked --workspace --all-targets --features ring-attention/nccl,fuzz/libfuzzer -- -D warnings",
@@ -86,14 +94,6 @@ fn lint(flags: &Flags) -> Result<()> {
     let mut doc =
         cargo("doc --locked --workspace --lib --examples --features ring-attention/nccl --no-deps");
     shell::run(doc.env("RUSTDOCFLAGS", "-D warnings"))?;
-
-    if flags.python {
-        let python = shell::python_with("lint-venv", "ruff mypy")?;
-        for check in ["ruff check", "ruff format --check", "mypy --strict --ignore-missing-imports"]
-        {
-            shell::run(&mut shell::command(&python, &format!("-m {check} xtask/peers")))?;
-        }
-    }
     Ok(())
 }
 
@@ -110,10 +110,6 @@ fn test() -> Result<()> {
     Ok(())
 }
 
-fn torch() -> Result<PathBuf> {
-    shell::python_with("peers-venv", "torch numpy")
-}
-
 /// With the whole workspace selected, Burn's dependencies keep their features, and are not built again.
 fn only(backend: &str) -> String {
     let more =
@@ -122,7 +118,7 @@ fn only(backend: &str) -> String {
 }
 
 fn test_as_a_cluster() -> Result<()> {
-    let python = torch()?;
+    let python = python::environment(None)?;
     let path = env::var_os("PATH").unwrap_or_default();
     let path = python.parent().map(Into::into).into_iter().chain(env::split_paths(&path));
     // PyTorch brings NVIDIA's build of NCCL with it.

@@ -7,6 +7,7 @@ mod fuzz;
 mod gpu_check;
 mod gpu_ci;
 mod package;
+mod python;
 mod shell;
 mod simulate;
 mod structure;
@@ -18,6 +19,8 @@ use clap::Parser;
 enum Task {
     /// Format, clippy, rustdoc, tests and the feature matrix
     Ci(ci::Flags),
+    /// Build the Python package's wheel, and lint and test it
+    Python(python::Flags),
     /// Time attention and communication beside their peers, in turns
     Bench(bench::Flags),
     /// Fuzz the wire and handshake parsers
@@ -26,13 +29,14 @@ enum Task {
     GpuCheck,
     /// Build the feature `cuda`, and run its tests on a simulated GPU
     Simulate,
-    /// Package the crates, then install the program and use the library outside the checkout
+    /// Package the crates and the Python package, then install and use them outside the checkout
     Package,
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Ci(flags) => ci::run(&flags),
+        Task::Python(flags) => python::run(&flags),
         Task::Bench(flags) => bench::run(&flags),
         Task::Fuzz(flags) => fuzz::run(&flags),
         Task::GpuCheck => gpu_check::run(),

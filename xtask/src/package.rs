@@ -1,12 +1,20 @@
 //! What a user does with a release, done outside the checkout. Nothing is published.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    ffi::OsStr,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::shell::{self, cargo};
+use crate::{
+    python,
+    shell::{self, cargo},
+};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const CRATES: [&str; 6] =
@@ -49,7 +57,15 @@ pub(crate) fn run() -> Result<()> {
     outside.try_program("from-git")?;
     let by_git = format!("ring-attention = {{ git = {} }} #", json!(url));
     let edit = |dependencies: &str| dependencies.replace("ring-attention =", &by_git);
-    shell::run(&mut outside.new_crate("ring-attention", edit)?)
+    shell::run(&mut outside.new_crate("ring-attention", edit)?)?;
+
+    let python = python::environment(None)?;
+    let mut sdist = shell::command(&python, "-m maturin sdist --out");
+    shell::run(sdist.arg(outside.0.path()).current_dir(python::folder()))?;
+    let sdist = outside.path(&format!("ring_attention-{VERSION}.tar.gz"));
+    outside.try_python_package(&python, sdist.as_os_str())?;
+    let by_git = format!("git+{url}#subdirectory=ring-attention/python");
+    outside.try_python_package(&python, by_git.as_ref())
 }
 
 /// A folder outside the checkout.
@@ -100,6 +116,23 @@ impl Outside {
         let mut run = shell::command(&program, "run --causal --ranks 2 --backend tcp --check");
         run.arg("samples/smollm2-256.safetensors").arg("--output").arg(self.path("out"));
         shell::run(run.current_dir(self.package("ring-attention")))
+    }
+
+    /// Installs it from `source` in a folder of its own, and runs the last program in its README.
+    fn try_python_package(&self, python: &Path, source: &OsStr) -> Result<()> {
+        let site = TempDir::new()?;
+        let mut install =
+            shell::command(python, "-m pip install --quiet --no-deps --no-cache-dir --target");
+        install.arg(site.path()).arg(source).current_dir(self.0.path());
+        shell::run(
+            install.env("CARGO_TARGET_DIR", builds()).env("MATURIN_PEP517_ARGS", "--profile dev"),
+        )?;
+
+        let readme = fs::read_to_string(python::folder().join("README.md"))?;
+        let block =
+            readme.rsplit_once("```python\n").and_then(|(_, rest)| rest.split("```").next());
+        let program = block.context("the Python package's README has no python block")?;
+        shell::run(shell::command(python, "-c").arg(program).current_dir(site.path()))
     }
 
     /// Makes a crate of the dependencies and the program in a package's README, and returns the

@@ -27,7 +27,12 @@ pub(crate) fn command(program: impl AsRef<OsStr>, words: &str) -> Command {
 }
 
 pub(crate) fn cargo(words: &str) -> Command {
-    let mut cargo = command(env::var_os("CARGO").unwrap_or("cargo".into()), words);
+    builder(env::var_os("CARGO").unwrap_or("cargo".into()), words)
+}
+
+/// A [`command`] that builds crates.
+pub(crate) fn builder(program: impl AsRef<OsStr>, words: &str) -> Command {
+    let mut cargo = command(program, words);
     // These describe xtask. Build scripts that watch them would run again, and rebuild their crates.
     let own = |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()).filter(own) {

@@ -32,9 +32,11 @@ fn check_crates() -> Result<()> {
     for gpu in ["comm-nccl", "cubecl", "cudarc", "wgpu"] {
         ensure!(!default.contains(gpu), "the default build of ring-attention compiles {gpu}");
     }
-    let engine = crates("-p ring-attention-engine --all-features --target all")?;
-    let of_burn = engine.iter().find(|name| name.split('-').next() == Some("burn"));
-    ensure!(of_burn.is_none(), "ring-attention-engine depends on {of_burn:?}");
+    for package in ["ring-attention-engine", "ring-attention-python"] {
+        let all = crates(&format!("-p {package} --all-features --target all"))?;
+        let of_burn = all.iter().find(|name| name.split('-').next() == Some("burn"));
+        ensure!(of_burn.is_none(), "{package} depends on {of_burn:?}");
+    }
     Ok(())
 }
 

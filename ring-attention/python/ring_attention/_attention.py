@@ -165,7 +165,7 @@ class Attention:
         # Checkpointing restores the generator, so a repeated call draws the same seed.
         seed = torch.randint(2**63 - 1, (), device="cpu") if dropout_p else None
         out: Tensor
-        out, lse, _ = _operators.forward(
+        out, lse, _ = _operators.attend(
             self._handle,
             seed,
             training and torch.is_grad_enabled(),

@@ -2,6 +2,9 @@
 
 Each is a pure function of its arguments. The plan is one of those, as a tensor that holds its number,
 so that a compiled graph serves every plan.
+
+The dispatcher takes about 50 µs to reach a kernel in Python, which is more than a step of decoding on a
+short cache. So `attend` goes straight to the kernel unless something in PyTorch would act on the call.
 """
 
 import array
@@ -21,6 +24,7 @@ _GIVEN = (
     "float? scale, float? softcap, float dropout_p"
 )
 _TENSORS, _DIFFERENTIABLE = 7, 5
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class _Owner(array.array):  # type: ignore[type-arg]
@@ -51,10 +55,10 @@ def _rows_like(x: Tensor, columns: int) -> Tensor:
     """Room for rows of so many columns, with heads and tokens in the order that they have in `x`."""
     batch, heads, tokens, _ = x.shape
     _, of_head, of_token, _ = x.stride()
-    if of_head < of_token:
-        strides = (tokens * heads * columns, columns, heads * columns, 1)
-        return x.new_empty_strided((batch, heads, tokens, columns), strides)
-    return x.new_empty((batch, heads, tokens, columns))
+    of_head, of_token = (columns, heads * columns) if of_head < of_token else (tokens * columns, columns)
+    return x.new_empty_strided(
+        (batch, heads, tokens, columns), (heads * tokens * columns, of_head, of_token, 1)
+    )
 
 
 def _forward_outputs(plan: Tensor, seed: Tensor | None, training: bool, *given: Any) -> tuple[Tensor, ...]:
@@ -64,8 +68,8 @@ def _forward_outputs(plan: Tensor, seed: Tensor | None, training: bool, *given: 
     if training:
         unrounded = 0 if q.dtype == torch.float32 else columns
         words = _native.STATE_HEADER + batch * heads * queries * (_native.SOFTMAX_COLUMNS + unrounded)
-    lse = q.new_empty((batch, heads, queries), dtype=torch.float32)
-    return _rows_like(q, columns), lse, q.new_empty(words, dtype=torch.int32)
+    lse = q.new_empty_strided((batch, heads, queries), (heads * queries, queries, 1), dtype=torch.float32)
+    return _rows_like(q, columns), lse, q.new_empty_strided((words,), (1,), dtype=torch.int32)
 
 
 def _forward(plan: Tensor, seed: Tensor | None, training: bool, *given: Any) -> tuple[Tensor, ...]:
@@ -110,9 +114,46 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _
     wanted = list(ctx.needs_input_grad[3 : 3 + _DIFFERENTIABLE])
     if grad_out is None:
         grad_out = _rows_like(tensors[0], tensors[2].shape[3]).zero_()
-    gradients = backward(ctx.plan, wanted, grad_out, grad_lse, out, state, *tensors, *ctx.numbers)
+    is_direct = not torch.is_grad_enabled() and _is_unwatched(grad_out, grad_lse, *tensors)
+    gradients = (_backward if is_direct else backward)(
+        ctx.plan, wanted, grad_out, grad_lse, out, state, *tensors, *ctx.numbers
+    )
     own = [it.to(x.dtype) if on else None for it, x, on in zip(gradients, tensors, wanted, strict=False)]
     return None, None, None, *own, None, None, None, None, None
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        outputs = _forward(*inputs)
+        _save_forward(ctx, inputs, outputs)
+        return outputs
+
+    backward = staticmethod(_differentiate)
+
+
+def _is_unwatched(*tensors: Tensor | None) -> bool:
+    """Whether the dispatcher would do nothing for these tensors but autograd and the kernel."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    ):
+        return False
+    for x in tensors:
+        if x is not None and not (type(x) in _PLAIN and x.is_cpu and not x.is_neg()):
+            return False
+    return True
+
+
+def attend(plan: Tensor, seed: Tensor | None, training: bool, *given: Any) -> Any:
+    """What the operator `forward` gives."""
+    if not _is_unwatched(*given[:_TENSORS]):
+        return forward(plan, seed, training, *given)
+    return (_Direct.apply if training else _forward)(plan, seed, training, *given)
 
 
 def _differentiate_twice(ctx: Any, *gradients: Tensor) -> NoReturn:

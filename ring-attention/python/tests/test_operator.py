@@ -6,6 +6,7 @@ import pytest
 import torch
 from ranks import on_ring
 from test_attention import HEADS, inputs
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import ring_attention as ra
@@ -130,3 +131,18 @@ def test_a_second_derivative_is_an_error():
     first = torch.autograd.grad(ra.Ring().prepare(9)(*rows).square().sum(), rows, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         first[0].sum().backward()
+
+
+def test_whatever_watches_pytorchs_calls_sees_the_operator():
+    attention, rows = ra.Ring().prepare(9), inputs(9)
+    want, other = attention(*rows), inputs(9)
+    graph = make_fx(lambda *rows: attention(*rows))(*rows)
+    assert torch.equal(graph(*other), attention(*other))
+    assert torch.equal(attention(torch._neg_view(-rows[0]), *rows[1:]), want)
+    assert attention(*(x.to("meta") for x in rows)).shape == want.shape
+
+    rows = [x.requires_grad_() for x in rows]
+    direct = torch.autograd.grad(attention(*rows).square().sum(), rows)
+    with torch.profiler.profile():
+        dispatched = torch.autograd.grad(attention(*rows).square().sum(), rows)
+    torch.testing.assert_close(dispatched, direct, atol=0, rtol=0)

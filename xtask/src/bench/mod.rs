@@ -6,13 +6,17 @@ mod choice;
 mod comm;
 mod encryption;
 mod llama;
+mod transformers;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::shell::{self, cargo};
+use crate::{
+    python,
+    shell::{self, cargo},
+};
 
 /// The Python packages that the benchmarks compare with.
 const PEERS: &str = "torch numpy transformers onnx onnxruntime";
@@ -21,7 +25,7 @@ const PEERS: &str = "torch numpy transformers onnx onnxruntime";
 pub(crate) struct Flags {
     /// The tables to print [default: all but gpu]
     tables: Vec<Table>,
-    /// A Python that has the peers [default: install one under the target folder]
+    /// A Python that has the peers; our package is installed in it [default: install one under the target folder]
     #[arg(long)]
     python: Option<PathBuf>,
     /// The folder of llama.cpp's libggml.so [default: leave llama.cpp out]
@@ -51,6 +55,10 @@ enum Table {
     Views,
     /// Masks of several ranges beside the causal mask and FlexAttention, and how they scale
     Masks,
+    /// The Python package beside Rust and beside PyTorch's attention
+    Pytorch,
+    /// SmolLM2 on two ranks beside plain transformers: its results, and a training step
+    Transformers,
     /// What auto chooses on two ranks, against every fixed layout and strategy
     Choice,
     /// The Llama example's losses and tokens beside those of transformers
@@ -67,7 +75,10 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     let usual = Table::value_variants().iter().copied().filter(|&table| table != Table::Gpu);
     let tables = if flags.tables.is_empty() { usual.collect() } else { flags.tables.clone() };
     for table in tables {
-        if table != Table::Gpu {
+        if matches!(table, Table::Pytorch | Table::Transformers) {
+            python::install(&flags.python()?, python::Profile::Release)?;
+        }
+        if !matches!(table, Table::Gpu | Table::Transformers) {
             // Built with the example, Burn has the features that make its own operations fastest.
             let targets = "-p ring-attention --bin ring-attention --example llama";
             shell::run(&mut cargo(&format!("build --locked --release {targets}")))?;
@@ -80,6 +91,8 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             Table::Engines => attention::engines::run(flags)?,
             Table::Views => attention::views::run(flags)?,
             Table::Masks => attention::masks::run(flags)?,
+            Table::Pytorch => attention::pytorch::run(flags)?,
+            Table::Transformers => transformers::run(flags)?,
             Table::Gpu => attention::gpu::run(flags)?,
             Table::Choice => choice::run(flags)?,
             Table::LlamaResults => llama::results(flags)?,

@@ -123,14 +123,14 @@ pub(super) struct Shard<'a, D: Device> {
     case: &'a Case,
     device: &'a D,
     attention: &'a Attention,
-    inputs: Inputs<Placed<D>>,
+    pub(super) inputs: Inputs<Placed<D>>,
     pub(super) scores: ScoreOptions,
     pub(super) out: Placed<D>,
     pub(super) lse: Placed<D>,
 }
 
 impl<D: Device> Shard<'_, D> {
-    fn wanted(&self) -> Wanted {
+    pub(super) fn wanted(&self) -> Wanted {
         let [q, k, v, sinks, bias] = self.case.training.as_ref().map_or([false; 5], |it| it.wanted);
         let (has_sinks, has_bias) = (self.scores.sinks.is_some(), self.inputs.bias.is_some());
         Wanted { q, k, v, sinks: sinks && has_sinks, bias: bias && has_bias }

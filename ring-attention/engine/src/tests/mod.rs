@@ -17,6 +17,7 @@ mod masks;
 mod numbers;
 mod placed;
 mod plans;
+mod portable;
 mod random;
 mod reference;
 mod views;

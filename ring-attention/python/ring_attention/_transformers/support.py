@@ -23,8 +23,8 @@ _MIXERS = (nn.Conv1d, nn.Conv2d, nn.RNNBase)
 def check(model: nn.Module, assume_tokenwise: bool) -> PreTrainedModel:
     if not isinstance(model, PreTrainedModel):
         raise ValueError(
-            f"model is of type {type(model).__name__}, not a model of transformers: call parallelize before you "
-            "wrap it, or use Ring.prepare in a model of your own"
+            f"model is of type {type(model).__name__}, not a model of transformers: call parallelize before "
+            "you wrap it, or use Ring.prepare in a model of your own"
         )
     if reason := _objection(model, assume_tokenwise):
         raise ValueError(f"{type(model).__name__} cannot be split over a ring: {reason}")
@@ -54,7 +54,7 @@ def _objection(model: PreTrainedModel, assume_tokenwise: bool) -> str | None:
     )
     if not is_known and not assume_tokenwise:
         return (
-            f"it is not known whether this {config.model_type!r} model mixes tokens outside attention. If you "
-            "know that it does not, pass assume_tokenwise=True"
+            f"it is not known whether this {config.model_type!r} model mixes tokens outside attention. If "
+            "you know that it does not, pass assume_tokenwise=True"
         )
     return None

@@ -9,6 +9,7 @@ mod link;
 pub(super) mod masks;
 mod peer;
 mod plot;
+pub(super) mod pytorch;
 pub(super) mod targets;
 mod turns;
 pub(super) mod views;

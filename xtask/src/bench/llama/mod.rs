@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use super::Flags;
 use crate::shell;
 
-const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub(super) const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// The results on a real model. It fails if they differ.
 pub(super) fn results(flags: &Flags) -> Result<()> {
@@ -47,13 +47,17 @@ pub(super) fn kinds(flags: &Flags) -> Result<()> {
     Ok(())
 }
 
-/// Joins the project's manual into one long text.
 fn prepare(python: &Path) -> Result<(Sides, TempDir)> {
     let scratch = TempDir::new()?;
+    Ok((Sides::new(python, long_text(&scratch)?), scratch))
+}
+
+/// Joins the project's manual into one file.
+pub(super) fn long_text(scratch: &TempDir) -> Result<PathBuf> {
     let pages = sorted(&shell::root().join("docs"))?.into_iter().filter(|path| path.is_file());
     let text = scratch.path().join("text");
     fs::write(&text, pages.map(fs::read_to_string).collect::<Result<String, _>>()?)?;
-    Ok((Sides::new(python, text), scratch))
+    Ok(text)
 }
 
 fn sorted(folder: &Path) -> Result<Vec<PathBuf>> {
