@@ -1,5 +1,7 @@
 """Attention over one sequence, planned for this rank."""
 
+import copy
+import numbers
 from dataclasses import replace
 from typing import Literal, overload
 
@@ -26,7 +28,9 @@ class Attention:
         self._rank, self._plan, self._options = rank, plan, options
         self._handle = _operators.tensor_for(plan)
         self.positions: Tensor = _positions(plan, keys=False)
-        self.key_positions: Tensor = _positions(plan, keys=True)
+        self.key_positions: Tensor = self.positions
+        if options.queries != options.tokens:
+            self.key_positions = _positions(plan, keys=True)
         self.layout: str = plan.layout
 
     def __repr__(self) -> str:
@@ -48,7 +52,10 @@ class Attention:
             window_right=right,
             key_ranges=integers("key_ranges", key_ranges),
         )
-        return Attention(self._rank, self._plan.with_mask(_native.Sequence(options)), options)
+        other = copy.copy(self)
+        other._plan, other._options = self._plan.with_mask(_native.Sequence(options)), options
+        other._handle = _operators.tensor_for(other._plan)
+        return other
 
     def shard(self, x: Tensor, dim: int) -> Tensor:
         """This rank's part of `x`, which has all the queries on `dim`. It sends nothing.
@@ -174,8 +181,8 @@ class Attention:
         return (out, lse) if return_lse else out
 
 
-_REAL = (float, int)
-_OPTIONAL = (type(None), float, int)
+_REAL = (float, int, numbers.Real)
+_OPTIONAL = (type(None), *_REAL)
 
 
 def _positions(plan: _native.Attention, keys: bool) -> Tensor:

@@ -30,7 +30,7 @@ def parallelize(model: Model, ring: Ring, *, assume_tokenwise: bool = False) -> 
     Raises:
         ValueError: The model mixes tokens outside attention, or is not known not to.
     """
-    from ring_attention._transformers.model import install
+    from ring_attention._transformers.install import install
 
     install(model, ring, assume_tokenwise)
     return model
@@ -41,7 +41,7 @@ def shards_of(model: nn.Module) -> Shards:
 
     logits = ra.shards_of(model).gather(outputs.logits)
     """
-    from ring_attention._transformers.model import parallel_of
+    from ring_attention._transformers.install import parallel_of
 
     shards = parallel_of(model).latest
     if shards is None:

@@ -14,7 +14,7 @@ from transformers.trainer_utils import seed_worker
 
 from ring_attention._models import shards_of
 from ring_attention._ring import Ring
-from ring_attention._transformers.model import parallel_of
+from ring_attention._transformers.install import parallel_of
 
 __all__ = ["RingTrainer"]
 

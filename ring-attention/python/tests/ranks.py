@@ -17,7 +17,7 @@ import ring_attention as ra
 
 # Each rank is forked from a server that has done the slow imports.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["ring_attention._transformers.model", "pytest"])
+context.set_forkserver_preload(["ring_attention._transformers.install", "pytest"])
 
 
 def _serve(rank, count, store, pipe, function, args):

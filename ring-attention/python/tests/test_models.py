@@ -118,6 +118,33 @@ def test_a_head_alone_or_the_embeddings_can_be_trained():
     on_ring(2, check_partial_training)
 
 
+class RareExpert(torch.nn.Module):
+    """It adds its first weight for one word only, and never uses its second."""
+
+    def __init__(self, embedding, word):
+        super().__init__()
+        self.embedding, self.word = embedding, word
+        self.used, self.unused = (torch.nn.Parameter(torch.ones(1)) for _ in range(2))
+
+    def forward(self, ids):
+        chosen = (ids == self.word)[..., None]
+        return self.embedding(ids) + chosen * self.used if chosen.any() else self.embedding(ids)
+
+
+def check_rare_expert(ring):
+    plain, split = tiny.pair(ring)
+    ids = tiny.tokens()
+    ids[0, 0] = 1
+    for model in (plain, split):
+        model.model.embed_tokens = RareExpert(model.model.embed_tokens, 1)
+        model(ids, labels=ids).loss.backward()
+    assert_same_gradients(split, plain)
+
+
+def test_a_parameter_that_only_one_rank_uses_gets_its_gradient_on_all():
+    on_ring(2, check_rare_expert)
+
+
 def check_own_seeds(ring):
     split = ra.parallelize(tiny.model(seed=ring.rank), ring)
     tiny.assert_trains_alike(tiny.model(seed=0), split)
@@ -249,13 +276,16 @@ def fail_unevenly():
     with ra.Ring() as ring, pytest.raises(ra.CommError, match="the same batch on every rank"):
         tiny.pair(ring)[1](tiny.tokens(seed=ring.rank))
 
-    ring, ids = ra.Ring(), tiny.tokens()
-    ids[0, 0] = 10**6
-    with pytest.raises((IndexError, ra.CommError), match="index out of range") as raised:
-        tiny.pair(ring)[1](ids)
-    dist.barrier()
-    return raised.type
+    errors = []
+    for name in ("input_ids", "labels"):
+        ring, batch = ra.Ring(), {"input_ids": tiny.tokens(), "labels": tiny.tokens()}
+        batch[name][0, 1] = 10**6
+        with pytest.raises((IndexError, ra.CommError), match="out of") as raised:
+            tiny.pair(ring)[1](**batch)
+        dist.barrier()
+        errors.append(raised.type)
+    return errors
 
 
 def test_different_batches_and_a_token_that_fails_on_one_rank_are_errors_on_all():
-    assert set(on_processes(2, fail_unevenly)) == {IndexError, ra.CommError}
+    assert on_processes(2, fail_unevenly) == [[IndexError] * 2, [ra.CommError] * 2]

@@ -106,7 +106,15 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
 
 impl Flags {
     fn python(&self) -> Result<PathBuf> {
-        self.python.clone().map_or_else(|| shell::python_with("peers-venv", PEERS), Ok)
+        let given = self.python.as_ref().map(|python| {
+            // A bare name is left for the search path.
+            if python.components().count() > 1 {
+                shell::root().join(python)
+            } else {
+                python.clone()
+            }
+        });
+        given.map_or_else(|| shell::python_with("peers-venv", PEERS), Ok)
     }
 }
 

@@ -1,17 +1,11 @@
-"""The methods that a parallel model has in place of its own: two `forward`s, and `generate`.
-
-They are set on the instance, and are not hooks, because PEFT calls `forward` directly.
-"""
+"""What a parallel model does around its own methods: the two `forward`s, and `generate`."""
 
 import copy
-import functools
-import inspect
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils.generic import ModelOutput
@@ -19,12 +13,10 @@ from transformers.utils.generic import ModelOutput
 from ring_attention._ring import Ring
 from ring_attention._shards import Shards, pad, reduced, with_whole_gradient
 from ring_attention._transformers import inputs as model_inputs
-from ring_attention._transformers import interface, positions, support
+from ring_attention._transformers import interface
 from ring_attention._transformers.batch import Batch, current
 from ring_attention._transformers.cache import sharded_layers
 from ring_attention._transformers.replicas import Replicas
-
-_ATTRIBUTE = "_ring_attention"
 
 
 class Call:
@@ -76,7 +68,7 @@ class Parallel:
         cache = old_name if cache is None else cache
         is_training = self.model.training and torch.is_grad_enabled()
         use_cache = inputs.pop("use_cache", None)
-        if is_training and self.model.is_gradient_checkpointing:
+        if is_training and self.model.is_activation_checkpointing:
             if cache is not None:
                 raise ValueError(
                     "a cache cannot be used with gradient checkpointing, which would fill it twice"
@@ -87,16 +79,20 @@ class Parallel:
             use_cache = getattr(self.model.config, "use_cache", False) and not is_training
         return DynamicCache() if cache is None and use_cache else cache
 
+    def _forward(self, method: str, inputs: dict[str, Any]) -> Any:
+        try:
+            return self.methods[method](**inputs, return_dict=True)
+        except (IndexError, MemoryError, RuntimeError) as error:
+            # It may have struck this rank alone, as a token outside the vocabulary does.
+            self.ring._rank.abort(repr(error))
+            raise
+
     def run_base(self, inputs: dict[str, Any]) -> Any:
         call: Call = inputs.pop("ring_call", None) or self.begin(inputs)
         wants_tuple = self._wants_tuple(inputs)
         token = self._enter_layers(call.batch, inputs)
         try:
-            outputs = self.methods["base"](**inputs, return_dict=True)
-        except (IndexError, MemoryError, RuntimeError) as error:
-            # It may have struck this rank alone, as a token outside the vocabulary does.
-            self.ring._rank.abort(repr(error))
-            raise
+            outputs = self._forward("base", inputs)
         finally:
             self._leave_layers(token)
         outputs = self._base_outputs(call, outputs)
@@ -157,7 +153,7 @@ class Parallel:
     def run_head(self, inputs: dict[str, Any]) -> Any:
         call, wants_tuple = self.begin(inputs), self._wants_tuple(inputs)
         self._aim_head(call, inputs)
-        outputs = self._head_outputs(call, self.methods["head"](**inputs, ring_call=call, return_dict=True))
+        outputs = self._head_outputs(call, self._forward("head", inputs | {"ring_call": call}))
         return outputs.to_tuple() if wants_tuple else outputs
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -184,11 +180,15 @@ class Parallel:
             outputs.loss = reduced(self.ring, "the loss", outputs.loss, mean=True)
         if self.is_generating:
             # Every rank then picks rank 0's token, whatever its own rounding and generator.
-            outputs.logits, state = outputs.logits.contiguous(), torch.get_rng_state()
-            self.ring._rank.broadcast("the logits to pick a token from", [outputs.logits, state])
-            torch.set_rng_state(state)
+            outputs.logits = outputs.logits.contiguous()
+            self._take_rank_0s_generator(outputs.logits)
         self.replicas.watch(outputs)
         return outputs
+
+    def _take_rank_0s_generator(self, *more: Tensor) -> None:
+        state = torch.get_rng_state()
+        self.ring._rank.broadcast("the state of generate", [state, *more])
+        torch.set_rng_state(state)
 
     def _wants_tuple(self, inputs: dict[str, Any]) -> bool:
         given = inputs.pop("return_dict", None)
@@ -201,57 +201,8 @@ class Parallel:
         was_generating, self.is_generating = self.is_generating, True
         try:
             with torch.random.fork_rng(devices=[], enabled=self.ring.rank > 0):
+                # A draft model samples before this one has run.
+                self._take_rank_0s_generator()
                 return self.methods["generate"](**inputs)
         finally:
             self.is_generating = was_generating
-
-
-def _replace(module: nn.Module, name: str, run: Callable[[Parallel, dict[str, Any]], Any]) -> Any:
-    """Has `run` take the calls of a method, with all their arguments by name. Returns the old method."""
-    old = getattr(module, name)
-    parameters = inspect.signature(old).parameters.values()
-    names = [it.name for it in parameters if it.kind is it.POSITIONAL_OR_KEYWORD]
-
-    # `generate` and the Trainer read the signature.
-    @functools.wraps(getattr(type(module), name))
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > len(names) or any(given in kwargs for given in names[: len(args)]):
-            raise TypeError(f"{name}() got too many positional arguments")
-        return run(getattr(self, _ATTRIBUTE), dict(zip(names, args, strict=False), **kwargs))
-
-    setattr(module, name, MethodType(method, module))
-    return old
-
-
-def install(module: nn.Module, ring: Ring, assume_tokenwise: bool) -> None:
-    if not isinstance(ring, Ring):
-        raise ValueError(f"ring is of type {type(ring).__name__}, not a ring_attention.Ring")
-    model = support.check(module, assume_tokenwise)
-    base = support.base_of(model)
-    if hasattr(base, _ATTRIBUTE):
-        raise ValueError(f"this {type(model).__name__} is parallel already")
-
-    # Other models may have been made from the same configuration.
-    shared, own = model.config, copy.deepcopy(model.config)
-    part: Any
-    for part in model.modules():
-        if getattr(part, "config", None) is shared:
-            part.config = own
-    interface.register()
-    own._attn_implementation = interface.NAME
-    positions.adapt(model)
-
-    methods = {"base": _replace(base, "forward", Parallel.run_base)}
-    if base is not model:
-        methods["head"] = _replace(model, "forward", Parallel.run_head)
-        methods["generate"] = _replace(model, "generate", Parallel.generate)
-    parallel = Parallel(model, ring, methods)
-    for part in (base, model):
-        setattr(part, _ATTRIBUTE, parallel)
-
-
-def parallel_of(model: nn.Module) -> Parallel:
-    for module in model.modules():
-        if isinstance(parallel := vars(module).get(_ATTRIBUTE), Parallel):
-            return parallel
-    raise ValueError(f"this {type(model).__name__} was not given to parallelize")
