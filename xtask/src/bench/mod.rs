@@ -71,6 +71,20 @@ enum Table {
     Gpu,
 }
 
+impl Table {
+    /// What Cargo must build for it.
+    fn targets(self) -> Option<&'static str> {
+        match self {
+            Self::Gpu | Self::Transformers => None,
+            // Built with the example, Burn has the features that make its own operations fastest.
+            Self::Engines | Self::LlamaResults | Self::LlamaKinds | Self::Llama => {
+                Some("-p ring-attention --bin ring-attention --example llama")
+            }
+            _ => Some("-p ring-attention --bin ring-attention"),
+        }
+    }
+}
+
 pub(crate) fn run(flags: &Flags) -> Result<()> {
     let usual = Table::value_variants().iter().copied().filter(|&table| table != Table::Gpu);
     let tables = if flags.tables.is_empty() { usual.collect() } else { flags.tables.clone() };
@@ -78,9 +92,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
         if matches!(table, Table::Pytorch | Table::Transformers) {
             python::install(&flags.python()?, python::Profile::Release)?;
         }
-        if !matches!(table, Table::Gpu | Table::Transformers) {
-            // Built with the example, Burn has the features that make its own operations fastest.
-            let targets = "-p ring-attention --bin ring-attention --example llama";
+        if let Some(targets) = table.targets() {
             shell::run(&mut cargo(&format!("build --locked --release {targets}")))?;
         }
         match table {
