@@ -171,14 +171,11 @@ class Attention:
             q, k, v = (x.to(torch.get_autocast_dtype("cpu")) for x in (q, k, v))
         # Checkpointing restores the generator, so a repeated call draws the same seed.
         seed = torch.randint(2**63 - 1, (), device="cpu") if dropout_p else None
-        out: Tensor
-        out, lse, _ = _operators.attend(
-            self._handle,
-            seed,
-            training and torch.is_grad_enabled(),
-            *(q, k, v, sinks, bias, visible, alibi_slopes, scale, softcap or None, dropout_p),
+        given = q, k, v, sinks, bias, visible, alibi_slopes, scale, softcap or None, dropout_p
+        result: Tensor | tuple[Tensor, Tensor] = _operators.attend(
+            self._handle, seed, training and torch.is_grad_enabled(), return_lse, given
         )
-        return (out, lse) if return_lse else out
+        return result
 
 
 _REAL = (float, int, numbers.Real)

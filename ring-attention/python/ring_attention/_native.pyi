@@ -55,7 +55,13 @@ class Attention:
     def positions(self, keys: bool) -> bytearray: ...
     def with_mask(self, sequence: Sequence) -> Attention: ...
     def forward(
-        self, given: Given, seed: int | None, out: Tensor, lse: Tensor, state: Tensor | None, threads: int
+        self,
+        given: Given,
+        seed: int | None,
+        out: Tensor,
+        lse: Tensor | None,
+        state: Tensor | None,
+        threads: int,
     ) -> None: ...
     def backward(
         self,

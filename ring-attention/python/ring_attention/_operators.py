@@ -3,8 +3,8 @@
 Each is a pure function of its arguments. The plan is one of those, as a tensor that holds its number,
 so that a compiled graph serves every plan.
 
-The dispatcher takes about 50 µs to reach a kernel in Python, which is more than a step of decoding on a
-short cache. So `attend` goes straight to the kernel unless something in PyTorch would act on the call.
+The dispatcher takes longer to reach a kernel in Python than a step of decoding on a short cache does.
+So `attend` goes straight to the kernel unless something in PyTorch would act on the call.
 """
 
 import array
@@ -149,11 +149,18 @@ def _is_unwatched(*tensors: Tensor | None) -> bool:
     return True
 
 
-def attend(plan: Tensor, seed: Tensor | None, training: bool, *given: Any) -> Any:
-    """What the operator `forward` gives."""
+def attend(plan: Tensor, seed: Tensor | None, training: bool, wants_lse: bool, given: Given) -> Any:
+    """The output of the operator `forward`, and its log-sum-exp if that is wanted."""
     if not _is_unwatched(*given[:_TENSORS]):
-        return forward(plan, seed, training, *given)
-    return (_Direct.apply if training else _forward)(plan, seed, training, *given)
+        outputs = forward(plan, seed, training, *given)
+    elif training or wants_lse or seed is not None:
+        outputs = (_Direct.apply if training else _forward)(plan, seed, training, *given)
+    else:
+        # Each tensor that is made and lent costs several µs.
+        out = _rows_like(given[0], given[2].shape[3])
+        _plan(plan).forward(given, None, out, None, None, torch.get_num_threads())
+        return out
+    return outputs[:2] if wants_lse else outputs[0]
 
 
 def _differentiate_twice(ctx: Any, *gradients: Tensor) -> NoReturn:

@@ -8,7 +8,7 @@ use ring_attention_engine::{
     self as engine, Backward, ElementType, Error, Forward, Import, Inputs, Rank, Result,
     SOFTMAX_COLUMNS, ScoreOptions, Side, Strided, View, Wanted,
     comm_core::{Collectives, Communicator},
-    support::{fingerprint, require},
+    support::{fingerprint, require, zeroed},
 };
 use twox_hash::XxHash64;
 
@@ -120,7 +120,7 @@ fn share(rank: &Rank, intent: &str, word: u64) -> Result<Vec<u64>> {
 struct ForwardPass {
     call: Call,
     out: Tensor,
-    lse: Tensor,
+    lse: Option<Tensor>,
     state: Option<Tensor>,
 }
 
@@ -139,8 +139,18 @@ impl Attention {
         let (rank, ForwardPass { call, out, lse, state }) = (self.inner.rank(), pass);
         let cpu = refusing(rank, self.rank.get().cpu(threads))?;
         let inputs = refusing(rank, call.views())?;
-        let (out_view, lse_view) =
-            (refusing(rank, out.view_mut())?, refusing(rank, lse.view_mut())?);
+        let out_view = refusing(rank, out.view_mut())?;
+        let [batch, heads, queries, _] = out_view.shape();
+        let shape = [batch, heads, queries, 1];
+        let mut unwanted;
+        let lse: &mut [f32] = match lse {
+            Some(lse) => refusing(rank, lse.values_mut())?,
+            None => {
+                unwanted = refusing(rank, zeroed(&shape))?;
+                &mut unwanted
+            }
+        };
+        let lse_view = Strided::new(bytemuck::cast_slice_mut(lse), ElementType::F32, shape);
         let seed =
             seed.map(|own| share(rank, "a call with dropout", own)).transpose()?.map(|all| all[0]);
 
@@ -154,7 +164,7 @@ impl Attention {
 
         // An operator gives the same result each time, so its calls cannot be counted. They are told
         // apart by what they have computed.
-        let own = XxHash64::oneshot(0, lse.values()?);
+        let own = XxHash64::oneshot(0, bytemuck::cast_slice(lse));
         let number =
             XxHash64::oneshot(0, fingerprint(&share(rank, "a call's number", own)?).as_bytes());
         let bytes = refusing(rank, state.values_mut::<u8>())?;
@@ -254,7 +264,7 @@ impl Attention {
         given: Given,
         seed: Option<u64>,
         out: Object,
-        lse: Object,
+        lse: Option<Object>,
         state: Option<Object>,
         threads: usize,
     ) -> PyResult<()> {
@@ -262,7 +272,7 @@ impl Attention {
             Ok(ForwardPass {
                 call: Call::new(&given)?,
                 out: Tensor::new("out", &out)?,
-                lse: Tensor::new("lse", &lse)?.column(),
+                lse: Tensor::optional("lse", &lse)?,
                 state: Tensor::optional("state", &state)?,
             })
         };
