@@ -13,7 +13,7 @@ use super::{
     ulysses::HeadSplits,
 };
 use crate::{
-    device::{Combine, Device, Geometry, View, ViewMut},
+    device::{Combine, Device, Geometry, Strided, View, ViewMut},
     error::{Result, require},
     exec::AllToAll,
     spec::{Precision, ScoreOptions, Softmax, Wanted},
@@ -127,9 +127,14 @@ impl Attention {
                 let readable = Readable::inputs(device, inputs)?;
                 let given = readable.as_ref().map(Readable::view);
                 let inputs = Some(splits.scatter_inputs(&mut exchange, given, &mut call)?);
-                let softmax = exchange.scatter_heads(&splits.of_queries(), softmax)?;
-                let out = Readable::rows(device, out)?;
-                let out = Some(exchange.scatter_heads(&splits.of_queries(), out.view())?);
+                let mut scatter = |view: View<D::Memory>| -> Result<_> {
+                    let array = exchange.scatter_heads(&splits.of_queries(), view)?;
+                    // A member with no heads computes an empty batch.
+                    let shape = call.computed().per_query(view.shape()[3]);
+                    Ok(Strided::new(array.memory, ElementType::F32, shape))
+                };
+                let softmax = scatter(softmax)?;
+                let out = Some(scatter(Readable::rows(device, out)?.view())?);
                 Ok(Saved { call: Arc::new(call), number, softmax, out, inputs })
             })
         })
