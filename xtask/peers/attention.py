@@ -30,6 +30,7 @@ class Job:
     queries: int
     tokens: int
     head_dim: int
+    dtype: str
     causal: bool
     backward: bool
     threads: int
@@ -44,7 +45,7 @@ def passes(
     job: Job, attend: Callable[..., torch.Tensor], *rows: torch.Tensor
 ) -> Callable[[], torch.Tensor]:
     inputs = [x.detach().requires_grad_(job.backward) for x in rows]
-    grad_out = torch.randn(rows[0].shape)
+    grad_out = torch.randn_like(rows[0])
 
     def call() -> torch.Tensor:
         out = attend(*inputs)
@@ -178,19 +179,22 @@ ENGINES = {
     "llama.cpp": llama_cpp,
     "ring-attention": ours,
 }
+DTYPES = {"bf16": torch.bfloat16, "f16": torch.half, "f32": torch.float}
 
 
 def measure(job: Job) -> dict[str, float | str]:
     torch.set_num_threads(job.threads)
-    q = torch.randn(job.batch, job.heads, job.queries, job.head_dim)
-    k, v = torch.randn(2, job.batch, job.kv_heads, job.tokens, job.head_dim)
+    dtype = DTYPES[job.dtype]
+    q = torch.randn(job.batch, job.heads, job.queries, job.head_dim).to(dtype)
+    k, v = torch.randn(2, job.batch, job.kv_heads, job.tokens, job.head_dim).to(dtype)
     with ENGINES[job.engine](job, q, k, v) as (version, call):
         # The warm-up also shows that the engine was asked for the right thing.
         row = job.queries // 2
         keys = row + 1 if job.causal else job.tokens
-        weights = (k[0, -1, :keys] @ q[0, -1, row] * job.head_dim**-0.5).softmax(0)
-        exact = weights @ v[0, -1, :keys]
-        torch.testing.assert_close(call()[0, -1, row], exact, atol=1e-4, rtol=0)
+        scores = k[0, -1, :keys].float() @ q[0, -1, row].float() * job.head_dim**-0.5
+        exact = scores.softmax(0) @ v[0, -1, :keys].float()
+        atol = max(1e-4, torch.finfo(dtype).eps)
+        torch.testing.assert_close(call()[0, -1, row].float(), exact, atol=atol, rtol=0)
         times = []
         for _ in range(job.repeat):
             start = time.perf_counter()

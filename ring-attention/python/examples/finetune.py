@@ -64,7 +64,7 @@ def main() -> None:
     with ra.Ring() as ring:
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
         model = ra.parallelize(model, ring)
-        model.train().gradient_checkpointing_enable()
+        model.train().activation_checkpointing_enable()
         optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
         for step, batch in enumerate(itertools.islice(packed(documents, args.tokens), args.steps), 1):
             start = time.perf_counter()

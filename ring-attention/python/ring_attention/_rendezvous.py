@@ -22,6 +22,7 @@ class Settings:
     backend: str
     timeout: float
     deadline: float
+    f32_products: bool
 
 
 def join(group: dist.ProcessGroup, settings: Settings) -> _native.Rank:

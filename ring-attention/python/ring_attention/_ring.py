@@ -32,6 +32,8 @@ class Ring:
         backend: "auto", or "shm" or "tcp" to insist on one.
         timeout: The seconds to wait for the ring to form, and for a rank that shows no sign of life.
         deadline: The seconds to wait for a rank that lives but does not join a call.
+        f32_products: Multiplies bfloat16 in float32. By default it runs on AMX or AVX512-BF16 where that
+            is faster, which rounds the attention weights to bfloat16, as FlashAttention does.
 
     Attributes:
         rank: This process's place in the ring, from 0.
@@ -45,8 +47,9 @@ class Ring:
         backend: str = "auto",
         timeout: float = 60.0,
         deadline: float = 1800.0,
+        f32_products: bool = False,
     ) -> None:
-        settings = _rendezvous.Settings(backend, timeout, deadline)
+        settings = _rendezvous.Settings(backend, timeout, deadline, flag("f32_products", f32_products))
         if group is None and dist.is_available() and dist.is_initialized():
             group = dist.group.WORLD
         if group is None:

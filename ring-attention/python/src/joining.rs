@@ -20,6 +20,7 @@ pub(crate) struct Settings {
     backend: String,
     timeout: f64,
     deadline: f64,
+    f32_products: bool,
 }
 
 impl Settings {
@@ -36,8 +37,9 @@ impl Settings {
         let mut limits = Limits::default();
         limits.deadline = duration("deadline", self.deadline)?;
         let timeout = duration("timeout", self.timeout)?;
+        let builder = Rank::builder().backend(backend).limits(limits).timeout(timeout);
         // Each call brings PyTorch's number of threads.
-        Ok(Rank::builder().backend(backend).limits(limits).timeout(timeout).threads(1))
+        Ok(builder.f32_products(self.f32_products).threads(1))
     }
 }
 

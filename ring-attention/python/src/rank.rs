@@ -86,7 +86,7 @@ impl Rank {
     pub(crate) fn cpu(&self, threads: usize) -> Result<Cpu> {
         let mut cpu = self.cpu.lock().unwrap_or_else(PoisonError::into_inner);
         if cpu.threads() != threads {
-            *cpu = Cpu::new(threads)?;
+            *cpu = cpu.with_threads(threads)?;
         }
         Ok(cpu.clone())
     }

@@ -31,7 +31,7 @@ def test_every_known_type_of_model_trains_and_generates_as_on_one_process():
 
 def check_checkpointing(ring, reentrant):
     plain, split = tiny.pair(ring, "gemma2")
-    split.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    split.activation_checkpointing_enable({"use_reentrant": reentrant})
     # All the batches are planned before any is repeated.
     for model in (plain, split):
         sum(model(**batch, use_cache=False).loss for batch in tiny.batches().values()).backward()
@@ -39,7 +39,7 @@ def check_checkpointing(ring, reentrant):
 
     _, split = tiny.pair(ring, attention_dropout=0.5)
     checkpointed = copy.deepcopy(split)
-    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    checkpointed.activation_checkpointing_enable({"use_reentrant": reentrant})
     for model in (split, checkpointed):
         torch.manual_seed(ring.rank)
         model(**tiny.batches()["plain"]).loss.backward()

@@ -17,7 +17,10 @@ fn the_report_says_what_ran_and_counts_pairs_and_bytes() {
         assert_eq!(report["bytes_sent"], 3 * 30 * 2 * (8 + 8) * 2);
         let names = ["backend", "layout", "strategy"].map(|field| report[field].as_str().unwrap());
         assert_eq!(names, [backend, "contiguous", "ring"]);
-        assert!(["avx512", "avx2", "neon", "scalar"].contains(&report["kernel"].as_str().unwrap()));
+        assert!(
+            ["amx", "avx512-bf16", "avx512", "avx2", "neon", "scalar"]
+                .contains(&report["kernel"].as_str().unwrap())
+        );
         assert!((1e-6..1e-2).contains(&report["max_error"].as_f64().unwrap()), "{report}");
         assert!(report["seconds"].as_f64() > Some(0.0) && report["wait_seconds"].is_f64());
         assert_eq!(report["peak_rss_bytes"].as_u64() > Some(1 << 20), cfg!(target_os = "linux"));

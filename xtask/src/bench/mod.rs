@@ -8,7 +8,7 @@ mod encryption;
 mod llama;
 mod transformers;
 
-use std::path::PathBuf;
+use std::{fmt, path::PathBuf};
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -34,9 +34,25 @@ pub(crate) struct Flags {
     /// A program with the feature wgpu, for the table gpu [default: build one]
     #[arg(long, value_name = "FILE")]
     wgpu_program: Option<PathBuf>,
+    /// The dtypes of the tables attention, decoding and targets
+    #[arg(long, value_delimiter = ',', default_value = "bf16,f32")]
+    dtypes: Vec<Dtype>,
     /// Turns that each side gets at each job
     #[arg(long, default_value = "7", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Dtype {
+    Bf16,
+    F16,
+    F32,
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -47,7 +63,9 @@ enum Table {
     Encryption,
     /// One thread beside PyTorch and the core's peak, with a plot
     Attention,
-    /// Ranks, documents, decoding, dtypes, options, a slow link, windows, planning and memory
+    /// 1 to 512 queries on a long cache, beside PyTorch and the read bandwidth
+    Decoding,
+    /// Ranks, documents, options, a slow link, windows, planning and memory
     Targets,
     /// One thread beside Burn, ONNX Runtime and llama.cpp
     Engines,
@@ -99,6 +117,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             Table::Comm => comm::run(flags)?,
             Table::Encryption => encryption::run(flags)?,
             Table::Attention => attention::kernel::run(flags)?,
+            Table::Decoding => attention::decoding::run(flags)?,
             Table::Targets => attention::targets::run(flags)?,
             Table::Engines => attention::engines::run(flags)?,
             Table::Views => attention::views::run(flags)?,

@@ -58,6 +58,12 @@ pub trait Device: Clone + PartialEq + fmt::Debug + Send + Sync + 'static {
     #[doc(hidden)]
     fn rates(&self) -> Rates;
 
+    /// Whether its speed in bf16 depends on the [rank's CPU](crate::Rank::cpu_rates).
+    #[doc(hidden)]
+    fn is_cpu(&self) -> bool {
+        false
+    }
+
     /// Where a call runs and how its blocks travel, as the end of the text that ranks compare.
     #[doc(hidden)]
     fn signature(&self) -> &'static str;

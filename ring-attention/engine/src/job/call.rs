@@ -78,7 +78,10 @@ impl Call {
             [batch, heads, keys].into_iter().fold(dtype.size(), usize::saturating_mul)
         };
         let dense_bytes = dense.map(per_query).fold(0, usize::saturating_add);
-        let rates = device.rates();
+        let rates = match precision {
+            Precision::BF16 if device.is_cpu() => attention.rank.cpu_rates()?,
+            _ => device.rates(),
+        };
         let plan =
             sharded.plan(CallShape::new(dims, precision, wanted.any(), dense_bytes), rates)?;
         let share = plan.method.share(&dims, rank % plan.method.ulysses);

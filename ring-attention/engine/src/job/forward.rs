@@ -57,8 +57,8 @@ impl<'a, D: Device> Forward<'a, D> {
 pub struct Outcome<B> {
     /// The strategy that ran. It is never [`Strategy::Auto`].
     pub strategy: Strategy,
-    /// The kernel that ran: on the CPU its [instruction set](crate::Cpu::kernel); on a GPU `cmma` if it
-    /// used the matrix units, else `tiles`.
+    /// The kernel that ran. On the CPU it is `amx` or `avx512-bf16` if that multiplied, else the
+    /// [instruction set](crate::Cpu::kernel). On a GPU it is `cmma` on the matrix units, else `tiles`.
     pub kernel: &'static str,
     /// The seed that dropout used, if there was any. A call that is given it drops the same weights.
     pub seed: Option<u64>,

@@ -2,13 +2,13 @@ use std::{
     any::Any,
     fmt,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex, OnceLock, PoisonError,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     thread,
 };
 
-use comm_core::{Collectives, Communicator, Group};
+use comm_core::{Collectives, Communicator, Group, Reduction};
 
 use super::seeds::Seeds;
 use crate::device::cpu::Cpu;
@@ -34,6 +34,8 @@ pub(super) struct Shared {
     /// Attention's own stream of messages.
     pub(super) group: Group,
     cpu: Cpu,
+    /// The least among the ranks, once they have compared theirs.
+    bf16_speedup: OnceLock<f64>,
     counters: Counters,
     pub(super) chunk_bytes: usize,
     pub(super) seeds: Seeds,
@@ -48,6 +50,7 @@ impl Shared {
         Arc::new(Self {
             group: group.duplicate(),
             cpu,
+            bf16_speedup: OnceLock::new(),
             counters: Counters::new(group.rank()),
             chunk_bytes,
             seeds,
@@ -116,6 +119,22 @@ impl Rank {
     /// This rank's compute threads, as the device of calls on host memory.
     pub fn cpu(&self) -> &Cpu {
         &self.shared.cpu
+    }
+
+    /// What calls on the CPU are planned with, unless rates are [stated](Self::with_rates):
+    /// [`Rates::CPU`], with the slowest matrix unit among the ranks. It is collective the first time,
+    /// which a call in bf16 may have been.
+    pub fn cpu_rates(&self) -> Result<Rates> {
+        let known = &self.shared.bf16_speedup;
+        let bf16_speedup = match known.get() {
+            Some(&least) => least,
+            None => self.collective(Ok("its first attention in bf16"), |_, group| {
+                let mut least = [self.cpu().bf16_speedup()];
+                group.all_reduce(&mut least, Reduction::Min)?;
+                Ok(*known.get_or_init(|| least[0].max(1.0)))
+            })?,
+        };
+        Ok(Rates { bf16_speedup, ..Rates::CPU })
     }
 
     /// A GPU of this rank, as the device of calls on its memory. A driver that cannot run the kernels is

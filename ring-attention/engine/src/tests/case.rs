@@ -14,7 +14,8 @@ use super::{
 };
 use crate::{
     Attention, Backward, Cpu, Device, ElementType, Forward, HostBuffer, Inputs, Outcome, Rank,
-    Result, Saved, ScoreOptions, Sequence, Side, Stats, Strategy, Wanted, device::cpu::Isa,
+    Result, Saved, ScoreOptions, Sequence, Side, Stats, Strategy, Wanted,
+    device::cpu::{Isa, Kernels, Unit, UnitChoice},
     plan::CHUNK_BYTES,
 };
 
@@ -85,6 +86,8 @@ impl Results {
 pub(super) struct Machine {
     pub(super) ranks: usize,
     pub(super) isa: Isa,
+    /// What multiplies bf16. A case must then expect rounded [`weights`](Case::weights).
+    pub(super) unit: Option<Unit>,
     pub(super) threads: usize,
     pub(super) chunk_bytes: usize,
     /// Without it, the general kernel takes even the smallest jobs.
@@ -93,7 +96,14 @@ pub(super) struct Machine {
 
 impl Machine {
     pub(super) fn with_ranks(ranks: usize) -> Self {
-        Self { ranks, isa: Isa::best(), threads: 1, chunk_bytes: CHUNK_BYTES, decode_kernel: true }
+        Self {
+            ranks,
+            isa: Isa::best(),
+            unit: None,
+            threads: 1,
+            chunk_bytes: CHUNK_BYTES,
+            decode_kernel: true,
+        }
     }
 
     /// The ranks, over the strictest transport there is.
@@ -103,8 +113,9 @@ impl Machine {
 
     pub(super) fn members_of(self, groups: Vec<Group>) -> Vec<Rank> {
         let rank = |group: Group| {
-            let mut cpu = Cpu::with_isa(self.isa, self.threads).unwrap();
-            cpu.decode_tiles *= usize::from(self.decode_kernel);
+            let (isa, unit) = (self.isa, UnitChoice::Fixed(self.unit));
+            let kernels = Kernels { isa, unit, has_decode: self.decode_kernel };
+            let cpu = Cpu::new(kernels, self.threads).unwrap();
             Rank::new(group, cpu, self.chunk_bytes, None).unwrap()
         };
         groups.into_iter().map(rank).collect()
@@ -115,6 +126,7 @@ impl Machine {
 pub(super) struct Run {
     pub(super) results: Results,
     pub(super) strategy: Strategy,
+    pub(super) kernel: &'static str,
     pub(super) stats: Stats,
 }
 
@@ -290,7 +302,7 @@ impl Case {
         on_each_rank(ranks, move |rank| {
             let (device, attention) = (device(&rank), rank.prepare(case.sequence.clone()).unwrap());
             let mut shard = case.shard(&device, &attention);
-            let Outcome { strategy, saved, max_logits, .. } = shard.forward().unwrap();
+            let Outcome { strategy, kernel, saved, max_logits, .. } = shard.forward().unwrap();
             let [batch, heads, ..] = case.q.shape;
             let mut pairs = [rank.stats().pairs, attention.pairs(batch) * heads as u64];
             rank.all_reduce(&mut pairs, Reduction::Sum).unwrap();
@@ -313,7 +325,7 @@ impl Case {
                     .map(|all| Array::column(&Vec::from_iter(all.into_iter().map(f64::from)))),
                 gradients: [q.map(queries), k.map(keys), v.map(keys), sinks.map(sum), bias],
             };
-            Run { results, strategy, stats: rank.stats() }
+            Run { results, strategy, kernel, stats: rank.stats() }
         })
     }
 

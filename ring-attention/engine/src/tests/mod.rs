@@ -20,6 +20,7 @@ mod plans;
 mod portable;
 mod random;
 mod reference;
+mod units;
 mod views;
 
 use proptest::{prelude::ProptestConfig, test_runner::RngSeed};

@@ -121,11 +121,14 @@ fn broadcasts() -> impl Strategy<Value = Option<[bool; 4]>> {
 
 /// With score options and gradients, or without.
 pub(super) fn cases() -> impl Strategy<Value = Case> {
+    cases_in(&[ElementType::F32, ElementType::F32, ElementType::F16, ElementType::BF16])
+}
+
+pub(super) fn cases_in(dtypes: &'static [ElementType]) -> impl Strategy<Value = Case> {
     let size =
         || prop_oneof![6 => select(&[1, 3, 8, 20, 32][..]), 1 => select(&[64, 129, 256][..])];
     let heads = (select(&[1, 1, 2, 2, 3][..]), select(&[1, 1, 2, 3][..]));
-    let dtype =
-        select(&[ElementType::F32, ElementType::F32, ElementType::F16, ElementType::BF16][..]);
+    let dtype = select(dtypes);
     let numbers = (
         weighted(0.2, select(&[0.0, 0.01, -0.2][..])),
         weighted(0.25, select(&[0.5, 5.0, 50.0][..])),
@@ -218,6 +221,42 @@ pub(super) fn machines() -> impl Strategy<Value = Machine> {
     )
 }
 
+/// With NaN in a `key` and `poison` in its value, the queries that see it get NaN, and the others what
+/// they had before.
+pub(super) fn assert_poison_stays_hidden(
+    case: &Case,
+    key: usize,
+    poison: f64,
+    machines: impl Iterator<Item = Machine>,
+) {
+    let mut poisoned = case.clone();
+    for at in case.k.indices().filter(|at| at[2] == key) {
+        poisoned.k.row_mut(at).fill(f64::NAN);
+        poisoned.v.row_mut(at).fill(poison);
+    }
+    for machine in machines {
+        let [clean, got] = [case, &poisoned].map(|case| case.run(machine.members()));
+        let of_q = clean.gradients[0].iter().zip(&got.gradients[0]);
+        for (clean, got) in [(&clean.out, &got.out), (&clean.lse, &got.lse)].into_iter().chain(of_q)
+        {
+            for at @ [entry, head, query] in clean.indices() {
+                let holds = |array: &Option<Array>, value| {
+                    array
+                        .as_ref()
+                        .is_some_and(|a| a.values[a.offset([entry, head, query, key])] == value)
+                };
+                let Options { visible, bias, .. } = &case.options;
+                let dense = holds(visible, 0.0) || holds(bias, f64::NEG_INFINITY);
+                if dense || !reference::sees(&case.sequence, entry, query, key) {
+                    assert_eq!(got.row(at), clean.row(at));
+                } else {
+                    assert!(got.row(at).iter().all(|value| value.is_nan()), "{at:?}");
+                }
+            }
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(150))]
 
@@ -246,31 +285,8 @@ proptest! {
         poison in select(&[f64::NAN, f64::INFINITY, f64::NEG_INFINITY][..]),
     ) {
         prop_assume!(case.sequence.keys > 0);
-        let key = at.index(case.sequence.keys);
-        let mut poisoned = case.clone();
-        for at in case.k.indices().filter(|at| at[2] == key) {
-            poisoned.k.row_mut(at).fill(f64::NAN);
-            poisoned.v.row_mut(at).fill(poison);
-        }
-        for isa in Isa::available() {
-            let machine = Machine { isa, ..machine };
-            let [clean, got] = [&case, &poisoned].map(|case| case.run(machine.members()));
-            let of_q = clean.gradients[0].iter().zip(&got.gradients[0]);
-            for (clean, got) in [(&clean.out, &got.out), (&clean.lse, &got.lse)].into_iter().chain(of_q) {
-                for at @ [entry, head, query] in clean.indices() {
-                    let holds = |array: &Option<Array>, value| {
-                        array.as_ref().is_some_and(|a| a.values[a.offset([entry, head, query, key])] == value)
-                    };
-                    let Options { visible, bias, .. } = &case.options;
-                    let dense = holds(visible, 0.0) || holds(bias, f64::NEG_INFINITY);
-                    if dense || !reference::sees(&case.sequence, entry, query, key) {
-                        prop_assert_eq!(got.row(at), clean.row(at));
-                    } else {
-                        prop_assert!(got.row(at).iter().all(|value| value.is_nan()), "{at:?}");
-                    }
-                }
-            }
-        }
+        let machines = Isa::available().into_iter().map(|isa| Machine { isa, ..machine });
+        assert_poison_stays_hidden(&case, at.index(case.sequence.keys), poison, machines);
     }
 }
 
@@ -287,7 +303,7 @@ proptest! {
         let members = Machine::with_ranks(ranks).members().into_iter();
         let plain = case.run(members.map(|rank| rank.with_rates(rates).unwrap()).collect()).bits();
         for backend in [Backend::Threads, Backend::Tcp].into_iter().filter(|b| b.check().is_ok()) {
-            let members = Rank::builder().backend(backend).build_local(ranks).unwrap();
+            let members = Rank::builder().backend(backend).f32_products(true).build_local(ranks).unwrap();
             prop_assert_eq!(&case.run(members).bits(), &plain);
         }
     }

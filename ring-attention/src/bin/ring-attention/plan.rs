@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use ring_attention_engine::{Forecast, RankForecast, Rates, Strategy};
+use ring_attention_engine::{Forecast, Rank, RankForecast, Rates, Strategy, comm_core::Group};
 use serde_json::json;
 
 use crate::{
@@ -47,7 +47,7 @@ struct MachineFlags {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum RatesName {
-    /// One core per rank
+    /// One core per rank, with the matrix unit of this machine
     Cpu,
     /// One data-centre GPU per rank
     Gpu,
@@ -59,15 +59,18 @@ fn rate(text: &str) -> std::result::Result<f64, &'static str> {
 }
 
 impl MachineFlags {
-    fn rates(&self) -> Rates {
+    fn rates(&self, f32_products: bool) -> Result<Rates> {
+        let alone = Rank::builder().communicator(&Group::solo()).threads(1);
         let mut rates = match self.rates {
-            RatesName::Cpu => Rates::CPU,
+            RatesName::Cpu => alone.f32_products(f32_products).build()?.cpu_rates()?,
             RatesName::Gpu => Rates::GPU,
         };
-        rates.flops = self.gflops.map_or(rates.flops, |gflops| gflops * 1e9);
+        if let Some(gflops) = self.gflops {
+            (rates.flops, rates.bf16_speedup) = (gflops * 1e9, 1.0);
+        }
         rates.network_bandwidth = self.link_gbps.map_or(rates.network_bandwidth, |x| x * 1e9 / 8.0);
         rates.network_latency = self.link_us.map_or(rates.network_latency, |micros| micros / 1e6);
-        rates
+        Ok(rates)
     }
 
     fn hosts(&self, ranks: usize) -> Vec<usize> {
@@ -87,7 +90,8 @@ pub(crate) fn plan(flags: &PlanFlags) -> Result<()> {
         "plan starts no ranks, so it has nothing to --trace: trace bench, or draw the predicted \
          timeline with --svg"
     );
-    let (hosts, rates) = (flags.machine.hosts(ranks.ranks.unwrap_or(1)), flags.machine.rates());
+    let (hosts, rates) =
+        (flags.machine.hosts(ranks.ranks.unwrap_or(1)), flags.machine.rates(ranks.f32_products)?);
     let forecast = problem.sequence().forecast(&hosts, rates)?;
     if let Some(path) = &flags.svg {
         std::fs::write(path, forecast.svg())

@@ -9,7 +9,7 @@ use super::{
     turns::alternate,
 };
 use crate::{
-    bench::{Flags, program},
+    bench::{Dtype, Flags, program},
     shell::{self, cargo},
 };
 
@@ -24,15 +24,14 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     println!("Causal, with backward, 2 heads of 64.\n");
     println!("| Tokens | Dtype | Kernel | Burn, ms | Ours, ms | Ratio |");
     println!("| --- | --- | --- | --- | --- | --- |");
-    for dtype in ["f32", "f16"] {
-        let (own, other) = (format!("--dtype {dtype}"), format!("--dtype {dtype} --baseline"));
+    for dtype in [Dtype::F32, Dtype::F16] {
         let mut kernel = String::new();
         let mut ours = || {
-            let report = bench(&program, TOKENS, &own)?;
+            let report = bench(&program, TOKENS, dtype, "")?;
             kernel = report.text("kernel")?;
             report.number("seconds")
         };
-        let mut theirs = || bench(&program, TOKENS, &other)?.number("seconds");
+        let mut theirs = || bench(&program, TOKENS, dtype, "--baseline")?.number("seconds");
         let [ours, theirs] = alternate(flags.rounds, [&mut ours, &mut theirs])?;
         println!(
             "| {TOKENS} | {dtype} | {kernel} | {:.0} | {:.0} | {} |",
@@ -47,7 +46,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     println!("| --- | --- | --- |");
     for tokens in [1024, 2048, 4096, 8192, 16384] {
         let peak = |more| -> Result<String> {
-            let bytes = bench(&program, tokens, more)?.number("peak_rss_bytes")?;
+            let bytes = bench(&program, tokens, Dtype::F32, more)?.number("peak_rss_bytes")?;
             Ok(format!("{:.0}", bytes / 1024.0 / 1024.0))
         };
         let theirs = (tokens <= TOKENS).then(|| peak("--baseline")).transpose()?;
@@ -56,7 +55,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     Ok(())
 }
 
-fn bench(program: &Path, tokens: usize, more: &str) -> Result<Report> {
-    let job = Job { repeat: Some(1), ..Job::new([2, 2], tokens, 64).causal().backward() };
+fn bench(program: &Path, tokens: usize, dtype: Dtype, more: &str) -> Result<Report> {
+    let job = Job { dtype, repeat: Some(1), ..Job::new([2, 2], tokens, 64).causal().backward() };
     Report::of(&mut shell::command(program, &job.words(&format!("--device wgpu {more}"))))
 }

@@ -5,7 +5,10 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::{bench::program, shell};
+use crate::{
+    bench::{Dtype, program},
+    shell,
+};
 
 /// About so much work is timed in one turn, in at most so many calls.
 const TURN: (f64, usize) = (2e10, 9);
@@ -18,6 +21,7 @@ pub(super) struct Job {
     pub(super) queries: usize,
     pub(super) tokens: usize,
     pub(super) head_dim: usize,
+    pub(super) dtype: Dtype,
     pub(super) causal: bool,
     pub(super) backward: bool,
     pub(super) threads: usize,
@@ -35,6 +39,7 @@ impl Job {
             queries: tokens,
             tokens,
             head_dim,
+            dtype: Dtype::F32,
             causal,
             backward,
             threads: 1,
@@ -45,6 +50,10 @@ impl Job {
     /// With no mask, causal, and causal with the backward pass.
     pub(super) fn variants(self) -> [Self; 3] {
         [self, self.causal(), self.causal().backward()]
+    }
+
+    pub(super) fn dtype(self, dtype: Dtype) -> Self {
+        Self { dtype, ..self }
     }
 
     pub(super) fn causal(self) -> Self {
@@ -78,15 +87,15 @@ impl Job {
 
     /// The arguments of our program, with `more` of them.
     pub(super) fn words(self, more: &str) -> String {
-        let Self { batch, heads, kv_heads, queries, tokens, head_dim, threads, .. } = self;
+        let Self { batch, heads, kv_heads, queries, tokens, head_dim, dtype, threads, .. } = self;
         let flag = |on, name| if on { name } else { "" };
         let (causal, backward) = (flag(self.causal, "--causal"), flag(self.backward, "--backward"));
         let queries =
             if queries == tokens { String::new() } else { format!("--queries {queries}") };
         format!(
             "bench --json --batch {batch} --heads {heads} --kv-heads {kv_heads} {queries} \
-             --tokens {tokens} --head-dim {head_dim} --threads {threads} --repeat {} {causal} \
-             {backward} {more}",
+             --tokens {tokens} --head-dim {head_dim} --dtype {dtype} --threads {threads} \
+             --repeat {} {causal} {backward} {more}",
             self.repeat()
         )
     }
@@ -105,7 +114,7 @@ impl Job {
             "engine": engine, "batch": self.batch, "heads": self.heads, "kv_heads": self.kv_heads,
             "queries": self.queries, "tokens": self.tokens, "head_dim": self.head_dim,
             "causal": self.causal, "backward": self.backward, "threads": self.threads,
-            "repeat": self.repeat(),
+            "repeat": self.repeat(), "dtype": self.dtype.to_string(),
         })
     }
 }

@@ -11,7 +11,10 @@ use super::{
     plot::{self, Bars},
     turns::alternate,
 };
-use crate::{bench::Flags, shell};
+use crate::{
+    bench::{Dtype, Flags},
+    shell,
+};
 
 /// Query and K/V heads, tokens, and the head size. The longer have fewer heads, to take less time.
 const SHAPES: [([usize; 2], usize, usize); 6] = [
@@ -25,16 +28,20 @@ const SHAPES: [([usize; 2], usize, usize); 6] = [
 
 pub(crate) fn run(flags: &Flags) -> Result<()> {
     let mut peer = Peer::start(flags)?;
-    let kernel = Job::new([1, 1], 64, 64).run("")?.text("kernel")?;
-    println!("One thread, f32, {kernel} kernel, beside PyTorch {}\n", peer.version(PYTORCH)?);
+    flags.dtypes.iter().try_for_each(|&dtype| table(flags, &mut peer, dtype))
+}
+
+fn table(flags: &Flags, peer: &mut Peer, dtype: Dtype) -> Result<()> {
+    let kernel = Job::new([1, 1], 256, 64).dtype(dtype).run("")?.text("kernel")?;
+    println!("One thread, {dtype}, {kernel} kernel, beside PyTorch {}\n", peer.version(PYTORCH)?);
     println!(
-        "| Head size | Heads, K/V heads | Tokens | Job | Ours, GFLOP/s | PyTorch, GFLOP/s | Ratio | Share of the FMA peak |"
+        "| Head size | Heads, K/V heads | Tokens | Job | Ours, GFLOP/s | PyTorch, GFLOP/s | Ratio | Share of the FMA peak in f32 |"
     );
     println!("| --- | --- | --- | --- | --- | --- | --- | --- |");
     let (mut ratios, mut shares, mut bars) = (Vec::new(), Vec::new(), Vec::new());
     let mut products = Vec::new();
     for (heads, tokens, head_dim) in SHAPES {
-        for job in Job::new(heads, tokens, head_dim).variants() {
+        for job in Job::new(heads, tokens, head_dim).dtype(dtype).variants() {
             let at_peak = &mut || Ok(job.flops() / fma_peak()?);
             let bare = &mut || Ok(job.flops() / product_peak()?);
             let (ours, theirs) = (&mut || job.seconds(""), &mut || peer.pytorch(job));
@@ -60,14 +67,14 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             (mean.exp(), all.into_iter().fold(f64::INFINITY, f64::min))
         });
     println!(
-        "\nGeometric mean beside PyTorch: {ratio:.2}×, the least {least_ratio:.2}× (target: 1.2×, none \
-         below 1×). Forward share of the peak: {:.0}%, the least {:.0}% (target: 80%). A bare \
-         matrix product reached {:.0}%.",
+        "\nGeometric mean beside PyTorch: {ratio:.2}×, the least {least_ratio:.2}×. Forward \
+         share of the peak: {:.0}%, the least {:.0}%. A bare \
+         matrix product reached {:.0}%.\n",
         100.0 * share,
         100.0 * least_share,
         100.0 * product
     );
-    let picture = shell::target().join("attention.svg");
+    let picture = shell::target().join(format!("attention-{dtype}.svg"));
     fs::write(&picture, plot::draw(&bars))?;
     eprintln!("The plot is in {}", picture.display());
     Ok(())

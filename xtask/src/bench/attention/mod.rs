@@ -1,5 +1,6 @@
 //! Attention: beside other engines, beside the machine's limits, and beside itself.
 
+pub(super) mod decoding;
 pub(super) mod engines;
 pub(super) mod gpu;
 mod job;

@@ -9,7 +9,7 @@ pub(super) struct Bars {
 }
 
 const COLOURS: [&str; 3] = ["#1f6fb2", "#e08a3c", "#222"];
-const NAMES: [&str; 3] = ["ring-attention", "PyTorch", "FMA peak"];
+const NAMES: [&str; 3] = ["ring-attention", "PyTorch", "f32 FMA peak"];
 /// In pixels: the room for labels and for the title, a panel's width, and a row's height.
 const LEFT: f64 = 130.0;
 const TOP: f64 = 80.0;

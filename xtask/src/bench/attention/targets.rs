@@ -1,4 +1,4 @@
-//! Ranks, documents, decoding, dtypes, options, links, windows, planning and memory, each beside its
+//! Ranks, documents, options, links, windows, planning and memory, each beside its
 //! target.
 
 use std::thread;
@@ -7,12 +7,11 @@ use anyhow::{Context, Result};
 
 use super::{
     job::{Job, Report},
-    limits::read_bandwidth,
     link::Link,
     peer::Peer,
     turns::{Ratio, Side, alternate},
 };
-use crate::bench::Flags;
+use crate::bench::{Dtype, Flags};
 
 #[derive(Clone, Copy)]
 enum Target {
@@ -32,10 +31,11 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     let (table, peer) = (Table { rounds: flags.rounds }, &mut Peer::start(flags)?);
     println!("| Job | Against | Measured | Target | Met |");
     println!("| --- | --- | --- | --- | --- |");
-    table.ranks(peer)?;
-    table.documents(peer)?;
-    table.decoding(peer)?;
-    table.options()?;
+    for &dtype in &flags.dtypes {
+        table.ranks(peer, dtype)?;
+        table.documents(peer, dtype)?;
+        table.options(dtype)?;
+    }
     table.slow_link()?;
     table.window()?;
     planning()?;
@@ -72,19 +72,19 @@ impl Table {
         Ok(())
     }
 
-    fn ranks(&self, peer: &mut Peer) -> Result<()> {
+    fn ranks(&self, peer: &mut Peer, dtype: Dtype) -> Result<()> {
         for (heads, tokens) in [(4, 8192), (2, 16384)] {
-            let job = Job::new([heads; 2], tokens, 64).causal();
+            let job = Job::new([heads; 2], tokens, 64).dtype(dtype).causal();
             let ours = &mut || job.seconds("--ranks 2 --backend tcp");
             let theirs = &mut || peer.pytorch(Job { threads: 2, ..job });
-            let name = format!("Two ranks over tcp, causal, {heads} heads, {tokens} tokens");
+            let name =
+                format!("Two ranks over tcp, {dtype}, causal, {heads} heads, {tokens} tokens");
             self.compare([&name, "PyTorch on two threads"], [ours, theirs], Target::Speed(1.15))?;
         }
-        let forward = Job::new([1; 2], 16384, 64).causal();
+        let forward = Job::new([1; 2], 16384, 64).dtype(dtype).causal();
         for job in [forward, forward.backward()] {
             let on = |backend| move || job.seconds(&format!("--ranks 2 --backend {backend}"));
-            let half = &mut || Ok(job.seconds("")? / 2.0);
-            // What the machine itself loses when both of its cores are busy.
+            // The machine itself loses some speed when both of its cores are busy.
             let apart = &mut || {
                 thread::scope(|scope| {
                     let other = scope.spawn(|| job.seconds(""));
@@ -92,71 +92,49 @@ impl Table {
                     Ok(own.max(other.join().ok().context("a thread panicked")??) / 2.0)
                 })
             };
-            let [shm, ideal, tcp, apart] =
-                alternate(self.rounds, [&mut on("shm"), half, &mut on("tcp"), apart])?;
+            let [shm, apart, tcp] =
+                alternate(self.rounds, [&mut on("shm"), apart, &mut on("tcp")])?;
             for (backend, times) in [("shm", shm), ("tcp", tcp)] {
-                let name = format!("Two ranks over {backend}, 16384 tokens, {}", job.passes());
-                row(&name, "twice one rank's speed", ideal.over(&times), Target::Share(0.9));
+                let name =
+                    format!("Two ranks over {backend}, {dtype}, 16384 tokens, {}", job.passes());
+                row(
+                    &name,
+                    "two unconnected copies at once",
+                    apart.over(&times),
+                    Target::Share(0.92),
+                );
             }
-            let share = ideal.over(&apart);
-            println!(
-                "| The slower of two unconnected copies of that job | one alone | {share:#} | | |"
-            );
         }
         Ok(())
     }
 
-    fn documents(&self, peer: &mut Peer) -> Result<()> {
+    fn documents(&self, peer: &mut Peer, dtype: Dtype) -> Result<()> {
         for (count, tokens) in [(8, 2048), (32, 512), (128, 128)] {
-            let variants = Job::new([4; 2], tokens, 64).variants().into_iter();
+            let variants = Job::new([4; 2], tokens, 64).dtype(dtype).variants().into_iter();
             for one in variants.filter(|job| job.causal || tokens == 512) {
                 let (batch, all) = (Job { batch: count, ..one }, count * tokens);
                 let packed = Job { tokens: all, queries: all, repeat: Some(batch.repeat()), ..one };
                 let more = format!("--documents {count}");
                 let ours = &mut || packed.seconds(&more);
-                let name = format!("{count} packed documents of {tokens}, {}", one.passes());
+                let name =
+                    format!("{count} packed documents of {tokens}, {dtype}, {}", one.passes());
                 let sides: [Side; 2] = [ours, &mut || peer.pytorch(batch)];
-                self.compare([&name, "PyTorch on a batch"], sides, Target::Speed(1.1))?;
+                self.compare([&name, "PyTorch on a batch"], sides, Target::Speed(1.2))?;
             }
         }
         Ok(())
     }
 
-    fn decoding(&self, peer: &mut Peer) -> Result<()> {
-        let job = Job { queries: 1, ..Job::new([32, 8], 32768, 128) };
-        let folded = Job { heads: 8, queries: 4, ..job };
-        let cache = 2 * job.kv_heads * job.tokens * job.head_dim * size_of::<f32>();
-        let reading = &mut || Ok(cache as f64 / read_bandwidth(cache)?);
-        let [least, ours, theirs] = alternate(
-            self.rounds,
-            [reading, &mut || job.seconds(""), &mut || peer.pytorch(folded)],
-        )?;
-        let name = "Decoding, 32768 keys, 32 and 8 heads of 128";
-        row(name, "PyTorch, heads folded into rows", theirs.over(&ours), Target::Speed(1.3));
-        let rate = cache as f64 / least.median() / 1e9;
-        let against = format!("the read bandwidth, {rate:.1} GB/s");
-        row("The same", &against, least.over(&ours), Target::Share(0.7));
-        self.beside_plain(job, "decoding", &DTYPES)
-    }
-
-    fn options(&self) -> Result<()> {
-        let forward = Job::new([2; 2], 4096, 64).causal();
-        let scores = [("--softcap 30", 0.8), ("--alibi", 0.8), ("--sinks", 0.8)];
-        let all = [&DTYPES[..], &scores].concat();
-        [forward, forward.backward()].into_iter().try_for_each(|job| {
-            self.beside_plain(job, &format!("4096 tokens, {}", job.passes()), &all)
-        })
-    }
-
-    fn beside_plain(&self, job: Job, name: &str, flags: &[(&str, f64)]) -> Result<()> {
-        flags.iter().try_for_each(|&(flag, least)| {
-            let sides: [Side; 2] = [&mut || job.seconds(flag), &mut || job.seconds("")];
-            self.compare(
-                [&format!("`{flag}`, {name}"), "f32, no option"],
-                sides,
-                Target::Speed(least),
-            )
-        })
+    fn options(&self, dtype: Dtype) -> Result<()> {
+        let forward = Job::new([2; 2], 4096, 64).dtype(dtype).causal();
+        for job in [forward, forward.backward()] {
+            for flag in ["--softcap 30", "--alibi", "--sinks"] {
+                let name = format!("`{flag}`, {dtype}, 4096 tokens, {}", job.passes());
+                let sides: [Side; 2] = [&mut || job.seconds(flag), &mut || job.seconds("")];
+                self.compare([&name, "no option"], sides, Target::Speed(0.8))?;
+            }
+        }
+        Ok(())
     }
 
     fn slow_link(&self) -> Result<()> {
@@ -192,8 +170,6 @@ impl Table {
         )
     }
 }
-
-const DTYPES: [(&str, f64); 2] = [("--dtype f16", 0.95), ("--dtype bf16", 0.95)];
 
 fn planning() -> Result<()> {
     let lengths = ["2548", "2548", "1048"].repeat(21).join(",") + ",2048";

@@ -3,13 +3,13 @@
 use anyhow::Result;
 
 use super::{job::Job, turns::alternate};
-use crate::bench::Flags;
+use crate::bench::{Dtype, Flags};
 
 pub(crate) fn run(flags: &Flags) -> Result<()> {
     println!("One thread for each rank: `--dims bshd` beside `--dims bhsd`\n");
     println!("| Job | Head size | Dtype | bhsd, ms | bshd, ms | Speed of bshd | Its peak memory |");
     println!("| --- | --- | --- | --- | --- | --- | --- |");
-    for dtype in ["f32", "bf16"] {
+    for dtype in [Dtype::F32, Dtype::Bf16] {
         for head_dim in [64, 128] {
             let causal = Job::new([8, 8], 2048, head_dim).causal();
             for job in [causal, causal.backward()] {
@@ -25,9 +25,9 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
 }
 
 /// Times `job` in both orders, with `more` flags.
-fn row(flags: &Flags, name: &str, job: Job, dtype: &str, more: &str) -> Result<()> {
+fn row(flags: &Flags, name: &str, job: Job, dtype: Dtype, more: &str) -> Result<()> {
     let turn = |dims: &str, peak: &mut Option<f64>| {
-        let report = job.run(&format!("--dims {dims} --dtype {dtype} {more}"))?;
+        let report = job.dtype(dtype).run(&format!("--dims {dims} {more}"))?;
         // Only Linux reports a peak.
         *peak = report.number("peak_rss_bytes").ok().map(|new| peak.unwrap_or(0.0).max(new));
         report.number("seconds")

@@ -12,11 +12,10 @@ use super::{
     bias::BiasSums,
     blocking::{Blocking, MAX_TILES},
     epilogue::Target,
-    isa::WithScratch,
     params::{CpuParams, HeadBlock},
     qk_block::{self, QkBlock, SharedByBlocks},
     row_state::{RowEpilogue, RowPrologue, UpstreamFloats},
-    workers::Workspace,
+    workers::{WithScratch, Workspace},
 };
 use crate::{
     device::{
@@ -102,12 +101,12 @@ fn part(count: usize, side: usize, index: usize) -> Range<usize> {
 
 impl Kernel<[u8]> for BackwardKernel<'_> {
     fn name(&self) -> &'static str {
-        self.workspace.isa.name()
+        self.params.arithmetic.name()
     }
 
     fn begin_chunk(&mut self, kv_heads: Range<usize>) -> Result<()> {
         self.kv_heads = kv_heads;
-        let (params, Workspace { isa, workers, state, .. }) = (&self.params, &mut *self.workspace);
+        let (params, Workspace { workers, state, .. }) = (&self.params, &mut *self.workspace);
         let (tiles, len, upstream) =
             (params.tiling.tiles(), qk_block::state_len(params), &self.upstream);
         let state = state.get(self.kv_heads.len() * tiles * len)?;
@@ -115,14 +114,9 @@ impl Kernel<[u8]> for BackwardKernel<'_> {
             let (kv_head, tile) = (self.kv_heads.start + index / tiles, index % tiles);
             RowPrologue { params, upstream, kv_head, tile, state }
         });
-        workers.run(
-            tasks.collect(),
-            RowPrologue::scratch_lens(params).iter().sum(),
-            |task, scratch| {
-                isa.run(WithScratch { task, scratch });
-                Ok(())
-            },
-        )
+        workers.run(tasks.collect(), |task, scratch| {
+            params.arithmetic.run(WithScratch { task, scratch })
+        })
     }
 
     fn update(
@@ -131,7 +125,7 @@ impl Kernel<[u8]> for BackwardKernel<'_> {
         gradients: KvGradients<[u8]>,
         monitor: Monitor,
     ) -> Result<()> {
-        let (params, Workspace { isa, workers, state, .. }) = (&self.params, &mut *self.workspace);
+        let (params, Workspace { workers, state, .. }) = (&self.params, &mut *self.workspace);
         let (tiling, tiles, len) =
             (&params.tiling, params.tiling.tiles(), qk_block::state_len(params));
         let shared = SharedByBlocks {
@@ -144,8 +138,6 @@ impl Kernel<[u8]> for BackwardKernel<'_> {
         let mut state = state.get(self.kv_heads.len() * tiles * len)?;
         let mut sums = gradients.map(|sums| sums.map(bytemuck::cast_slice_mut::<_, f32>));
         let columns = params.dims.kv_columns();
-
-        let scratch_len = qk_block::scratch_lens(params, shared.blocking).iter().sum();
 
         let mut grids = Vec::new();
         for head in HeadBlock::all(params, &self.kv_heads, block)? {
@@ -191,8 +183,8 @@ impl Kernel<[u8]> for BackwardKernel<'_> {
                     }
                 }
                 qk_blocks.sort_by_key(|&(pairs, _)| Reverse(pairs));
-                workers.run(qk_blocks, scratch_len, |(_, task), scratch| {
-                    isa.run(WithScratch { task, scratch })
+                workers.run(qk_blocks, |(_, task), scratch| {
+                    params.arithmetic.run(WithScratch { task, scratch })
                 })?;
             }
         }
@@ -201,7 +193,7 @@ impl Kernel<[u8]> for BackwardKernel<'_> {
 
     fn end_chunk(&mut self) -> Result<()> {
         let Some(grad_q) = &mut self.grad_q else { return Ok(()) };
-        let (params, Workspace { isa, workers, state, .. }) = (&self.params, &mut *self.workspace);
+        let (params, Workspace { workers, state, .. }) = (&self.params, &mut *self.workspace);
         let (tiling, tiles, len) =
             (&params.tiling, params.tiling.tiles(), qk_block::state_len(params));
         let mut state = state.get(self.kv_heads.len() * tiles * len)?;
@@ -217,10 +209,7 @@ impl Kernel<[u8]> for BackwardKernel<'_> {
                 });
             }
         }
-        workers.run(tasks, len, |task, scratch| {
-            isa.run(WithScratch { task, scratch });
-            Ok(())
-        })
+        workers.run(tasks, |task, scratch| params.arithmetic.run(WithScratch { task, scratch }))
     }
 
     fn finish(&mut self) -> Result<()> {

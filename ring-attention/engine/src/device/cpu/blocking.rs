@@ -1,17 +1,21 @@
 //! The sizes of a key chunk and of a Q block, chosen to fit the caches.
 //!
-//! They follow from the head sizes and the vector width alone, so the order of a sum depends on
+//! They follow from the head sizes and the instructions alone, so the order of a sum depends on
 //! neither the sequence length nor the number of threads.
 
-use super::params::CpuParams;
+use super::{arithmetic::Arithmetic, params::CpuParams};
 
 /// The most tiles in a Q block. More would be no faster.
 pub(super) const MAX_TILES: usize = 32;
+/// The most tiles in a group, whose terms one product adds to dK or dV.
+pub(super) const TILES_PER_GROUP: usize = 4;
 /// The most keys in a key chunk. More would be no faster, and longer f32 sums lose accuracy.
 pub(super) const MAX_KEY_CHUNK: usize = 192;
-/// A key chunk's length is a multiple of this. The products take 4, 6 or 8 rows at once, depending
+/// A key chunk's length is a multiple of this. Products in f32 take 4, 6 or 8 rows at once, depending
 /// on the instruction set, so a full chunk leaves no remainder on any of them.
-const CHUNK_MULTIPLE: usize = 24;
+const WIDENED_MULTIPLE: usize = 24;
+/// The same on a matrix unit. AMX takes so many rows at once, and so many terms of a sum.
+const ROUNDED_MULTIPLE: usize = 32;
 
 /// The budget for a tile's scores, which must stay in the L1 cache while keys and values stream
 /// through it.
@@ -43,13 +47,16 @@ impl Blocking {
     }
 
     fn new(params: &CpuParams, score_bytes: usize) -> Self {
-        let (row_bytes, width) =
-            (4 * (params.dims.head_dim + params.dims.value_dim), params.tiling.width);
-        let keys = (score_bytes / (4 * width)).min(KV_BYTES / row_bytes);
+        let (columns, width) = (params.dims.head_dim + params.dims.value_dim, params.tiling.width);
+        let (size, score_bytes, multiple) = match params.arithmetic {
+            Arithmetic::Widened(_) => (4, score_bytes, WIDENED_MULTIPLE),
+            // Its operands leave more of the cache to the scores.
+            Arithmetic::Rounded(_) => (2, 2 * score_bytes, ROUNDED_MULTIPLE),
+        };
+        let keys = (score_bytes / (4 * width)).min(KV_BYTES / (size * columns));
         Self {
-            keys_per_chunk: (keys / CHUNK_MULTIPLE * CHUNK_MULTIPLE)
-                .clamp(CHUNK_MULTIPLE, MAX_KEY_CHUNK),
-            tiles_per_block: (QUERY_BYTES / (row_bytes * width)).clamp(8, MAX_TILES),
+            keys_per_chunk: (keys / multiple * multiple).clamp(multiple, MAX_KEY_CHUNK),
+            tiles_per_block: (QUERY_BYTES / (4 * columns * width)).clamp(8, MAX_TILES),
         }
     }
 }

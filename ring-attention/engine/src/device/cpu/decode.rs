@@ -8,12 +8,13 @@
 //! The keys are split among the threads at fixed places, and the running states of the parts merge
 //! in order, so the thread count changes no bit of the result.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::{
+    arithmetic::Arithmetic,
     decode_products,
     floats::Floats,
-    isa::{MAX_WIDTH, Vectorised, WithScratch, width},
+    isa::{Isa, MAX_WIDTH, Vectorised, width},
     mask::TileMask,
     mask_builder::MaskBuilder,
     merge,
@@ -25,7 +26,7 @@ use super::{
     softmax::{self, STATISTICS},
     stored::{Stored, StoredRows},
     tile_ranges::{Cuts, KeyChunks, TileRanges},
-    workers::{Workspace, carve},
+    workers::{WithScratch, Workspace},
 };
 use crate::{
     device::Monitor,
@@ -33,19 +34,28 @@ use crate::{
     spec::{Dimensions, Interval, Kv, Packed, Union},
 };
 
-/// The most tiles of queries, for one K/V head, at which this kernel is faster than the usual one.
-pub(super) const TILES: usize = 2;
-/// Keys per task.
-const KEYS_PER_PART: usize = 1024;
+/// The keys of a task: as many as leave a call [`PARTS`] tasks, within these bounds.
+const KEYS_PER_PART: RangeInclusive<usize> = 256..=1024;
+const PARTS: usize = 16;
 /// The keys in one of this kernel's key chunks.
 const KEYS_PER_CHUNK: usize = 64;
 /// About how many bytes a product could read in the time that the softmax takes for one key.
 const SOFTMAX_BYTES: usize = 128;
 
+/// Whether a K/V head has so few queries that this kernel beats the general one.
+pub(super) fn is_faster(general: Arithmetic, dims: &Dimensions) -> bool {
+    let most = match general {
+        Arithmetic::Widened(_) => 2 * general.width(),
+        Arithmetic::Rounded(_) => general.width() / 2,
+    };
+    (1..=most).contains(&(dims.heads_per_kv() * dims.queries))
+}
+
 /// Folds a K/V block, given as its `heads`, into the running state of the head chunk `kv_heads`.
 /// That state is reset first if it is `fresh`.
 pub(super) fn update<'a>(
-    Workspace { isa, workers, state, part_states }: &mut Workspace,
+    isa: Isa,
+    Workspace { workers, state, part_states }: &mut Workspace,
     params: &CpuParams,
     kv_heads: Range<usize>,
     fresh: bool,
@@ -72,9 +82,9 @@ pub(super) fn update<'a>(
     let tasks =
         parts.iter().zip(parts.iter().cycle().skip(1)).zip(part_states.chunks_exact_mut(len));
     let tasks = tasks.map(|((part, next), states)| PartTask { part, next, states }).collect();
-    workers.run(tasks, scratch_lens(params).iter().sum(), |task: PartTask, scratch| {
+    workers.run(tasks, |task: PartTask, scratch| {
         let part = task.part;
-        isa.run(WithScratch { task, scratch });
+        isa.run(WithScratch { task, scratch })?;
         monitor(tiling.pairs(part.tile..part.tile + 1, part.head.head_rows.ranges, part.span))
     })?;
 
@@ -99,15 +109,19 @@ pub(super) fn update<'a>(
     Ok(())
 }
 
-/// Within each cell of a fixed grid that has visible keys, from the first of them to the last.
+/// Within each cell of a grid that has visible keys, from the first of them to the last. The grid
+/// follows from the sizes alone.
 fn spans(head: HeadBlock) -> Vec<Interval<Packed>> {
+    let CpuParams { dims, tiling, .. } = head.params;
+    let tiles = dims.batch * dims.kv_heads * tiling.tiles();
+    let even = head.head_rows.rows.len().saturating_mul(tiles) / PARTS;
+    let cell = even.clamp(*KEYS_PER_PART.start(), *KEYS_PER_PART.end()).next_power_of_two();
     let mut union = Union::default();
     head.head_rows.ranges.iter().for_each(|seen| union.add(seen));
     let mut spans: Vec<Interval<Packed>> = Vec::new();
     for run in union.into_runs(0) {
-        for first in (run.start() / KEYS_PER_PART * KEYS_PER_PART..run.end()).step_by(KEYS_PER_PART)
-        {
-            let span = Interval::new(first, first + KEYS_PER_PART).intersect(run);
+        for first in (run.start() / cell * cell..run.end()).step_by(cell) {
+            let span = Interval::new(first, first + cell).intersect(run);
             match spans.last_mut().filter(|last| last.start() >= first) {
                 Some(last) => *last = last.hull(span),
                 None => spans.push(span),
@@ -130,7 +144,7 @@ fn scratch_lens(params: &CpuParams) -> [usize; 6] {
     ]
 }
 
-/// One tile of a K/V head's queries, and at most [`KEYS_PER_PART`] neighbouring keys.
+/// One tile of a K/V head's queries, and some neighbouring keys.
 struct Part<'a> {
     head: HeadBlock<'a>,
     tile: usize,
@@ -147,11 +161,12 @@ struct PartTask<'a> {
 }
 
 impl Vectorised for WithScratch<'_, PartTask<'_>> {
-    type Output = ();
+    type Output = Result<()>;
 
     #[inline(always)]
-    fn run<S: Simd, const ROWS: usize>(self, simd: S) {
+    fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Result<()> {
         let WithScratch { task: PartTask { part, next, states }, scratch } = self;
+        let scratch = scratch.parts(scratch_lens(part.head.params))?;
         match (part.head.arrays.k.elements, part.head.arrays.v.elements) {
             (Floats::F16(k), Floats::F16(v)) => {
                 part.attend(simd, Kv { k, v }, next, states, scratch)
@@ -164,6 +179,7 @@ impl Vectorised for WithScratch<'_, PartTask<'_>> {
             }
             _ => unreachable!("a block with rows has one precision"),
         }
+        Ok(())
     }
 }
 
@@ -175,16 +191,15 @@ impl Part<'_> {
         Kv { k: keys, v: values }: Kv<&'t [T]>,
         next: &Self,
         states: &mut [f32],
-        scratch: &mut [f32],
+        [queries, scores, statistics, means, masked, masks]: [&mut [f32]; 6],
     ) {
         let Self { head: head @ HeadBlock { params, kv_head, head_rows, .. }, tile, span } = *self;
         let (Dimensions { head_dim, value_dim, .. }, tiling) = (params.dims, &params.tiling);
         let (width, count) = (width::<S>(), tiling.count(tile..tile + 1));
-        let [queries, scores, statistics, means, masked, masks] =
-            carve(scratch, scratch_lens(params));
         let (queries, means) = (&mut queries[..count * head_dim], &mut means[..count * value_dim]);
         for (query, row) in queries.chunks_exact_mut(head_dim).zip(tiling.queries(kv_head, tile)) {
             params.q.scale(simd, row, params.options.scale, query);
+            decode_products::arrange::<S, T>(query);
         }
         let ranges = TileRanges::new(tiling, tile, head_rows.ranges, span);
         let mut masks = MaskBuilder::new(masks);

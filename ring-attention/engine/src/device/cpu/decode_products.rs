@@ -6,7 +6,7 @@ use super::{
     isa::{MAX_WIDTH, width},
     math::{Blend, apart, store},
     prefetch::StreamPrefetcher,
-    simd::{Simd, Vector},
+    simd::{MAX_LEN, Simd, Vector},
     stored::{Stored, StoredRows},
 };
 
@@ -31,7 +31,34 @@ macro_rules! by_queries {
     };
 }
 
-/// `out[key][query] = keys[key] · queries[query]`, for each key that `out` has a row for.
+/// Puts a query's columns in the order in which [`scores`] loads those of a key.
+#[inline(always)]
+pub(super) fn arrange<S: Simd, T: Stored>(query: &mut [f32]) {
+    let in_runs = if T::ALTERNATES { query.len() - query.len() % (RUN * S::LEN) } else { 0 };
+    for two in query[..in_runs].chunks_exact_mut(2 * S::LEN) {
+        let mut before = [0.0; 2 * MAX_LEN];
+        before[..two.len()].copy_from_slice(two);
+        for lane in 0..S::LEN {
+            (two[lane], two[S::LEN + lane]) = (before[2 * lane], before[2 * lane + 1]);
+        }
+    }
+}
+
+/// Widens `V` vectors of a row. If `V` is even they come two at a time, and so may alternate.
+#[inline(always)]
+fn widen<S: Simd, T: Stored, const V: usize>(simd: S, row: &[T]) -> [S::Vector; V] {
+    let (row, mut vectors) = (&row[..V * S::LEN], [S::Vector::splat(simd, 0.0); V]);
+    for v in (0..V - V % 2).step_by(2) {
+        [vectors[v], vectors[v + 1]] = T::load_two(simd, &row[v * S::LEN..]);
+    }
+    if V % 2 == 1 {
+        vectors[V - 1] = T::load(simd, &row[(V - 1) * S::LEN..]);
+    }
+    vectors
+}
+
+/// `out[key][query] = keys[key] · queries[query]`, for each key that `out` has a row for. The queries
+/// must have been through [`arrange`].
 #[inline(always)]
 pub(super) fn scores<S: Simd, T: Stored>(
     simd: S,
@@ -89,11 +116,18 @@ fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
     // the products.
     let mut column = 0;
     while columns - column >= RUN * len {
-        terms::<S, T, Q, K, RUN>(simd, keys, queries, column, &mut sums, prefetcher);
+        prefetcher.follow(simd, K * RUN * len * size_of::<T>());
+        let (mut keys, mut queries) = (keys, queries);
+        keys.iter_mut().for_each(|key| *key = &key[column..][..RUN * len]);
+        queries.iter_mut().for_each(|query| *query = &query[column..][..RUN * len]);
+        for two in 0..RUN / 2 {
+            terms::<S, T, Q, K, 2>(simd, keys, queries, 2 * two * len, &mut sums);
+        }
         column += RUN * len;
     }
     while columns - column >= len {
-        terms::<S, T, Q, K, 1>(simd, keys, queries, column, &mut sums, prefetcher);
+        prefetcher.follow(simd, K * len * size_of::<T>());
+        terms::<S, T, Q, K, 1>(simd, keys, queries, column, &mut sums);
         column += len;
     }
     for k in 0..K {
@@ -117,20 +151,18 @@ fn terms<S: Simd, T: Stored, const Q: usize, const K: usize, const V: usize>(
     queries: [&[f32]; Q],
     column: usize,
     sums: &mut [[S::Vector; Q]; K],
-    prefetcher: &mut StreamPrefetcher,
 ) {
     let len = S::LEN;
-    prefetcher.follow(simd, K * V * len * size_of::<T>());
+    let mut vectors = [[S::Vector::splat(simd, 0.0); V]; K];
+    for k in 0..K {
+        vectors[k] = widen(simd, &keys[k][column..]);
+    }
     for v in 0..V {
-        let mut vectors = [S::Vector::splat(simd, 0.0); K];
-        for k in 0..K {
-            vectors[k] = T::load(simd, &keys[k][column..][..V * len][v * len..][..len]);
-        }
         for q in 0..Q {
             let query =
                 S::Vector::from_slice(simd, &queries[q][column..][..V * len][v * len..][..len]);
             for k in 0..K {
-                sums[k][q] = vectors[k].mul_add(query, sums[k][q]);
+                sums[k][q] = vectors[k][v].mul_add(query, sums[k][q]);
             }
         }
     }
@@ -230,10 +262,7 @@ fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
         assert!(start < strips);
         let (weights, row) = (&weights[lane..lane + Q], &elements[start..][..V * len]);
         start += stride;
-        let mut vectors = [zero; V];
-        for v in 0..V {
-            vectors[v] = T::load(simd, &row[v * len..][..len]);
-        }
+        let vectors = widen::<S, T, V>(simd, row);
         for q in 0..Q {
             let weight = S::Vector::splat(simd, weights[q]);
             for v in 0..V {
@@ -242,6 +271,9 @@ fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
         }
     }
     for q in 0..Q {
+        for v in (0..V - V % 2).step_by(2).filter(|_| T::ALTERNATES) {
+            (sums[q][v], sums[q][v + 1]) = sums[q][v].interleave(sums[q][v + 1]);
+        }
         for v in 0..V {
             let out = &mut out[q * columns + column + v * len..][..len];
             let kept = S::Vector::from_slice(simd, out) * S::Vector::splat(simd, keep[q]);

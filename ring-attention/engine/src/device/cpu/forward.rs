@@ -6,10 +6,10 @@ use super::{
     blocking::Blocking,
     decode,
     epilogue::Target,
-    isa::WithScratch,
+    isa::Isa,
     params::{CpuParams, HeadArray, HeadBlock},
-    q_block::{self, QBlock, state_len},
-    workers::Workspace,
+    q_block::{QBlock, state_len},
+    workers::{WithScratch, Workspace},
 };
 use crate::{
     device::{Goal, HeadRows, Kernel, KvBlock, KvGradients, Monitor, Outputs, ViewMut},
@@ -19,8 +19,8 @@ use crate::{
 
 pub(super) struct ForwardKernel<'a> {
     params: CpuParams<'a>,
-    /// Whether the K/V blocks go to the decode kernel.
-    decodes: bool,
+    /// The decode kernel's instructions, if the K/V blocks go to that.
+    decodes: Option<Isa>,
     progress: Progress<'a>,
 }
 
@@ -37,17 +37,13 @@ struct Progress<'a> {
 }
 
 impl<'a> ForwardKernel<'a> {
-    /// The decode kernel is used if a K/V head has at most `decode_tiles` tiles of queries.
     pub(super) fn new(
         workspace: MutexGuard<'a, Workspace>,
         params: CpuParams<'a>,
         goal: Goal,
         outputs: Outputs<ViewMut<'a>>,
-        decode_tiles: usize,
+        decodes: Option<Isa>,
     ) -> Result<Self> {
-        // Training needs both passes to round each score alike, and the decode kernel adds a
-        // score's terms in another order than the backward pass does.
-        let decodes = (1..=decode_tiles).contains(&params.tiling.tiles()) && goal != Goal::Training;
         let targets = outputs.try_map(|output| Target::new(output, &params.tiling))?;
         let progress =
             Progress { workspace, kv_heads: 0..0, done: false, fresh: true, goal, targets };
@@ -65,7 +61,7 @@ impl<'a> Progress<'a> {
         last: bool,
         monitor: Monitor,
     ) -> Result<()> {
-        let Workspace { isa, workers, state, .. } = &mut *self.workspace;
+        let Workspace { workers, state, .. } = &mut *self.workspace;
         let (tiling, tiles, len) = (&params.tiling, params.tiling.tiles(), state_len(params));
         let mut heads = heads.peekable();
         let blocking = Blocking::forward(params, heads.peek().is_some_and(HeadBlock::is_strided));
@@ -101,9 +97,8 @@ impl<'a> Progress<'a> {
             // The largest tasks start first, so that the threads finish at about the same time.
             q_blocks.sort_by_key(|&(pairs, _)| Reverse(pairs));
         }
-        let scratch = q_block::scratch_lens(params, blocking).iter().sum();
-        workers.run(q_blocks, scratch, |(pairs, task), scratch| {
-            isa.run(WithScratch { task, scratch });
+        workers.run(q_blocks, |(pairs, task), scratch| {
+            params.arithmetic.run(WithScratch { task, scratch })?;
             monitor(pairs)
         })
     }
@@ -111,7 +106,7 @@ impl<'a> Progress<'a> {
 
 impl Kernel<[u8]> for ForwardKernel<'_> {
     fn name(&self) -> &'static str {
-        self.progress.workspace.isa.name()
+        self.params.arithmetic.name()
     }
 
     fn begin_chunk(&mut self, kv_heads: Range<usize>) -> Result<()> {
@@ -128,10 +123,11 @@ impl Kernel<[u8]> for ForwardKernel<'_> {
     ) -> Result<()> {
         let Self { params, progress, .. } = self;
         let heads = HeadBlock::all(params, &progress.kv_heads, block)?;
-        if self.decodes {
+        if let Some(isa) = self.decodes {
             let (kv_heads, fresh) =
                 (progress.kv_heads.clone(), std::mem::take(&mut progress.fresh));
             return decode::update(
+                isa,
                 &mut progress.workspace,
                 params,
                 kv_heads,

@@ -11,8 +11,14 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use comm_core::{ElementType, Memory, Segment};
 
 use super::{
-    backward::BackwardKernel, decode, floats, forward::ForwardKernel, isa::Isa, merge,
-    params::CpuParams, workers::Workspace,
+    arithmetic::{Arithmetic, Unit},
+    backward::BackwardKernel,
+    decode, floats,
+    forward::ForwardKernel,
+    isa::Isa,
+    merge,
+    params::CpuParams,
+    workers::Workspace,
 };
 use crate::{
     device::{
@@ -30,11 +36,41 @@ const MAX_THREADS: usize = 4096;
 /// [`Rank::cpu`](crate::Rank::cpu).
 #[derive(Clone)]
 pub struct Cpu {
-    isa: Isa,
+    pub(crate) kernels: Kernels,
     threads: usize,
-    /// The most tiles of queries, for one K/V head, that the decode kernel takes.
-    pub(crate) decode_tiles: usize,
     workspace: Arc<Mutex<Workspace>>,
+}
+
+/// What a [`Cpu`] chooses from, for each call.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Kernels {
+    pub(crate) isa: Isa,
+    pub(crate) unit: UnitChoice,
+    /// Without the decode kernel, the general one takes even the smallest jobs.
+    pub(crate) has_decode: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum UnitChoice {
+    /// It is looked for at the first call in bf16, because AMX changes the process.
+    Best,
+    Fixed(Option<Unit>),
+}
+
+impl Kernels {
+    pub(crate) fn new(f32_products: bool) -> Self {
+        let unit = if f32_products { UnitChoice::Fixed(None) } else { UnitChoice::Best };
+        Self { isa: Isa::best(), unit, has_decode: true }
+    }
+
+    fn arithmetic(self, precision: Precision) -> Arithmetic {
+        let unit = match self.unit {
+            _ if precision != Precision::BF16 => None,
+            UnitChoice::Best => Unit::best(),
+            UnitChoice::Fixed(unit) => unit,
+        };
+        unit.map_or(Arithmetic::Widened(self.isa), Arithmetic::Rounded)
+    }
 }
 
 /// Host memory that is aligned for every dtype that attention takes.
@@ -42,10 +78,10 @@ pub struct Cpu {
 pub struct HostBuffer(Vec<f32>);
 
 impl Cpu {
-    /// Another number of threads than the rank's, from 1 to 4,096. Any call may take any `Cpu`.
-    pub fn new(threads: usize) -> Result<Self> {
+    /// The same with another number of threads, from 1 to 4,096. Any call may take any `Cpu`.
+    pub fn with_threads(&self, threads: usize) -> Result<Self> {
         Self::check_threads(threads)?;
-        Self::with_isa(Isa::best(), threads)
+        Self::new(self.kernels, threads)
     }
 
     pub(crate) fn check_threads(threads: usize) -> Result<()> {
@@ -56,19 +92,23 @@ impl Cpu {
         Ok(())
     }
 
-    pub(crate) fn with_isa(isa: Isa, threads: usize) -> Result<Self> {
-        let workspace = Arc::new(Mutex::new(Workspace::new(isa, threads)?));
-        Ok(Self { isa, threads, decode_tiles: decode::TILES, workspace })
+    pub(crate) fn new(kernels: Kernels, threads: usize) -> Result<Self> {
+        Ok(Self { kernels, threads, workspace: Arc::new(Mutex::new(Workspace::new(threads)?)) })
     }
 
-    /// The instruction set of its kernel: `avx512`, `avx2`, `neon` or `scalar`.
+    /// Its vector instructions: `avx512`, `avx2`, `neon` or `scalar`. A call in bf16 may use
+    /// [a matrix unit](crate::Outcome::kernel) too.
     pub fn kernel(&self) -> &'static str {
-        self.isa.name()
+        self.kernels.isa.name()
     }
 
     /// How many threads compute.
     pub fn threads(&self) -> usize {
         self.threads
+    }
+
+    pub(crate) fn bf16_speedup(&self) -> f64 {
+        self.kernels.arithmetic(Precision::BF16).speedup()
     }
 
     fn workspace(&self) -> MutexGuard<'_, Workspace> {
@@ -115,6 +155,10 @@ impl Device for Cpu {
 
     fn rates(&self) -> Rates {
         Rates::CPU
+    }
+
+    fn is_cpu(&self) -> bool {
+        true
     }
 
     fn signature(&self) -> &'static str {
@@ -183,14 +227,15 @@ impl Device for Cpu {
         goal: Goal,
         outputs: Outputs<ViewMut<'a>>,
     ) -> Result<Box<dyn Kernel<[u8]> + 'a>> {
-        let params = CpuParams::new(params, self.isa)?;
-        Ok(Box::new(ForwardKernel::new(
-            self.workspace(),
-            params,
-            goal,
-            outputs,
-            self.decode_tiles,
-        )?))
+        let Kernels { isa, has_decode, .. } = self.kernels;
+        let (general, dims) = (self.kernels.arithmetic(params.precision), params.dims);
+        // Training needs both passes to round each score alike, and the decode kernel adds a
+        // score's terms in another order than the backward pass does.
+        let decodes = has_decode && goal != Goal::Training && decode::is_faster(general, &dims);
+        let params =
+            CpuParams::new(params, if decodes { Arithmetic::Widened(isa) } else { general })?;
+        let decodes = decodes.then_some(isa);
+        Ok(Box::new(ForwardKernel::new(self.workspace(), params, goal, outputs, decodes)?))
     }
 
     fn finalize(
@@ -209,7 +254,8 @@ impl Device for Cpu {
         upstream: Upstream<View<'a>>,
         gradients: KernelGradients<'a, [u8]>,
     ) -> Result<Box<dyn Kernel<[u8]> + 'a>> {
-        let params = CpuParams::new(params, self.isa)?;
+        let arithmetic = self.kernels.arithmetic(params.precision);
+        let params = CpuParams::new(params, arithmetic)?;
         Ok(Box::new(BackwardKernel::new(self.workspace(), params, upstream, gradients)?))
     }
 }

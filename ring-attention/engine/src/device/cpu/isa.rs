@@ -18,7 +18,7 @@ pub(super) const MAX_WIDTH: usize = VECTORS * simd::MAX_LEN;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Isa {
     #[cfg(target_arch = "x86_64")]
-    Avx512(simd::Avx512),
+    Avx512(simd::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(fearless_simd::Avx2),
     #[cfg(target_arch = "aarch64")]
@@ -34,12 +34,6 @@ pub(crate) enum Isa {
 pub(super) trait Vectorised {
     type Output;
     fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Self::Output;
-}
-
-/// A task, with the scratch memory of the thread that runs it.
-pub(super) struct WithScratch<'a, T> {
-    pub(super) task: T,
-    pub(super) scratch: &'a mut [f32],
 }
 
 impl Isa {

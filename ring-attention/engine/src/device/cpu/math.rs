@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use super::{
-    isa::{VECTORS, width},
+    isa::{MAX_WIDTH, VECTORS, width},
     prefetch::BlockPrefetcher,
     simd::{Simd, Vector},
 };
@@ -80,6 +80,29 @@ pub(super) fn load<S: Simd>(simd: S, row: &[f32]) -> Lanes<S> {
 #[inline(always)]
 pub(super) fn store<S: Simd>(lanes: Lanes<S>, row: &mut [f32]) {
     put::<S, VECTORS>(lanes, row);
+}
+
+#[inline(always)]
+pub(super) fn times<S: Simd>(mut lanes: Lanes<S>, factors: Lanes<S>) -> Lanes<S> {
+    for i in 0..VECTORS {
+        lanes[i] = lanes[i] * factors[i];
+    }
+    lanes
+}
+
+/// Adds `terms` to `sums`, which may be fewer.
+#[inline(always)]
+pub(super) fn add<S: Simd>(simd: S, mut terms: Lanes<S>, sums: &mut [f32]) {
+    if sums.len() < width::<S>() {
+        let mut all = [0.0; MAX_WIDTH];
+        store::<S>(terms, &mut all);
+        return sums.iter_mut().zip(all).for_each(|(sum, term)| *sum += term);
+    }
+    let before = load(simd, sums);
+    for i in 0..VECTORS {
+        terms[i] = terms[i] + before[i];
+    }
+    store::<S>(terms, sums);
 }
 
 #[inline(always)]
@@ -342,11 +365,7 @@ pub(super) fn multiply_across<S: Simd, const ROWS: usize>(
 #[inline(always)]
 pub(super) fn scale<S: Simd>(simd: S, tile: &mut [f32], factors: Lanes<S>) {
     for row in tile.chunks_exact_mut(width::<S>()) {
-        let mut lanes = load(simd, row);
-        for i in 0..VECTORS {
-            lanes[i] = lanes[i] * factors[i];
-        }
-        store::<S>(lanes, row);
+        store::<S>(times::<S>(load(simd, row), factors), row);
     }
 }
 

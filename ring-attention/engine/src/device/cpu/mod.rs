@@ -3,7 +3,8 @@
 //! Queries lie in the vector lanes. A tile of queries is transposed and scaled once; keys and
 //! values are then broadcast an element at a time, so row maxima, sums and masks never have to
 //! combine lanes. The query heads that share a K/V head share a tile. Where they fill only a few
-//! tiles, as in decoding, the [`decode`] kernel takes over.
+//! tiles, as in decoding, the [`decode`] kernel takes over. The [`products`] are in f32, or on a
+//! matrix [`unit`](mod@unit) for bf16.
 //!
 //! The work is cut up as follows.
 //!
@@ -17,6 +18,9 @@
 //! | key chunk | The keys that a Q block takes at a time, so that they stay in the cache. |
 //! | (Q, KV) block | Some tiles and some keys, which are one task of the backward pass. |
 
+// Only x86-64 has a matrix unit.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, unused_imports))]
+mod arithmetic;
 mod backward;
 mod bias;
 mod blocking;
@@ -28,7 +32,6 @@ mod forward;
 mod functions;
 mod host;
 mod isa;
-mod kv_gradients;
 mod mask;
 mod mask_builder;
 mod math;
@@ -36,6 +39,8 @@ mod merge;
 mod params;
 pub(crate) mod peak;
 mod prefetch;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+mod products;
 mod q_block;
 mod qk_block;
 mod row_state;
@@ -48,8 +53,11 @@ mod subnormals;
 mod tile;
 mod tile_ranges;
 mod transpose;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+mod unit;
 mod workers;
 
+pub(crate) use host::Kernels;
 pub use host::{Cpu, HostBuffer};
 #[cfg(test)]
-pub(crate) use isa::Isa;
+pub(crate) use {arithmetic::Unit, host::UnitChoice, isa::Isa};

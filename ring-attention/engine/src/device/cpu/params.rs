@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::{
+    arithmetic::Arithmetic,
     floats::{FloatView, Floats},
-    isa::Isa,
     prefetch::Region,
     simd::Simd,
+    stored::StoredRows,
     tile::QueryTiles,
 };
 use crate::{
@@ -19,6 +20,7 @@ use crate::{
 pub(super) struct CpuParams<'a> {
     /// The arguments in the form that every device receives.
     pub(super) given: Params<'a, [u8]>,
+    pub(super) arithmetic: Arithmetic,
     pub(super) dims: Dimensions,
     pub(super) options: &'a ScoreTables,
     pub(super) tiling: QueryTiles,
@@ -28,12 +30,13 @@ pub(super) struct CpuParams<'a> {
 }
 
 impl<'a> CpuParams<'a> {
-    pub(super) fn new(given: Params<'a, [u8]>, isa: Isa) -> Result<Self> {
+    pub(super) fn new(given: Params<'a, [u8]>, arithmetic: Arithmetic) -> Result<Self> {
         let bias = given.bias.as_ref().map(|bias| FloatView::new(bias.view)).transpose()?;
         Ok(Self {
+            arithmetic,
             dims: given.dims,
             options: given.scores,
-            tiling: QueryTiles::new(&given.dims, isa.width()),
+            tiling: QueryTiles::new(&given.dims, arithmetic.width()),
             q: FloatView::new(given.q)?,
             bias: bias.map(|bias| bias.elements),
             given,
@@ -65,6 +68,14 @@ impl<'a> HeadArray<'a> {
             row_bytes: self.columns * size,
             stride: self.stride * size,
         }
+    }
+
+    /// The bits of its elements, which must be of 16.
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    pub(super) fn bits(&self) -> StoredRows<'a, u16> {
+        let elements = bytemuck::try_cast_slice(self.elements.bytes().0).unwrap_or_default();
+        StoredRows { elements, columns: self.columns, stride: self.stride }
     }
 
     /// Returns `rows` as contiguous f32 values. They are borrowed in place if they are stored that

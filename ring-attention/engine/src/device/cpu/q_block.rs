@@ -6,46 +6,31 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::{
+    arithmetic::Multiplying,
     blocking::{Blocking, MAX_TILES},
     epilogue::Epilogue,
-    isa::{MAX_WIDTH, Vectorised, WithScratch, width},
+    isa::{MAX_WIDTH, width},
     mask_builder::MaskBuilder,
     math,
     params::{CpuParams, HeadBlock},
     prefetch::BlockPrefetcher,
+    products::Products,
     score_options::ScoreTile,
     simd::Simd,
-    softmax::{self, KeyChunk, STATISTICS},
+    softmax::{self, STATISTICS},
     tile::TileBuffers,
     tile_ranges::{Cuts, KeyChunks, TileRanges},
-    workers::carve,
+    workers::WithScratch,
 };
 use crate::{
     device::{Goal, Outputs},
+    error::Result,
     spec::{Dimensions, Finalized, Interval, Softmax},
 };
 
 /// The number of f32 values in one tile's running state.
 pub(super) fn state_len(params: &CpuParams) -> usize {
     (STATISTICS + params.dims.value_dim) * params.tiling.width
-}
-
-/// The lengths of the parts of a [`QBlock`]'s scratch memory.
-pub(super) fn scratch_lens(
-    params: &CpuParams,
-    Blocking { keys_per_chunk, tiles_per_block }: Blocking,
-) -> [usize; 8] {
-    let (Dimensions { head_dim, value_dim, .. }, width) = (params.dims, params.tiling.width);
-    [
-        tiles_per_block * head_dim * width,      // queries
-        tiles_per_block * state_len(params),     // scratch_state
-        keys_per_chunk * width,                  // scores
-        state_len(params).max(head_dim * width), // rows
-        keys_per_chunk * head_dim,               // wide_keys
-        keys_per_chunk * value_dim,              // wide_values
-        keys_per_chunk * value_dim,              // strips
-        MaskBuilder::scratch_len(params, keys_per_chunk),
-    ]
 }
 
 /// One thread's task in the forward pass: some tiles of a K/V head's queries, against that head's
@@ -64,18 +49,25 @@ pub(super) struct QBlock<'a> {
     pub(super) epilogues: Option<Outputs<Epilogue<'a>>>,
 }
 
-impl Vectorised for WithScratch<'_, QBlock<'_>> {
-    type Output = ();
+impl Multiplying for WithScratch<'_, QBlock<'_>> {
+    type Output = Result<()>;
 
     #[inline(always)]
-    fn run<S: Simd, const ROWS: usize>(self, simd: S) {
+    fn run<S: Simd, P: Products<S>>(self, simd: S, products: P) -> Result<()> {
         let WithScratch { task, scratch } = self;
         let QBlock { head, blocking, tiles, fresh, state, goal, epilogues } = task;
         let HeadBlock { params, kv_head, head_rows, .. } = head;
-        let (head_dim, tiling) = (params.dims.head_dim, &params.tiling);
-        let (width, state_len) = (width::<S>(), state_len(params));
-        let [queries, scratch_state, scores, rows, wide_keys, wide_values, strips, masks] =
-            carve(scratch, scratch_lens(params, blocking));
+        let (Dimensions { head_dim, value_dim, .. }, tiling) = (params.dims, &params.tiling);
+        let (width, state_len, q_len) = (width::<S>(), state_len(params), P::tile_len(head_dim));
+        let [queries, scratch_state, scores, rows, keys, values, masks] = scratch.parts([
+            tiles.len() * q_len,
+            tiles.len() * state_len,
+            blocking.keys_per_chunk * width,
+            state_len.max(q_len),
+            P::rows_len(blocking.keys_per_chunk, head_dim),
+            P::columns_len(blocking.keys_per_chunk, value_dim),
+            MaskBuilder::scratch_len(params, blocking.keys_per_chunk),
+        ])?;
         let state = state.unwrap_or(scratch_state);
 
         let mut tile_ranges = SmallVec::<[TileRanges; MAX_TILES]>::new();
@@ -87,16 +79,10 @@ impl Vectorised for WithScratch<'_, QBlock<'_>> {
             tile_ranges.push(TileRanges::new(tiling, tile, head_rows.ranges, keys));
             let ranges = &tile_ranges[index];
             if !ranges.any.is_empty() {
-                let queries = &mut queries[index * head_dim * width..][..head_dim * width];
+                let lanes = &mut queries[index * q_len..][..q_len];
                 let factor = |lane| ranges.sees_any(lane).then_some(params.options.scale);
-                tiling.load(
-                    simd,
-                    params.q,
-                    kv_head,
-                    tile,
-                    factor,
-                    TileBuffers { rows, lanes: queries },
-                );
+                let source = tiling.rows_of(params.q, kv_head, tile, factor);
+                products.load(simd, &source, TileBuffers { rows, lanes });
             }
         }
 
@@ -104,17 +90,11 @@ impl Vectorised for WithScratch<'_, QBlock<'_>> {
         // block its tile is in, and the thread count changes no bit of the result.
         let mut chunks = KeyChunks::new(&tile_ranges, blocking.keys_per_chunk, Cuts::OnGrid);
         let mut masks = MaskBuilder::new(masks);
+        let _entered = products.enter();
         while let Some(chunk) = chunks.next() {
-            let keys = head.arrays.k.widen(simd, chunk, wide_keys);
-            let values = head.arrays.v.widen(simd, chunk, wide_values);
-            let values = KeyChunk::new::<S, ROWS>(
-                simd,
-                values,
-                params.dims.value_dim,
-                chunk.start(),
-                strips,
-            );
-            let iterations = TileRanges::rows(&tile_ranges, chunk) / ROWS;
+            let keys = products.rows(simd, head.arrays.k, chunk, keys);
+            let mut values = products.columns(simd, head.arrays.v, chunk, values);
+            let iterations = TileRanges::rows(&tile_ranges, chunk) / P::ROWS;
             let prefetcher = &mut BlockPrefetcher::new(head.regions(chunks.peek()), iterations);
 
             for (index, tile) in tiles.clone().enumerate() {
@@ -124,30 +104,30 @@ impl Vectorised for WithScratch<'_, QBlock<'_>> {
                         continue;
                     };
                     let seen = mask.keys;
-                    let keys = &keys[(seen.start() - chunk.start()) * head_dim..];
-                    let queries = &queries[index * head_dim * width..][..head_dim * width];
+                    let queries = &queries[index * q_len..][..q_len];
                     let scores = &mut scores[..seen.len() * width];
                     let state = &mut state[index * state_len..][..state_len];
                     let (statistics, means) = state.split_at_mut(STATISTICS * width);
                     let score_tile = ScoreTile::new(head, tile, seen);
 
-                    math::multiply::<S, ROWS>(simd, keys, queries, scores, prefetcher);
+                    products.multiply(simd, &keys, seen, queries, scores, prefetcher);
                     score_tile.adjust(simd, scores, mask.bias, &mut []);
                     mask.hide(simd, scores, f32::NEG_INFINITY);
                     let blend = softmax::weigh(simd, scores, statistics, drop);
                     score_tile.drop_out(simd, scores);
-                    softmax::add_weighted::<S, ROWS>(simd, &mask, &values, scores, blend, means);
+                    products.add_weighted(simd, &mask, &mut values, scores, blend, means);
                 }
             }
         }
 
-        let Some(mut epilogues) = epilogues else { return };
+        let Some(mut epilogues) = epilogues else { return Ok(()) };
         for (tile, state) in tiles.zip(state.chunks_exact_mut(state_len)) {
             match goal {
                 Goal::State => epilogues.out.write(simd, state, rows),
                 _ => finalize(simd, head, tile, state, &mut epilogues, rows),
             }
         }
+        Ok(())
     }
 }
 

@@ -17,31 +17,28 @@
 use std::ops::Range;
 
 use super::{
+    arithmetic::Multiplying,
     bias::BiasSums,
-    blocking::{Blocking, MAX_TILES},
+    blocking::{Blocking, MAX_TILES, TILES_PER_GROUP},
     floats::FloatView,
     functions::exp,
-    isa::{PAIR, VECTORS, Vectorised, WithScratch, width},
-    kv_gradients::KvGradient,
+    isa::{PAIR, VECTORS, width},
     mask_builder::MaskBuilder,
     math::{self, Blend, load, put, vectors},
     params::{CpuParams, HeadBlock},
     prefetch::{BlockPrefetcher, Region},
+    products::{KvGradient, Products},
     score_options::ScoreTile,
     simd::Simd,
-    softmax::{self, KeyChunk},
     tile::TileBuffers,
     tile_ranges::{Cuts, KeyChunks, TileRanges},
-    workers::carve,
+    workers::WithScratch,
 };
 use crate::{
     device::Monitor,
     error::Result,
     spec::{Dimensions, Interval, Kv, Packed},
 };
-
-/// The most tiles in a group, whose terms one product adds to dK or dV.
-const TILES_PER_GROUP: usize = 4;
 
 /// A tile's state starts with this many rows, each with a value for every lane: the maximum, δ and
 /// the factor. The tile's dQ follows.
@@ -50,32 +47,6 @@ pub(super) const STATISTICS: usize = 3;
 /// The number of f32 values in one tile's state.
 pub(super) fn state_len(params: &CpuParams) -> usize {
     (STATISTICS + params.dims.head_dim) * params.tiling.width
-}
-
-/// The lengths of the parts of a [`QkBlock`]'s scratch memory.
-pub(super) fn scratch_lens(
-    params: &CpuParams,
-    Blocking { keys_per_chunk, tiles_per_block }: Blocking,
-) -> [usize; 14] {
-    let (Dimensions { head_dim, value_dim, .. }, width) = (params.dims, params.tiling.width);
-    let padded = params.dims.kv_columns().map(|columns| columns.next_multiple_of(width));
-    let (lanes, weights) = (tiles_per_block * width, TILES_PER_GROUP * keys_per_chunk * width);
-    [
-        lanes * head_dim,                // queries
-        lanes * value_dim,               // grad_out
-        lanes * padded.k,                // q_panels
-        lanes * padded.v,                // grad_panels
-        keys_per_chunk * padded.k,       // k_chunk_sums
-        keys_per_chunk * padded.v,       // v_chunk_sums
-        weights,                         // weights
-        weights,                         // grad_scores
-        keys_per_chunk * width,          // softcap
-        width * head_dim.max(value_dim), // rows
-        keys_per_chunk * head_dim,       // wide_keys
-        keys_per_chunk * value_dim,      // wide_values
-        keys_per_chunk * head_dim,       // strips
-        MaskBuilder::scratch_len(params, keys_per_chunk),
-    ]
 }
 
 /// What all the (Q, KV) blocks of one K/V block have in common.
@@ -101,17 +72,18 @@ pub(super) struct QkBlock<'a> {
 }
 
 /// The Q block that a [`QkBlock`] is working on, in scratch memory.
-struct LoadedQueries<'a> {
+struct LoadedQueries<'a, S: Simd, P: Products<S>> {
+    simd: S,
+    products: P,
     shared: &'a SharedByBlocks<'a>,
     head: HeadBlock<'a>,
     tiles: Range<usize>,
     tile_ranges: [TileRanges; MAX_TILES],
-    /// Q and dO, as `[tile][column][lane]`.
+    /// The packed tiles of Q and of dO.
     queries: &'a mut [f32],
     grad_out: &'a mut [f32],
-    /// P and dS for a group of tiles, as `[tile][key of the chunk][lane]`.
-    weights: &'a mut [f32],
-    grad_scores: &'a mut [f32],
+    /// That of the keys holds dS, and that of the values P, even if it is not wanted itself.
+    gradients: Kv<P::KvGradient<'a>>,
     /// The derivative of the softcap, for one tile.
     softcap: &'a mut [f32],
     masks: MaskBuilder<'a>,
@@ -121,117 +93,108 @@ struct LoadedQueries<'a> {
     chunk_gradients: BlockPrefetcher,
 }
 
-/// A key chunk.
-#[derive(Clone, Copy)]
-struct ChunkRows<'a> {
+/// A key chunk, packed for the products.
+struct KeyChunk<'a, S: Simd, P: Products<S>> {
     keys: Interval<Packed>,
-    k: &'a KeyChunk<'a>,
-    v: &'a [f32],
+    rows: Kv<P::Rows<'a>>,
+    /// The keys once more, if dQ is wanted.
+    k_columns: Option<P::Columns<'a>>,
+    /// Its rows of dK and dV, where they are wanted.
+    sums: Kv<Option<&'a mut [f32]>>,
 }
 
-impl Vectorised for WithScratch<'_, QkBlock<'_>> {
+impl Multiplying for WithScratch<'_, QkBlock<'_>> {
     type Output = Result<()>;
 
     #[inline(always)]
-    fn run<S: Simd, const ROWS: usize>(self, simd: S) -> Result<()> {
-        let WithScratch { task: QkBlock { shared, head, tiles, keys, state, sums }, scratch } =
+    fn run<S: Simd, P: Products<S>>(self, simd: S, products: P) -> Result<()> {
+        let WithScratch { task: QkBlock { shared, head, tiles, keys, state, mut sums }, scratch } =
             self;
         let (params, Dimensions { head_dim, value_dim, .. }) = (head.params, head.params.dims);
-        let blocking = shared.blocking;
-        let [queries, grad_out, q_panels, grad_panels, k_chunk_sums, v_chunk_sums, rest @ ..] =
-            carve(scratch, scratch_lens(params, blocking));
-        let [weights, grad_scores, softcap, rows, wide_keys, wide_values, strips, masks] = rest;
-        k_chunk_sums.fill(0.0);
-        v_chunk_sums.fill(0.0);
-        let mut gradients = Kv {
-            k: sums.k.map(|sums| KvGradient {
-                blocking,
-                columns: head_dim,
-                panels: q_panels,
-                chunk_sums: k_chunk_sums,
-                sums,
-            }),
-            v: sums.v.map(|sums| KvGradient {
-                blocking,
-                columns: value_dim,
-                panels: grad_panels,
-                chunk_sums: v_chunk_sums,
-                sums,
-            }),
-        };
+        let blocking @ Blocking { keys_per_chunk, tiles_per_block } = shared.blocking;
+        let [queries, grad_out, rows, grad_k, grad_v, k_rows, v_rows, k_columns, softcap, masks] =
+            scratch.parts([
+                tiles_per_block * P::tile_len(head_dim),
+                tiles_per_block * P::tile_len(value_dim),
+                P::tile_len(head_dim.max(value_dim)),
+                P::kv_gradient_len(blocking, head_dim),
+                P::kv_gradient_len(blocking, value_dim),
+                P::rows_len(keys_per_chunk, head_dim),
+                P::rows_len(keys_per_chunk, value_dim),
+                P::columns_len(keys_per_chunk, head_dim),
+                keys_per_chunk * width::<S>(),
+                MaskBuilder::scratch_len(params, keys_per_chunk),
+            ])?;
         let idle = BlockPrefetcher::new(Kv { k: Region::of(&[]), v: Region::of(&[]) }, 0);
         let mut q_block = LoadedQueries {
+            simd,
+            products,
             shared,
             head,
             tiles: 0..0,
             tile_ranges: Default::default(),
             queries,
             grad_out,
-            weights,
-            grad_scores,
+            gradients: Kv {
+                k: products.kv_gradient(blocking, head_dim, grad_k),
+                v: products.kv_gradient(blocking, value_dim, grad_v),
+            },
             softcap,
             masks: MaskBuilder::new(masks),
             next_chunk: idle,
             chunk_gradients: idle,
         };
 
-        let states = state.chunks_mut(blocking.tiles_per_block * state_len(params));
-        for (first, state) in tiles.clone().step_by(blocking.tiles_per_block).zip(states) {
-            let block_tiles = first..tiles.end.min(first + blocking.tiles_per_block);
-            let mut chunks = q_block.load(simd, block_tiles, state, keys, &mut gradients, rows);
+        let states = state.chunks_mut(tiles_per_block * state_len(params));
+        for (first, state) in tiles.clone().step_by(tiles_per_block).zip(states) {
+            let block_tiles = first..tiles.end.min(first + tiles_per_block);
+            let mut chunks = q_block.load(block_tiles.clone(), state, keys, rows);
+            let entered = products.enter();
             while let Some(chunk) = chunks.next() {
-                let start = chunk.start();
-                let k = head.arrays.k.widen(simd, chunk, wide_keys);
-                let v = head.arrays.v.widen(simd, chunk, wide_values);
-                let k = KeyChunk::new::<S, ROWS>(simd, k, head_dim, start, strips);
-                let chunk_rows = start - keys.start()..chunk.end() - keys.start();
-                let sums = gradients
-                    .as_ref()
-                    .map(|a| a.as_ref().map_or(&[][..], |a| a.bytes(&chunk_rows)));
-                let iterations =
-                    TileRanges::rows(&q_block.tile_ranges[..q_block.tiles.len()], chunk) / ROWS;
-                q_block.next_chunk = BlockPrefetcher::new(head.regions(chunks.peek()), iterations);
-                q_block.chunk_gradients = BlockPrefetcher::new(sums.map(Region::of), iterations);
-                for first in (0..q_block.tiles.len()).step_by(TILES_PER_GROUP) {
-                    let group = first..q_block.tiles.len().min(first + TILES_PER_GROUP);
-                    let chunk = ChunkRows { keys: chunk, k: &k, v };
-                    q_block.group::<S, ROWS>(simd, group, chunk, state, &mut gradients);
-                }
-                for gradient in gradients.as_mut().into_iter().flatten() {
-                    gradient.flush(simd, chunk_rows.clone());
-                }
+                let Range { start, end } = within(keys, chunk);
+                let sums = sums.as_mut().zip(params.dims.kv_columns()).map(|(sums, columns)| {
+                    Some(&mut sums.as_mut()?[start * columns..end * columns])
+                });
+                let chunk = KeyChunk {
+                    keys: chunk,
+                    rows: Kv {
+                        k: products.rows(simd, head.arrays.k, chunk, k_rows),
+                        v: products.rows(simd, head.arrays.v, chunk, v_rows),
+                    },
+                    k_columns: match shared.wants_q {
+                        true => Some(products.columns(simd, head.arrays.k, chunk, k_columns)),
+                        false => None,
+                    },
+                    sums,
+                };
+                q_block.chunk(chunk, chunks.peek(), state);
             }
-            (shared.monitor)(params.tiling.pairs(
-                q_block.tiles.clone(),
-                head.head_rows.ranges,
-                keys,
-            ))?;
+            drop(entered);
+            (shared.monitor)(params.tiling.pairs(block_tiles, head.head_rows.ranges, keys))?;
         }
         Ok(())
     }
 }
 
-impl LoadedQueries<'_> {
+impl<S: Simd, P: Products<S>> LoadedQueries<'_, S, P> {
     /// Makes `tiles` the current Q block, by loading their Q and dO. Returns the chunks of `keys`
     /// that they work on.
     #[inline(always)]
-    fn load<S: Simd>(
+    fn load(
         &mut self,
-        simd: S,
         tiles: Range<usize>,
         state: &[f32],
         keys: Interval<Packed>,
-        gradients: &mut Kv<Option<KvGradient>>,
         rows: &mut [f32],
     ) -> KeyChunks {
         let HeadBlock { params, kv_head, head_rows, .. } = self.head;
         for (tile, ranges) in tiles.clone().zip(&mut self.tile_ranges) {
             *ranges = TileRanges::new(&params.tiling, tile, head_rows.ranges, keys);
         }
-        let queries = self.queries.chunks_exact_mut(params.dims.head_dim * width::<S>());
-        let transposed =
-            queries.zip(self.grad_out.chunks_exact_mut(params.dims.value_dim * width::<S>()));
-        for (index, (queries, grad_out)) in transposed.enumerate().take(tiles.len()) {
+        let queries = self.queries.chunks_exact_mut(P::tile_len(params.dims.head_dim));
+        let packed =
+            queries.zip(self.grad_out.chunks_exact_mut(P::tile_len(params.dims.value_dim)));
+        for (index, (queries, grad_out)) in packed.enumerate().take(tiles.len()) {
             // A tile that sees nothing is read only if it lies between two of its group that do.
             let first = index - index % TILES_PER_GROUP;
             let group = first..tiles.len().min(first + TILES_PER_GROUP);
@@ -245,15 +208,15 @@ impl LoadedQueries<'_> {
                 (params.q, Some(params.options.scale), queries),
                 (self.shared.grad_out, None, grad_out),
             ];
-            for (gradient, (array, scale, lanes)) in gradients.as_mut().into_iter().zip(arrays) {
+            for (gradient, (array, scale, lanes)) in self.gradients.as_mut().into_iter().zip(arrays)
+            {
                 // A query that gives these keys no weight is loaded as zeros, so that a NaN in it
                 // cannot reach their gradients.
                 let takes_part = |lane: usize| ranges.sees_any(lane) && factors[lane] != 0.0;
                 let factor = |lane| takes_part(lane).then(|| scale.unwrap_or(factors[lane]));
-                params.tiling.load(simd, array, kv_head, tile, factor, TileBuffers { rows, lanes });
-                if let Some(gradient) = gradient {
-                    gradient.load::<S>(index, rows);
-                }
+                let source = params.tiling.rows_of(array, kv_head, tile, factor);
+                self.products.load(self.simd, &source, TileBuffers { rows, lanes });
+                gradient.load(self.simd, index, TileBuffers { rows, lanes });
             }
         }
         self.tiles = tiles;
@@ -261,28 +224,34 @@ impl LoadedQueries<'_> {
         KeyChunks::new(&self.tile_ranges[..self.tiles.len()], size, Cuts::FromStart)
     }
 
+    /// Takes the Q block through one key chunk, and prefetches the `next`.
+    #[inline(always)]
+    fn chunk(&mut self, mut chunk: KeyChunk<S, P>, next: Interval<Packed>, state: &mut [f32]) {
+        let tiles = self.tiles.len();
+        let iterations = TileRanges::rows(&self.tile_ranges[..tiles], chunk.keys) / P::ROWS;
+        let sums = chunk.sums.as_ref().map(|sums| sums.as_deref().unwrap_or_default());
+        let sums = sums.map(|sums| Region::of(bytemuck::cast_slice(sums)));
+        self.next_chunk = BlockPrefetcher::new(self.head.regions(next), iterations);
+        self.chunk_gradients = BlockPrefetcher::new(sums, iterations);
+        for first in (0..tiles).step_by(TILES_PER_GROUP) {
+            self.group(first..tiles.min(first + TILES_PER_GROUP), &mut chunk, state);
+        }
+        for (gradient, sums) in self.gradients.as_mut().zip(chunk.sums) {
+            if let Some(sums) = sums {
+                gradient.flush(self.simd, sums);
+            }
+        }
+    }
+
     /// Runs all five products for a group of the Q block's tiles and one key chunk.
     #[inline(always)]
-    fn group<S: Simd, const ROWS: usize>(
-        &mut self,
-        simd: S,
-        group: Range<usize>,
-        chunk: ChunkRows,
-        state: &mut [f32],
-        gradients: &mut Kv<Option<KvGradient>>,
-    ) {
+    fn group(&mut self, group: Range<usize>, chunk: &mut KeyChunk<S, P>, state: &mut [f32]) {
         // The products for dK and dV run over all the keys that any tile of the group sees. So each
         // tile needs zeros in P and dS for those that it skips.
         let (len, mut seen) = (state_len(self.head.params), [Interval::default(); TILES_PER_GROUP]);
         for (slot, index) in group.clone().enumerate() {
             while let Some(piece) = self.tile_ranges[index].next_piece(chunk.keys) {
-                let done = self.tile::<S, ROWS>(
-                    simd,
-                    index,
-                    chunk,
-                    piece,
-                    &mut state[index * len..][..len],
-                );
+                let done = self.tile(index, chunk, piece, &mut state[index * len..][..len]);
                 if !seen[slot].is_empty() {
                     self.clear(index, chunk.keys, Interval::new(seen[slot].end(), done.start()));
                 }
@@ -299,71 +268,52 @@ impl LoadedQueries<'_> {
             self.clear(index, chunk.keys, Interval::new(hull.start(), seen.start()));
             self.clear(index, chunk.keys, Interval::new(seen.end().max(hull.start()), hull.end()));
         }
-        let first = self.place(busy.start, chunk.keys, chunk.keys).start;
-        let rows = hull.start() - chunk.keys.start()..hull.end() - chunk.keys.start();
-        for (gradient, factors) in
-            gradients.as_mut().into_iter().zip([&*self.grad_scores, &*self.weights])
-        {
-            if let Some(gradient) = gradient {
-                gradient.multiply::<S, ROWS>(simd, &factors[first..], busy.clone(), rows.clone());
+        for (gradient, sums) in self.gradients.as_mut().zip(chunk.sums.as_mut()) {
+            if let Some(sums) = sums {
+                gradient.multiply(self.simd, busy.clone(), within(chunk.keys, hull), sums);
             }
         }
-    }
-
-    /// Where the buffers of P and dS have some `keys` of a `chunk`, for the Q block's `index`th tile.
-    #[inline(always)]
-    fn place(&self, index: usize, chunk: Interval<Packed>, keys: Interval<Packed>) -> Range<usize> {
-        let (size, width) = (self.shared.blocking.keys_per_chunk, self.head.params.tiling.width);
-        let row = index % TILES_PER_GROUP * size + keys.start() - chunk.start();
-        row * width..(row + keys.len()) * width
     }
 
     #[inline(always)]
     fn clear(&mut self, index: usize, chunk: Interval<Packed>, keys: Interval<Packed>) {
         if !keys.is_empty() {
-            let place = self.place(index, chunk, keys);
-            self.weights[place.clone()].fill(0.0);
-            self.grad_scores[place].fill(0.0);
+            self.gradients.k.clear(index, within(chunk, keys));
+            self.gradients.v.clear(index, within(chunk, keys));
         }
     }
 
     /// Computes P and dS for a `piece` of one tile's keys, and adds to the tile's dQ. Returns the keys
     /// that it has done, which leave out any at the ends that a dense mask hides.
     #[inline(always)]
-    fn tile<S: Simd, const ROWS: usize>(
+    fn tile(
         &mut self,
-        simd: S,
         index: usize,
-        ChunkRows { keys: chunk, k, v }: ChunkRows,
+        chunk: &mut KeyChunk<S, P>,
         piece: Interval<Packed>,
         state: &mut [f32],
     ) -> Interval<Packed> {
-        let (params, tile, whole) =
-            (self.head.params, self.tiles.start + index, self.place(index, chunk, piece));
+        let (simd, products) = (self.simd, self.products);
+        let (params, tile) = (self.head.params, self.tiles.start + index);
         let Some(mask) = self.masks.build(simd, self.head, tile, &self.tile_ranges[index], piece)
         else {
             return Interval::default();
         };
-        let (seen, width) = (mask.keys, width::<S>());
-        let first = whole.start + (seen.start() - piece.start()) * width;
-        let weights = &mut self.weights[first..][..seen.len() * width];
-        let grad_scores = &mut self.grad_scores[first..][..seen.len() * width];
-        let (q_len, grad_len) = (params.dims.head_dim * width, params.dims.value_dim * width);
-        let (statistics, grad_q) = state.split_at_mut(STATISTICS * width);
+        let (seen, rows) = (mask.keys, within(chunk.keys, mask.keys));
+        let weights = self.gradients.v.weights(index, rows.clone());
+        let grad_scores = self.gradients.k.weights(index, rows.clone());
+        let Kv { k: q_len, v: grad_len } = params.dims.kv_columns().map(P::tile_len);
+        let queries = &self.queries[index * q_len..][..q_len];
+        let grad_out = &self.grad_out[index * grad_len..][..grad_len];
+        let (statistics, grad_q) = state.split_at_mut(STATISTICS * width::<S>());
         let score_tile = ScoreTile::new(self.head, tile, seen);
-        let v = &v[(seen.start() - chunk.start()) * params.dims.value_dim..];
 
-        math::multiply::<S, ROWS>(
+        products.multiply(simd, &chunk.rows.k, seen, queries, weights, &mut self.next_chunk);
+        products.multiply(
             simd,
-            k.rows(seen),
-            &self.queries[index * q_len..][..q_len],
-            weights,
-            &mut self.next_chunk,
-        );
-        math::multiply::<S, ROWS>(
-            simd,
-            v,
-            &self.grad_out[index * grad_len..][..grad_len],
+            &chunk.rows.v,
+            seen,
+            grad_out,
             grad_scores,
             &mut self.chunk_gradients,
         );
@@ -384,11 +334,19 @@ impl LoadedQueries<'_> {
                 .for_each(|(grad, derivative)| *grad *= derivative);
             mask.hide(simd, grad_scores, 0.0);
         }
-        if self.shared.wants_q {
-            softmax::add_weighted::<S, ROWS>(simd, &mask, k, grad_scores, Blend::add(simd), grad_q);
+        if let Some(keys) = &mut chunk.k_columns {
+            products.add_weighted(simd, &mask, keys, grad_scores, Blend::add(simd), grad_q);
         }
+        self.gradients.k.keep(simd, index, rows.clone());
+        self.gradients.v.keep(simd, index, rows);
         seen
     }
+}
+
+/// Where `part` lies, counted from the start of `whole`.
+#[inline(always)]
+fn within(whole: Interval<Packed>, part: Interval<Packed>) -> Range<usize> {
+    part.start() - whole.start()..part.end() - whole.start()
 }
 
 /// `tiles` without those at either end that see nothing.

@@ -3,15 +3,17 @@
 use std::array;
 
 use super::{
+    arithmetic::Multiplying,
     epilogue::Epilogue,
     floats::FloatView,
-    isa::{Vectorised, WithScratch, width},
+    isa::width,
     math,
     params::CpuParams,
+    products::Products,
     qk_block::{STATISTICS, state_len},
     simd::Simd,
     tile::TileBuffers,
-    workers::carve,
+    workers::{WithScratch, carve},
 };
 use crate::{
     device::{RowTerms, Upstream, View},
@@ -55,20 +57,14 @@ pub(super) struct RowPrologue<'a> {
     pub(super) state: &'a mut [f32],
 }
 
-impl RowPrologue<'_> {
-    pub(super) fn scratch_lens(params: &CpuParams) -> [usize; 3] {
-        [params.tiling.width * params.dims.value_dim; 3]
-    }
-}
-
-impl Vectorised for WithScratch<'_, RowPrologue<'_>> {
-    type Output = ();
+impl Multiplying for WithScratch<'_, RowPrologue<'_>> {
+    type Output = Result<()>;
 
     #[inline(always)]
-    fn run<S: Simd, const ROWS: usize>(self, simd: S) {
+    fn run<S: Simd, P: Products<S>>(self, simd: S, products: P) -> Result<()> {
         let WithScratch { task: RowPrologue { params, upstream, kv_head, tile, state }, scratch } =
             self;
-        let [rows, out, grad_out] = carve(scratch, RowPrologue::scratch_lens(params));
+        let [rows, out, grad_out] = scratch.parts([P::tile_len(params.dims.value_dim); 3])?;
         state.fill(0.0);
         let [maxima, deltas, factors] = carve(state, [width::<S>(); STATISTICS]);
         // A query that gives no key any weight keeps this maximum, which makes every weight that is
@@ -82,13 +78,19 @@ impl Vectorised for WithScratch<'_, RowPrologue<'_>> {
             }
         }
         let factor = |lane: usize| Some(factors[lane]).filter(|&factor| factor != 0.0);
-        let (tiling, unscaled) = (&params.tiling, |lane| factor(lane).and(Some(1.0)));
-        tiling.load(simd, upstream.out, kv_head, tile, unscaled, TileBuffers { rows, lanes: out });
-        let buffers = TileBuffers { rows, lanes: grad_out };
-        tiling.load(simd, upstream.grad_out, kv_head, tile, factor, buffers);
+        let source = params.tiling.rows_of(upstream.grad_out, kv_head, tile, factor);
+        products.load(simd, &source, TileBuffers { rows, lanes: grad_out });
+        let source =
+            params.tiling.rows_of(upstream.out, kv_head, tile, |lane| factor(lane).and(Some(1.0)));
+        let _entered = products.enter();
         // The product dO·O in δ is rounded just as dP is. So where one key has all the weight, dP -
         // δ cancels exactly.
-        math::Blend::add(simd).apply(simd, math::dot(simd, out, grad_out), deltas);
+        math::add(
+            simd,
+            products.dots(simd, &source, grad_out, TileBuffers { rows, lanes: out }),
+            deltas,
+        );
+        Ok(())
     }
 }
 
@@ -99,16 +101,18 @@ pub(super) struct RowEpilogue<'a> {
     pub(super) state: &'a mut [f32],
 }
 
-impl Vectorised for WithScratch<'_, RowEpilogue<'_>> {
-    type Output = ();
+impl Multiplying for WithScratch<'_, RowEpilogue<'_>> {
+    type Output = Result<()>;
 
     #[inline(always)]
-    fn run<S: Simd, const ROWS: usize>(self, simd: S) {
+    fn run<S: Simd, P: Products<S>>(self, simd: S, _: P) -> Result<()> {
         let WithScratch { task: RowEpilogue { params, mut epilogue, state }, scratch } = self;
+        let scratch = scratch.get(state_len(params))?;
         for state in state.chunks_exact_mut(state_len(params)) {
             let sums = &mut state[STATISTICS * width::<S>()..];
             sums.iter_mut().for_each(|sum| *sum *= params.options.scale);
             epilogue.write(simd, sums, scratch);
         }
+        Ok(())
     }
 }

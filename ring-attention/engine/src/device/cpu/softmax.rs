@@ -4,13 +4,11 @@
 use super::{
     blocking::MAX_KEY_CHUNK,
     functions::{exp, scaled_exp},
-    isa::{MAX_WIDTH, PAIR, VECTORS, width},
-    mask::TileMask,
-    math::{self, Blend, Lanes, Strips, load, put, splat, store, vectors},
+    isa::{PAIR, VECTORS, width},
+    math::{self, Blend, Lanes, load, put, splat, store, vectors},
     simd::{Simd, Vector},
-    stored::StoredRows,
 };
-use crate::spec::{Interval, Packed, STATE_HEADER};
+use crate::spec::STATE_HEADER;
 
 /// A tile's running state starts with this many rows, each with a value for every lane: the maximum
 /// score and the total weight. The mean of the values follows.
@@ -101,75 +99,4 @@ pub(super) fn weigh<S: Simd>(
     }
     store::<S>(total, totals);
     blend
-}
-
-/// The keys or the values of one key chunk in f32, both row by row and packed into [`Strips`].
-pub(super) struct KeyChunk<'a> {
-    /// The row of the K/V block at which the chunk starts.
-    first: usize,
-    columns: usize,
-    values: &'a [f32],
-    strips: Strips<'a>,
-}
-
-impl<'a> KeyChunk<'a> {
-    #[inline(always)]
-    pub(super) fn new<S: Simd, const ROWS: usize>(
-        simd: S,
-        values: &'a [f32],
-        columns: usize,
-        first: usize,
-        scratch: &'a mut [f32],
-    ) -> Self {
-        Self {
-            first,
-            columns,
-            values,
-            strips: Strips::new::<S, ROWS>(simd, values, columns, scratch),
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn rows(&self, rows: Interval<Packed>) -> &[f32] {
-        &self.values[(rows.start() - self.first) * self.columns..][..rows.len() * self.columns]
-    }
-}
-
-/// Blends `Σ weights · rows` into `sums`, where a hidden key's weight is 0.
-///
-/// A weight of 0 does not [hide](TileMask::zero_hides) a row that holds a NaN or an infinity. In
-/// that case a slower loop masks the rows too, and gives the same bits.
-#[inline(always)]
-pub(super) fn add_weighted<S: Simd, const ROWS: usize>(
-    simd: S,
-    mask: &TileMask,
-    chunk: &KeyChunk,
-    weights: &[f32],
-    blend: Blend<S>,
-    sums: &mut [f32],
-) {
-    let (columns, rows) = (chunk.columns, chunk.rows(mask.keys));
-    if mask.zero_hides(StoredRows::contiguous(rows, columns)) {
-        let skip = mask.keys.start() - chunk.first;
-        return math::multiply_transposed::<S, ROWS>(
-            simd,
-            chunk.strips,
-            skip,
-            weights,
-            blend,
-            sums,
-        );
-    }
-    for (column, out) in sums.chunks_exact_mut(width::<S>()).enumerate() {
-        let mut sum = splat(simd, 0.0);
-        for (index, weights) in weights.chunks_exact(width::<S>()).enumerate() {
-            let mut value = [rows[index * columns + column]; MAX_WIDTH];
-            mask.hide_key(simd, index, &mut value, 0.0);
-            let (weights, value) = (load(simd, weights), load(simd, &value));
-            for i in 0..VECTORS {
-                sum[i] = value[i].mul_add(weights[i], sum[i]);
-            }
-        }
-        blend.apply(simd, sum, out);
-    }
 }

@@ -5,7 +5,17 @@ use half::{bf16, f16};
 
 /// An element of a key or a value, which widens to f32 on its way into a register.
 pub(super) trait Stored: bytemuck::Pod + Sync {
+    /// Whether [`load_two`](Self::load_two) gives the even elements and then the odd ones, and not
+    /// the first half and then the second.
+    const ALTERNATES: bool = false;
+
     fn wide(self) -> f32;
+
+    /// Loads and widens as many elements as two vectors have lanes.
+    #[inline(always)]
+    fn load_two<S: Simd>(simd: S, elements: &[Self]) -> [S::Vector; 2] {
+        [Self::load(simd, &elements[..S::LEN]), Self::load(simd, &elements[S::LEN..][..S::LEN])]
+    }
 
     /// Loads and widens as many elements as a vector has lanes.
     #[inline(always)]
@@ -52,9 +62,30 @@ impl Stored for f32 {
 }
 
 impl Stored for bf16 {
+    const ALTERNATES: bool = cfg!(target_endian = "little");
+
     #[inline(always)]
     fn wide(self) -> f32 {
         f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+
+    /// Neighbours are the halves of a lane, so each widens with one instruction and no shuffle.
+    #[cfg(target_endian = "little")]
+    #[inline(always)]
+    fn load_two<S: Simd>(simd: S, elements: &[Self]) -> [S::Vector; 2] {
+        let mut pairs = [0u32; super::simd::MAX_LEN];
+        bytemuck::cast_slice_mut(&mut pairs[..S::LEN]).copy_from_slice(&elements[..2 * S::LEN]);
+        let even = S::Vector::from_fn(
+            simd,
+            #[inline(always)]
+            |lane| f32::from_bits(pairs[lane] << 16),
+        );
+        let odd = S::Vector::from_fn(
+            simd,
+            #[inline(always)]
+            |lane| f32::from_bits(pairs[lane] & 0xffff_0000),
+        );
+        [even, odd]
     }
 }
 

@@ -6,7 +6,10 @@
 
 use std::ops::Range;
 
-use super::{floats::FloatView, isa::width, simd::Simd, transpose::transpose};
+use super::{
+    floats::{FloatView, Floats},
+    isa::MAX_WIDTH,
+};
 use crate::spec::{Dimensions, Interval, Packed, RangeTable};
 
 /// How the queries of each K/V head fall into tiles.
@@ -22,12 +25,33 @@ pub(super) struct QueryTiles {
     pub(super) width: usize,
 }
 
+/// A tile's rows of an array, each with a factor.
+pub(super) struct TileRows<'a> {
+    pub(super) elements: Floats<'a>,
+    pub(super) columns: usize,
+    /// A lane with no row is loaded as zeros.
+    pub(super) lanes: [Option<LaneRow>; MAX_WIDTH],
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct LaneRow {
+    pub(super) start: usize,
+    pub(super) factor: f32,
+}
+
 /// Room for a tile's part of an array, in both orientations.
 pub(super) struct TileBuffers<'a> {
-    /// As `[lane][column]`. It may be longer than the tile needs.
+    /// With a row for each lane. It may be longer than the tile needs.
     pub(super) rows: &'a mut [f32],
-    /// As `[column][lane]`.
+    /// With the columns of a head running down the lanes.
     pub(super) lanes: &'a mut [f32],
+}
+
+impl TileBuffers<'_> {
+    #[inline(always)]
+    pub(super) fn reborrow(&mut self) -> TileBuffers<'_> {
+        TileBuffers { rows: self.rows, lanes: self.lanes }
+    }
 }
 
 impl QueryTiles {
@@ -95,26 +119,20 @@ impl QueryTiles {
         self.lanes(tile..tile + 1).map(move |(head, row)| [entry, first + head, row])
     }
 
-    /// Fills both buffers with a tile's rows of `array`, each times its lane's `factor`. A lane
-    /// with no factor gets zeros, even if its row holds a NaN.
-    #[inline(always)]
-    pub(super) fn load<S: Simd>(
+    /// A tile's rows of `array`. A lane with no `factor` gets none, so a NaN in it is never read.
+    #[inline]
+    pub(super) fn rows_of<'a>(
         &self,
-        simd: S,
-        array: FloatView,
+        array: FloatView<'a>,
         kv_head: usize,
         tile: usize,
         factor: impl Fn(usize) -> Option<f32>,
-        TileBuffers { rows, lanes }: TileBuffers,
-    ) {
-        let (columns, rows) = (lanes.len() / width::<S>(), &mut rows[..lanes.len()]);
-        let mut sources = self.queries(kv_head, tile);
-        for (lane, out) in rows.chunks_exact_mut(columns).enumerate() {
-            match sources.next().zip(factor(lane)) {
-                Some((row, factor)) => array.scale(simd, row, factor, out),
-                None => out.fill(0.0),
-            }
+    ) -> TileRows<'a> {
+        let mut lanes = [None; MAX_WIDTH];
+        for ((lane, row), query) in lanes.iter_mut().enumerate().zip(self.queries(kv_head, tile)) {
+            *row =
+                factor(lane).map(|factor| LaneRow { start: array.geometry.start(query), factor });
         }
-        transpose(simd, rows, width::<S>(), columns, lanes);
+        TileRows { elements: array.elements, columns: array.geometry.shape[3], lanes }
     }
 }

@@ -4,7 +4,6 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::isa::Isa;
 use crate::error::{Error, Result, zeroed};
 
 /// Reusable f32 memory that starts on a cache line.
@@ -24,6 +23,23 @@ impl Aligned {
         let skip = self.0.as_ptr().addr().wrapping_neg() % Self::LINE / 4;
         Ok(&mut self.0[skip..][..len])
     }
+
+    /// Returns parts of these lengths, each of which starts on a cache line.
+    #[inline]
+    pub(super) fn parts<const N: usize>(&mut self, lens: [usize; N]) -> Result<[&mut [f32]; N]> {
+        let padded = lens.map(|len| len.next_multiple_of(Self::LINE / 4));
+        let mut parts = carve(self.get(padded.iter().sum())?, padded);
+        for (part, len) in parts.iter_mut().zip(lens) {
+            *part = &mut std::mem::take(part)[..len];
+        }
+        Ok(parts)
+    }
+}
+
+/// A task, with the scratch memory of the thread that runs it.
+pub(super) struct WithScratch<'a, T> {
+    pub(super) task: T,
+    pub(super) scratch: &'a mut Aligned,
 }
 
 /// Splits scratch memory into parts of these lengths.
@@ -38,7 +54,6 @@ pub(super) fn carve<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -
 
 /// A rank's compute threads, and the memory that they reuse from call to call.
 pub(super) struct Workspace {
-    pub(super) isa: Isa,
     pub(super) workers: Workers,
     /// The state of the current head chunk's queries, which lasts from one K/V block to the next.
     pub(super) state: Aligned,
@@ -47,9 +62,9 @@ pub(super) struct Workspace {
 }
 
 impl Workspace {
-    pub(super) fn new(isa: Isa, threads: usize) -> Result<Self> {
+    pub(super) fn new(threads: usize) -> Result<Self> {
         let (state, part_states) = Default::default();
-        Ok(Self { isa, workers: Workers::new(threads)?, state, part_states })
+        Ok(Self { workers: Workers::new(threads)?, state, part_states })
     }
 }
 
@@ -72,13 +87,11 @@ impl Workers {
         self.scratch.len()
     }
 
-    /// Does `work` on each task, starting them in order. Each gets `scratch` f32 values of its
-    /// thread's memory. After an error, no further task starts.
+    /// Does `work` on each task, starting them in order. After an error, no further task starts.
     pub(super) fn run<T: Send>(
         &mut self,
         tasks: Vec<T>,
-        scratch: usize,
-        work: impl Fn(T, &mut [f32]) -> Result<()> + Sync,
+        work: impl Fn(T, &mut Aligned) -> Result<()> + Sync,
     ) -> Result<()> {
         let wanted = tasks.len().min(self.threads());
         let (queue, failure) = (Mutex::new(tasks.into_iter()), OnceLock::new());
@@ -87,9 +100,7 @@ impl Workers {
             task.filter(|_| failure.get().is_none())
         };
         let serve = |memory: &mut Aligned| {
-            let drain =
-                |memory: &mut [f32]| std::iter::from_fn(next).try_for_each(|t| work(t, memory));
-            if let Err(error) = memory.get(scratch).and_then(drain) {
+            if let Err(error) = std::iter::from_fn(next).try_for_each(|task| work(task, memory)) {
                 failure.get_or_init(|| error);
             }
         };

@@ -10,7 +10,7 @@ use std::{
 use comm_core::{Communicator, Group, Limits};
 
 use super::rank::Rank;
-use crate::device::cpu::Cpu;
+use crate::device::cpu::{Cpu, Kernels};
 use crate::{
     error::{Error, Result, require},
     plan::CHUNK_BYTES,
@@ -80,6 +80,7 @@ impl Rank {
 struct Settings {
     backend: Backend,
     threads: Option<usize>,
+    f32_products: bool,
     timeout: Option<Duration>,
     limits: Limits,
     seed: Option<u64>,
@@ -124,6 +125,13 @@ impl<T: From<Rank>> Builder<T> {
     /// the cores that this process may use, shared among the ranks on its host.
     pub fn threads(mut self, threads: usize) -> Self {
         self.settings.threads = Some(threads);
+        self
+    }
+
+    /// Keeps the CPU's products in f32 for bf16 inputs too. By default they run on AMX or AVX512-BF16
+    /// where that is faster, which rounds the attention weights to bf16, as FlashAttention does.
+    pub fn f32_products(mut self, is_on: bool) -> Self {
+        self.settings.f32_products = is_on;
         self
     }
 
@@ -249,6 +257,11 @@ impl Settings {
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         let threads = self.threads.unwrap_or((cores / group.ranks_on_host()).max(1));
         tracing::debug!(?group, threads, "joined");
-        Rank::new(group, Cpu::new(threads)?, CHUNK_BYTES, self.seed)
+        Rank::new(
+            group,
+            Cpu::new(Kernels::new(self.f32_products), threads)?,
+            CHUNK_BYTES,
+            self.seed,
+        )
     }
 }

@@ -12,7 +12,7 @@ use crate::{
 pub(crate) struct CallShape {
     /// Its token counts are 0, because they differ between ranks and the mask has the totals.
     pub(super) dims: Dimensions,
-    precision: Precision,
+    pub(super) precision: Precision,
     pub(super) backward: bool,
     /// Bytes of a bias and a dense mask for each query, which must follow it if it moves.
     pub(super) dense_bytes: usize,

@@ -33,7 +33,7 @@ pub(crate) fn choose_layout(
     sequence: &Sequence,
     cluster: &Cluster,
 ) -> Result<(Layout, Partitions)> {
-    let (mask, ranks) = (&Mask::new(sequence)?, cluster.ranks());
+    let (mask, ranks, cluster) = (&Mask::new(sequence)?, cluster.ranks(), &cluster.without_units());
     let layouts = match sequence.layout {
         Layout::Auto if ranks == 1 => &Layout::AUTO[..1],
         Layout::Auto => &Layout::AUTO,

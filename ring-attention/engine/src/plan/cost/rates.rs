@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::error::{Result, require};
+use crate::{
+    error::{Result, require},
+    spec::Precision,
+};
 
 /// What the cost model assumes of a rank and its links. Only their ratios affect a choice.
 ///
@@ -17,6 +20,8 @@ use crate::error::{Result, require};
 pub struct Rates {
     /// Floating-point operations per second, in the attention kernel of one rank.
     pub flops: f64,
+    /// How many times as many it does in bf16, on a matrix unit.
+    pub bf16_speedup: f64,
     /// Bytes per second that a rank reads from its memory.
     pub memory_bandwidth: f64,
     /// Bytes per second into a rank, from others on its host.
@@ -36,6 +41,7 @@ impl Rates {
     /// One AVX2 core for each rank, and 10 Gbit/s between hosts.
     pub const CPU: Self = Self {
         flops: 75e9,
+        bf16_speedup: 1.0,
         memory_bandwidth: 15e9,
         host_bandwidth: 5e9,
         host_latency: 15e-6,
@@ -47,6 +53,7 @@ impl Rates {
     /// Round figures for a data-centre GPU for each rank, with 400 Gbit/s each between hosts.
     pub const GPU: Self = Self {
         flops: 400e12,
+        bf16_speedup: 1.0,
         memory_bandwidth: 3e12,
         host_bandwidth: 300e9,
         host_latency: 10e-6,
@@ -56,6 +63,10 @@ impl Rates {
         // array.
         chunk_scale: 6,
     };
+
+    pub(super) fn flops_in(&self, precision: Precision) -> f64 {
+        self.flops * if precision == Precision::BF16 { self.bf16_speedup } else { 1.0 }
+    }
 }
 
 impl Default for Rates {
@@ -87,6 +98,7 @@ impl Cluster {
         require!(!hosts.is_empty(), "a job needs at least one rank");
         for (name, rate) in [
             ("flops", rates.flops),
+            ("bf16_speedup", rates.bf16_speedup),
             ("memory_bandwidth", rates.memory_bandwidth),
             ("host_bandwidth", rates.host_bandwidth),
             ("network_bandwidth", rates.network_bandwidth),
@@ -110,6 +122,11 @@ impl Cluster {
     pub(crate) fn on(&self, device: Rates) -> Self {
         let stated = Rates { chunk_scale: device.chunk_scale, ..self.rates };
         Self { rates: if self.stated { stated } else { device }, ..self.clone() }
+    }
+
+    /// The same ranks, as they are known before they have compared their matrix units.
+    pub(super) fn without_units(&self) -> Self {
+        Self { rates: Rates { bf16_speedup: 1.0, ..self.rates }, ..self.clone() }
     }
 
     pub(crate) fn ranks(&self) -> usize {

@@ -185,7 +185,8 @@ impl<'a> Timeline<'a> {
         let [key, gradient] = [stored, gradient].map(|bytes| bytes * share.all_kv_heads() as f64);
         let flops =
             2.0 * (share.batch * share.heads) as f64 * (share.head_dim + share.value_dim) as f64;
-        let per_pair = flops * if backward { BACKWARD } else { 1.0 } / model.cluster.rates.flops;
+        let per_pair = flops * if backward { BACKWARD } else { 1.0 }
+            / model.cluster.rates.flops_in(model.call.precision);
         let per_read = model.cluster.rates.memory_bandwidth.recip();
         let compute = |load: &Load| {
             (load.pairs + PAIRS_PER_VISIT * load.visits) * per_pair + load.rows * key * per_read

@@ -147,7 +147,8 @@ impl<'a, D: Transfer> Job<'a> for EngineJob<'a, D> {
                 out: out.download(&device, problem.dtype.computed())?,
                 lse: Some(lse.download(&device, Scalar::F32)?),
                 max_logits: outcome.max_logits,
-                weights: (ran.kernel == "cmma").then_some(problem.dtype),
+                weights: matches!(ran.kernel, "amx" | "avx512-bf16" | "cmma")
+                    .then_some(problem.dtype),
             })
         };
         Ok(Computed { ran, download: Box::new(download) })

@@ -1,7 +1,7 @@
 //! About how much of its host's memory a rank of `run` or `bench` takes.
 
 use ring_attention_engine::{
-    Rank, Rates, Strategy,
+    Rank, Strategy,
     comm_core::{Collectives, Communicator},
 };
 
@@ -41,8 +41,9 @@ pub(crate) fn admit_job(engine: &Rank, problem: &Problem, uses: Uses) -> Result<
     // The engine's working memory takes a pass over the tokens to forecast, so a job whose tensors
     // alone are too large is refused first.
     room.admit(need.peak(0.0))?;
+    let rates = engine.cpu_rates()?;
     let forecast = (engine.rank() == 0 && uses.device == DeviceName::Cpu)
-        .then(|| problem.sequence().forecast(&engine.group().hosts(), Rates::default()).ok());
+        .then(|| problem.sequence().forecast(&engine.group().hosts(), rates).ok());
     let peaks = forecast.flatten().map(|forecast| {
         // The forecast leaves out that rows of a bias and a dense mask follow queries that move.
         let copies = match forecast.strategy {

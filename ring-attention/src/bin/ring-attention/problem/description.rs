@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use ring_attention_engine::{
-    Dimensions, Layout, Pattern, Rank, Rates, Sequence, Strategy, Workload, comm_core::Communicator,
+    Dimensions, Layout, Pattern, Rank, Sequence, Strategy, Workload, comm_core::Communicator,
 };
 
 use super::{
@@ -91,9 +91,12 @@ impl Problem {
     }
 
     /// The query-key pairs that one job is forecast to compute on this rank, in all its passes.
+    /// The job must have been admitted, which is when the ranks compare their rates.
     pub(crate) fn pairs(&self, engine: &Rank) -> u64 {
         let passes = 1 + u64::from(self.has(Operand::GradOut));
-        let forecast = self.sequence().forecast(&engine.group().hosts(), Rates::default());
+        let forecast = engine
+            .cpu_rates()
+            .and_then(|rates| self.sequence().forecast(&engine.group().hosts(), rates));
         forecast.map_or(0, |forecast| forecast.ranks[engine.rank()].pairs.saturating_mul(passes))
     }
 

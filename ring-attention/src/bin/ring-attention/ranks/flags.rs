@@ -25,6 +25,9 @@ pub(crate) struct RankFlags {
     /// Where the kernel runs
     #[arg(long, default_value = "cpu")]
     pub(crate) device: DeviceName,
+    /// Multiply bf16 in f32 on the CPU too, and not on AMX or AVX512-BF16, which round the weights
+    #[arg(long)]
+    pub(crate) f32_products: bool,
     /// The longest wait for the job to form, or for a peer that shows no sign of life
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     pub(crate) timeout: Duration,

@@ -47,7 +47,8 @@ fn start(flags: &RankFlags, work: impl Fn(&Rank) -> Result<()> + Sync) -> Result
     let mut limits = Limits::default();
     limits.deadline = flags.deadline;
     let builder = Rank::builder().backend(backend).timeout(flags.timeout).limits(limits);
-    let builder = flags.threads.into_iter().fold(builder, Builder::threads);
+    let builder =
+        flags.threads.into_iter().fold(builder, Builder::threads).f32_products(flags.f32_products);
 
     if let (Some(list), Some(rank)) = (&flags.peers, flags.rank) {
         return work(builder.peers(peers::parse(list)?, rank).build()?);

@@ -5,9 +5,13 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(test)]
+mod plain;
 mod portable;
 mod traits;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx512::Avx512;
-pub(crate) use traits::{MAX_LEN, Simd, Vector};
+#[cfg(test)]
+pub(crate) use plain::{Plain, unpair};
+pub(crate) use traits::{MAX_LEN, PairSimd, Simd, Vector};

@@ -20,6 +20,22 @@ pub(crate) trait Simd: Copy {
     fn vectorize<T>(self, work: impl FnOnce() -> T) -> T;
 }
 
+/// An instruction set of [`MAX_LEN`] lanes, each of which can also hold a pair of bf16 values.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub(crate) trait PairSimd: Simd {
+    /// Rounds the lanes of `first`, and then those of `second`, so that neighbours make a pair.
+    fn round(self, first: Self::Vector, second: Self::Vector) -> Self::Vector;
+    /// Rounds both, so that each lane's two values make its pair.
+    fn round_pairs(self, low: Self::Vector, high: Self::Vector) -> Self::Vector;
+    /// Adds to each lane the product of its two low halves, and that of its two high halves.
+    fn add_products(
+        self,
+        sums: Self::Vector,
+        left: Self::Vector,
+        right: Self::Vector,
+    ) -> Self::Vector;
+}
+
 /// A register of f32 values. Every slice that it is loaded from or stored to must have exactly
 /// [`Simd::LEN`] elements.
 pub(crate) trait Vector<S: Simd>:
