@@ -14,9 +14,10 @@ use super::{
     arithmetic::Arithmetic,
     decode_products,
     floats::Floats,
-    isa::{Isa, MAX_WIDTH, Vectorised, width},
+    isa::{Isa, MAX_WIDTH, VECTORS, Vectorised, width},
     mask::TileMask,
     mask_builder::MaskBuilder,
+    math::Blend,
     merge,
     params::{CpuParams, HeadArray, HeadBlock},
     prefetch::StreamPrefetcher,
@@ -39,13 +40,13 @@ const KEYS_PER_PART: RangeInclusive<usize> = 256..=1024;
 const PARTS: usize = 16;
 /// The keys in one of this kernel's key chunks.
 const KEYS_PER_CHUNK: usize = 64;
-/// About how many bytes a product could read in the time that the softmax takes for one key.
-const SOFTMAX_BYTES: usize = 128;
+/// About how many bytes a product could read in the time that the softmax takes for one vector.
+const SOFTMAX_BYTES: usize = 64;
 
 /// Whether a K/V head has so few queries that this kernel beats the general one.
 pub(super) fn is_faster(general: Arithmetic, dims: &Dimensions) -> bool {
     let most = match general {
-        Arithmetic::Widened(_) => 2 * general.width(),
+        Arithmetic::Widened(_) => 3 * general.width() / 2,
         Arithmetic::Rounded(_) => general.width() / 2,
     };
     (1..=most).contains(&(dims.heads_per_kv() * dims.queries))
@@ -207,10 +208,10 @@ impl Part<'_> {
         scores.fill(0.0);
         means.fill(0.0);
         // The prefetcher is paced by the bytes that the products read. Memory should stay busy
-        // during the softmax too, so the softmax counts as a read of `SOFTMAX_BYTES` for each key.
+        // during the softmax too, so the softmax counts as a read of `SOFTMAX_BYTES` for each vector.
         let row_bytes = (head_dim + value_dim) * size_of::<T>();
         let reads = count.div_ceil(decode_products::QUERIES) as f32
-            + SOFTMAX_BYTES as f32 / row_bytes as f32;
+            + (count.div_ceil(S::LEN) * SOFTMAX_BYTES) as f32 / row_bytes as f32;
 
         for piece in KeyChunks::new(std::slice::from_ref(&ranges), KEYS_PER_CHUNK, Cuts::FromStart)
         {
@@ -235,13 +236,10 @@ impl Part<'_> {
             decode_products::scores(simd, keys, queries, scores, prefetcher);
             score_tile.adjust(simd, scores, mask.bias, &mut []);
             mask.hide(simd, scores, f32::NEG_INFINITY);
-            let blend = softmax::weigh(
-                simd,
-                scores,
-                statistics,
-                #[inline(always)]
-                |rows| prefetcher.follow(simd, rows * SOFTMAX_BYTES),
-            );
+            let blend = match count <= S::LEN {
+                true => weigh::<S, 1>(simd, scores, statistics, prefetcher),
+                false => weigh::<S, VECTORS>(simd, scores, statistics, prefetcher),
+            };
             score_tile.drop_out(simd, scores);
 
             // A weight of 0 does not hide a NaN or an infinity. If a masked value may hold one,
@@ -263,6 +261,23 @@ impl Part<'_> {
             state[STATISTICS..].copy_from_slice(means);
         }
     }
+}
+
+/// The softmax of the first `USED` vectors of lanes, which keeps the prefetcher going.
+#[inline(always)]
+fn weigh<S: Simd, const USED: usize>(
+    simd: S,
+    scores: &mut [f32],
+    statistics: &mut [f32],
+    prefetcher: &mut StreamPrefetcher,
+) -> Blend<S> {
+    softmax::weigh::<S, USED>(
+        simd,
+        scores,
+        statistics,
+        #[inline(always)]
+        |rows| prefetcher.follow(simd, rows * USED * SOFTMAX_BYTES),
+    )
 }
 
 /// A copy of the values in `scratch`, with zeros for those that a lane does not see.

@@ -9,7 +9,7 @@ use super::{
     arithmetic::Multiplying,
     blocking::{Blocking, MAX_TILES},
     epilogue::Epilogue,
-    isa::{MAX_WIDTH, width},
+    isa::{MAX_WIDTH, VECTORS, width},
     mask_builder::MaskBuilder,
     math,
     params::{CpuParams, HeadBlock},
@@ -113,7 +113,7 @@ impl Multiplying for WithScratch<'_, QBlock<'_>> {
                     products.multiply(simd, &keys, seen, queries, scores, prefetcher);
                     score_tile.adjust(simd, scores, mask.bias, &mut []);
                     mask.hide(simd, scores, f32::NEG_INFINITY);
-                    let blend = softmax::weigh(simd, scores, statistics, drop);
+                    let blend = softmax::weigh::<S, VECTORS>(simd, scores, statistics, drop);
                     score_tile.drop_out(simd, scores);
                     products.add_weighted(simd, &mask, &mut values, scores, blend, means);
                 }

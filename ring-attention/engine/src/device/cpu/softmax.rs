@@ -5,7 +5,7 @@ use super::{
     blocking::MAX_KEY_CHUNK,
     functions::{exp, scaled_exp},
     isa::{PAIR, VECTORS, width},
-    math::{self, Blend, Lanes, load, put, splat, store, vectors},
+    math::{self, Blend, Lanes, load, splat, store, vectors},
     simd::{Simd, Vector},
 };
 use crate::spec::STATE_HEADER;
@@ -30,33 +30,35 @@ pub(super) fn reset(state: &mut [f32], width: usize) {
 /// blend that folds the weighted sum of the values into their mean so far.
 ///
 /// `on_rows` is called with each count of rows that is about to be done, so that the decode kernel
-/// can keep prefetching.
+/// can keep prefetching. Only the first `USED` vectors of each row become weights.
 #[inline(always)]
-pub(super) fn weigh<S: Simd>(
+pub(super) fn weigh<S: Simd, const USED: usize>(
     simd: S,
     scores: &mut [f32],
     statistics: &mut [f32],
     mut on_rows: impl FnMut(usize),
 ) -> Blend<S> {
     #[inline(always)]
-    fn weigh_rows<S: Simd, const N: usize>(
+    fn weigh_rows<S: Simd, const USED: usize, const N: usize>(
         simd: S,
         scores: &mut [f32],
         max: Lanes<S>,
         total: &mut Lanes<S>,
         on_rows: &mut impl FnMut(usize),
     ) {
-        for scores in scores.chunks_exact_mut(N * S::LEN) {
-            on_rows(N / VECTORS);
-            let mut weights = vectors::<S, N>(simd, scores);
+        let start = |i: usize| i / USED * width::<S>() + i % USED * S::LEN;
+        for scores in scores.chunks_exact_mut(N / USED * width::<S>()) {
+            on_rows(N / USED);
+            let mut weights = [max[0]; N];
             for i in 0..N {
-                weights[i] = weights[i] - max[i % VECTORS];
+                weights[i] =
+                    S::Vector::from_slice(simd, &scores[start(i)..][..S::LEN]) - max[i % USED];
             }
             let weights = scaled_exp(simd, weights, HEADROOM.recip());
             for i in 0..N {
-                total[i % VECTORS] = total[i % VECTORS] + weights[i];
+                total[i % USED] = total[i % USED] + weights[i];
+                weights[i].store_slice(&mut scores[start(i)..][..S::LEN]);
             }
-            put::<S, N>(weights, scores);
         }
     }
 
@@ -83,8 +85,9 @@ pub(super) fn weigh<S: Simd>(
         #[inline(always)]
         || {
             let mut sum = splat(simd, 0.0);
-            weigh_rows::<S, PAIR>(simd, scores, max, &mut sum, &mut on_rows);
-            weigh_rows::<S, VECTORS>(simd, &mut scores[paired..], max, &mut sum, &mut on_rows);
+            let done = scores.len() - scores.len() % (PAIR / USED * width::<S>());
+            weigh_rows::<S, USED, PAIR>(simd, scores, max, &mut sum, &mut on_rows);
+            weigh_rows::<S, USED, USED>(simd, &mut scores[done..], max, &mut sum, &mut on_rows);
             total = sum;
         },
     );
