@@ -71,7 +71,8 @@ struct Plant {
 /// Asserts that the engine's results pass, and that with each planted error both ranks fail.
 fn assert_found(problem: Problem, logits: fn(f64) -> f64, plants: Vec<Plant>) {
     let shared = Arc::new((problem, plants));
-    let engines = Rank::builder().threads(1).build_local(2).unwrap();
+    // How small an error can be found depends on the arithmetic, so that is the same on every machine.
+    let engines = Rank::builder().threads(1).f32_products(true).build_local(2).unwrap();
     on_each_rank(engines, move |engine| {
         let (engine, (problem, plants)) = (&engine, &*shared);
         let source = &Changed(Random(problem), logits);

@@ -41,7 +41,7 @@ pub(crate) fn admit_job(engine: &Rank, problem: &Problem, uses: Uses) -> Result<
     // The engine's working memory takes a pass over the tokens to forecast, so a job whose tensors
     // alone are too large is refused first.
     room.admit(need.peak(0.0))?;
-    let rates = engine.cpu_rates()?;
+    let rates = problem.rates(engine)?;
     let forecast = (engine.rank() == 0 && uses.device == DeviceName::Cpu)
         .then(|| problem.sequence().forecast(&engine.group().hosts(), rates).ok());
     let peaks = forecast.flatten().map(|forecast| {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use ring_attention_engine::{
-    Dimensions, Layout, Pattern, Rank, Sequence, Strategy, Workload, comm_core::Communicator,
+    Dimensions, Layout, Pattern, Rank, Rates, Sequence, Strategy, Workload, comm_core::Communicator,
 };
 
 use super::{
@@ -90,12 +90,17 @@ impl Problem {
         self.operands.contains_key(&operand)
     }
 
+    /// What its calls on the CPU are planned with. It is collective the first time.
+    pub(crate) fn rates(&self, engine: &Rank) -> ring_attention_engine::Result<Rates> {
+        if self.dtype == Scalar::BF16 { engine.cpu_rates() } else { Ok(Rates::CPU) }
+    }
+
     /// The query-key pairs that one job is forecast to compute on this rank, in all its passes.
     /// The job must have been admitted, which is when the ranks compare their rates.
     pub(crate) fn pairs(&self, engine: &Rank) -> u64 {
         let passes = 1 + u64::from(self.has(Operand::GradOut));
-        let forecast = engine
-            .cpu_rates()
+        let forecast = self
+            .rates(engine)
             .and_then(|rates| self.sequence().forecast(&engine.group().hosts(), rates));
         forecast.map_or(0, |forecast| forecast.ranks[engine.rank()].pairs.saturating_mul(passes))
     }
