@@ -113,8 +113,10 @@ impl GpuBuffer {
             .await;
             read.await?.pop().ok_or_else(|| Error::Device("a read gave nothing".into()))
         });
-        drop(copy.as_mut().poll(&mut Context::from_waker(Waker::noop())));
-        copy
+        self.queue.request(|| {
+            drop(copy.as_mut().poll(&mut Context::from_waker(Waker::noop())));
+            copy
+        })
     }
 
     /// Waits for the device, and returns a copy.

@@ -73,8 +73,11 @@ impl Gpu {
     /// Waits for all the work in its stream, for half an hour at most.
     pub fn synchronize(&self) -> Result<()> {
         self.on_stream(|| {
-            let done = self.queue.client.sync();
-            wait(async { Ok(done.await?) }, || Ok(()))
+            let done = self.queue.request(|| {
+                let done = self.queue.client.sync();
+                Box::pin(async { Ok(done.await?) })
+            });
+            wait(done, || Ok(()))
         })
     }
 }

@@ -1,11 +1,12 @@
 //! A device's queue of work, and what the device can do.
 
 use cubecl::{
+    future::DynFut,
     ir::{UIntKind, features::TypeUsage},
     prelude::*,
 };
 
-use super::{driver, dtype::float};
+use super::{driver, dtype::float, wait::wait};
 use crate::{
     error::{Error, Result},
     spec::Precision,
@@ -68,6 +69,21 @@ impl Queue {
             self.client.flush()?;
         }
         Ok(())
+    }
+
+    /// Calls `ask`, which puts a read or a fence in the queue, and returns the [wait] for that.
+    ///
+    /// On OpenGL, the thread that polls for it panics if a kernel is compiled for 6 s meanwhile, and
+    /// the wait then never ends. So for WGSL the device takes no other work until it is done.
+    pub(super) fn request<T: Send + 'static>(
+        &self,
+        ask: impl FnOnce() -> DynFut<Result<T>> + Send,
+    ) -> DynFut<Result<T>> {
+        if !self.client.name().contains("wgsl") {
+            return ask();
+        }
+        let done = self.client.exclusive(|| wait(ask(), || Ok(())));
+        Box::pin(async { done? })
     }
 
     /// At least so many cubes, which are numbered by `CUBE_POS`.
