@@ -46,6 +46,8 @@ mod tests;
 
 pub use cache::CacheConfig;
 pub use comm_core::{self, ElementType};
+#[cfg(feature = "cuda-kernels")]
+pub use device::cuda::{Cuda, CudaBuffer};
 pub use device::{
     Device, Strided, View, ViewMut,
     cpu::{Cpu, HostBuffer},

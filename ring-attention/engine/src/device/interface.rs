@@ -74,6 +74,12 @@ pub trait Device: Clone + PartialEq + fmt::Debug + Send + Sync + 'static {
         work()
     }
 
+    /// Whether the buffers that blocks travel in are kept from one call to the next.
+    #[doc(hidden)]
+    fn keeps_buffers(&self) -> bool {
+        true
+    }
+
     /// Refuses a view of this `name` that is not within memory which this device can use.
     #[doc(hidden)]
     fn check_view(&self, name: &str, view: View<Self::Memory>) -> Result<()>;

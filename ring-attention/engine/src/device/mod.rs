@@ -3,6 +3,8 @@
 pub(crate) mod cpu;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod cubecl;
+#[cfg(feature = "cuda-kernels")]
+pub(crate) mod cuda;
 mod geometry;
 mod interface;
 mod kernel;

@@ -23,8 +23,8 @@ pub(crate) trait Staging<B: Memory>: Send {
     }
 
     /// The buffer of that landing, once it is filled.
-    fn landed(&mut self, message: Message) -> Option<Arc<B>> {
-        message.into_memory()
+    fn landed(&mut self, message: Message) -> Result<Option<Arc<B>>> {
+        Ok(message.into_memory())
     }
 
     /// Whether kernels only join a queue. Each is then launched before the batch that it overlaps is

@@ -145,8 +145,8 @@ impl<'a, D: Device> Link<'a, D> {
     /// The buffer that the next of the `arrivals` landed in.
     pub(super) fn landed(&mut self, arrivals: &mut Arrivals) -> Result<Arc<D::Buffer>> {
         let text = "the transport did not fill the memory that it was given";
-        let buffer = arrivals.next().and_then(|message| self.staging.landed(message));
-        Ok(buffer.ok_or_else(|| CommError::Serialization(text.into()))?)
+        let buffer = arrivals.next().map(|message| self.staging.landed(message)).transpose()?;
+        Ok(buffer.flatten().ok_or_else(|| CommError::Serialization(text.into()))?)
     }
 
     /// Sends spans of `source` to some ranks while it receives from some, all in one batch. It returns

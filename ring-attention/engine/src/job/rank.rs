@@ -144,6 +144,13 @@ impl Rank {
         crate::device::cubecl::Gpu::new(device, &self.shared.group)
     }
 
+    /// The NVIDIA GPU that CUDA numbers so, as the device of calls on its memory. What is missing is
+    /// named. The job's first may start NCCL, so all ranks ask for theirs together.
+    #[cfg(feature = "cuda-kernels")]
+    pub fn cuda(&self, ordinal: usize) -> Result<crate::device::cuda::Cuda> {
+        crate::device::cuda::Cuda::new(ordinal, &self.shared.group)
+    }
+
     /// What this rank has done so far.
     pub fn stats(&self) -> Stats {
         self.shared.counters.stats()
@@ -202,7 +209,9 @@ impl Rank {
             let (Shared { group, counters, .. }, mut pool) =
                 (&*self.shared, workspace.take(device));
             let outcome = work(call, &mut Link::new(device, group, counters, &mut pool));
-            workspace.0.push(pool);
+            if device.keeps_buffers() {
+                workspace.0.push(pool);
+            }
             outcome
         })
     }

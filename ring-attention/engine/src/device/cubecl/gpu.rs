@@ -124,10 +124,7 @@ impl Device for Gpu {
     }
 
     fn rates(&self) -> Rates {
-        let Rates { flops, memory_bandwidth, chunk_scale, .. } = Rates::GPU;
-        // Through host memory, blocks travel no faster than a CPU's.
-        let staged = Rates { flops, memory_bandwidth, chunk_scale, ..Rates::CPU };
-        if matches!(self.route, Route::Staged) { staged } else { Rates::GPU }
+        if matches!(self.route, Route::Staged) { Rates::STAGED_GPU } else { Rates::GPU }
     }
 
     fn signature(&self) -> &'static str {

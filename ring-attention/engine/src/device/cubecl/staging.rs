@@ -147,17 +147,17 @@ impl Staging<GpuBuffer> for GpuStaging {
         }
     }
 
-    fn landed(&mut self, message: Message) -> Option<Arc<GpuBuffer>> {
+    fn landed(&mut self, message: Message) -> Result<Option<Arc<GpuBuffer>>> {
         match &self.route {
             #[cfg(all(feature = "cuda", feature = "nccl"))]
-            Route::Direct(_) => Direct::returned(message),
+            Route::Direct(_) => Ok(Direct::returned(message)),
             Route::Staged => {
-                let (size, memory) =
-                    (message.descriptor().bytes(), message.into_memory::<GpuBuffer>()?);
+                let size = message.descriptor().bytes();
+                let Some(memory) = message.into_memory::<GpuBuffer>() else { return Ok(None) };
                 let stage = bytes::Bytes::from_owner(Upload(memory.stage.clone(), size));
                 let stage = Bytes::from_shared(stage, AllocationProperty::Native);
                 self.queue.client.write(memory.handle(), stage);
-                Some(memory)
+                Ok(Some(memory))
             }
         }
     }

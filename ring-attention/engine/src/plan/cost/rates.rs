@@ -64,6 +64,13 @@ impl Rates {
         chunk_scale: 6,
     };
 
+    /// The same GPUs, whose blocks travel through host memory and so no faster than a CPU's.
+    #[cfg(any(feature = "cuda-kernels", feature = "wgpu"))]
+    pub(crate) const STAGED_GPU: Self = {
+        let Self { flops, memory_bandwidth, chunk_scale, .. } = Self::GPU;
+        Self { flops, memory_bandwidth, chunk_scale, ..Self::CPU }
+    };
+
     pub(super) fn flops_in(&self, precision: Precision) -> f64 {
         self.flops * if precision == Precision::BF16 { self.bf16_speedup } else { 1.0 }
     }

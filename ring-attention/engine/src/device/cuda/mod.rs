@@ -1,0 +1,32 @@
+//! NVIDIA GPUs: our own CUDA C++, compiled by NVRTC when it is first needed.
+//!
+//! The device knows only addresses and a stream, so any framework can lend it tensors. [`kernels`]
+//! does the arithmetic. The rest loads the libraries, owns memory, and moves blocks between ranks.
+//! None of it has run on a card.
+
+mod buffer;
+mod card;
+mod device;
+mod disk_cache;
+mod driver;
+mod event;
+mod handle;
+mod kernels;
+mod launch;
+mod nvrtc;
+mod pinned;
+mod source;
+mod staged;
+mod tensor_map;
+mod tuning;
+
+pub use buffer::CudaBuffer;
+pub use handle::Cuda;
+#[allow(unused_imports)]
+pub(crate) use {
+    card::{Capability, Properties},
+    launch::{Function, Launch},
+    nvrtc::{Compiled, Format, compile},
+    source::{Source, SourceFile, source_file},
+    tensor_map::{TensorLayout, TensorMap},
+};
