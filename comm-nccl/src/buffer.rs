@@ -4,7 +4,8 @@ use std::{any::Any, fmt, sync::Arc};
 
 use comm_core::{CommResult, Descriptor, Element, Landing, Memory, Message};
 use cudarc::driver::{
-    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, sys::CUdeviceptr,
+    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr,
+    sys::{CUdeviceptr, CUstream},
 };
 
 /// A number that can lie in a device buffer. NCCL cannot reduce `i16` and `u16`.
@@ -18,11 +19,29 @@ impl<T: Element + DeviceRepr> DeviceElement for T {}
 /// whatever cudarc has seen other streams do with it.
 pub struct DeviceBuffer(Arc<dyn Slice>);
 
+/// How the owner of an [ordered](DeviceBuffer::ordered) buffer ties a transfer to its own streams. Both
+/// methods are called on the backend's thread, with NCCL's stream. An error ends the job.
+pub trait StreamOrder: Any + Send + Sync {
+    /// Makes the stream wait until the memory is ready for the transfer.
+    fn before(&self, stream: CUstream) -> Result<(), String>;
+
+    /// Marks the end of the transfer, which is now in the stream.
+    fn after(&self, stream: CUstream) -> Result<OnAbort, String>;
+}
+
+/// Called if the job fails before the device has finished a transfer. NCCL is aborted afterwards, and
+/// its stream then goes on as if the transfer had succeeded.
+pub type OnAbort = Box<dyn FnOnce() + Send>;
+
 pub(crate) trait Slice: Any + Send + Sync {
     fn bytes(&self) -> usize;
     fn cuda_stream(&self) -> &Arc<CudaStream>;
     fn address(&self, reader: &CudaStream) -> CUdeviceptr;
     fn address_mut(&mut self, writer: &CudaStream) -> CUdeviceptr;
+
+    fn order(&self) -> Option<&dyn StreamOrder> {
+        None
+    }
 }
 
 // cudarc returns each address with a guard that would record when the stream has finished with it.
@@ -52,6 +71,7 @@ struct Foreign<O> {
     address: CUdeviceptr,
     bytes: usize,
     owner: O,
+    order: Option<Arc<dyn StreamOrder>>,
 }
 
 impl<O: Any + Send + Sync> Slice for Foreign<O> {
@@ -69,6 +89,10 @@ impl<O: Any + Send + Sync> Slice for Foreign<O> {
 
     fn address_mut(&mut self, _: &CudaStream) -> CUdeviceptr {
         self.address
+    }
+
+    fn order(&self) -> Option<&dyn StreamOrder> {
+        self.order.as_deref()
     }
 }
 
@@ -92,7 +116,26 @@ impl DeviceBuffer {
         bytes: usize,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        Self(Arc::new(Foreign { stream, address, bytes, owner }))
+        Self(Arc::new(Foreign { stream, address, bytes, owner, order: None }))
+    }
+
+    /// Foreign memory for which the host does not wait. A batch whose device transfers are each one span
+    /// of such memory is complete as soon as it is in NCCL's stream, and only its `owner` can tell when it
+    /// is done. If the device does not finish it within the deadline, the job fails. The `stream` only
+    /// names the GPU.
+    ///
+    /// # Safety
+    ///
+    /// As for [`foreign`](Self::foreign), until NCCL's stream is past what [`StreamOrder::after`] marks.
+    #[allow(unsafe_code)]
+    pub unsafe fn ordered(
+        stream: Arc<CudaStream>,
+        address: CUdeviceptr,
+        bytes: usize,
+        owner: Arc<impl StreamOrder>,
+    ) -> Self {
+        let order = Some(owner.clone() as _);
+        Self(Arc::new(Foreign { stream, address, bytes, owner, order }))
     }
 
     /// The owner of [foreign](Self::foreign) memory, if it is an `O`.

@@ -32,6 +32,7 @@ mod api;
 mod buffer;
 mod builder;
 mod calls;
+mod in_flight;
 mod native;
 mod notes;
 mod on_demand;
@@ -45,7 +46,7 @@ mod worker;
 
 use std::sync::Arc;
 
-pub use buffer::{DeviceBuffer, DeviceElement};
+pub use buffer::{DeviceBuffer, DeviceElement, OnAbort, StreamOrder};
 pub use builder::NcclBuilder;
 pub use calls::Calls;
 use comm_core::{CommResult, Communicator, Group};
@@ -54,8 +55,8 @@ use cudarc::driver::CudaContext;
 
 /// One rank of a job on GPUs.
 ///
-/// Closing it, or dropping the last of it and its subgroups, leaves the job, and waits ten seconds
-/// at most for NCCL.
+/// Closing it, or dropping the last of it and its subgroups, leaves the job, once the device has run
+/// its [ordered](DeviceBuffer::ordered) transfers. It then waits ten seconds at most for NCCL.
 #[derive(Clone, Debug)]
 pub struct NcclComm {
     group: Group,

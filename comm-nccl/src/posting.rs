@@ -4,9 +4,12 @@
 use std::{
     any::Any,
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
     thread::{self, ThreadId},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use comm_core::{
@@ -36,6 +39,8 @@ pub(crate) struct Worker {
     thread: ThreadId,
     /// Closes when the thread ends.
     ended: Receiver<()>,
+    /// Whether the device has yet to run transfers whose requests are complete.
+    is_busy: Arc<AtomicBool>,
 }
 
 /// All this is under one lock, so that the notes are sent in the order in which the worker gets the
@@ -66,13 +71,14 @@ impl Worker {
         batches: Sender<DeviceBatch>,
         thread: ThreadId,
         ended: Receiver<()>,
+        is_busy: Arc<AtomicBool>,
     ) -> Self {
         let posting = Mutex::new(Posting {
             batches: Some(batches),
             sent: HashMap::new(),
             received: HashMap::new(),
         });
-        Self { side, context, posting, thread, ended }
+        Self { side, context, posting, thread, ended, is_busy }
     }
 
     pub(crate) fn context(&self) -> &Arc<CudaContext> {
@@ -127,7 +133,8 @@ impl Worker {
             return Ok(());
         };
         let (peer, failed) = (transfer.peer(), |error| gave_up(&self.side, error));
-        let ready = slice(memory).map(|slice| slice.cuda_stream().record_event(None)).transpose();
+        let unordered = slice(memory).filter(|slice| slice.order().is_none());
+        let ready = unordered.map(|slice| slice.cuda_stream().record_event(None)).transpose();
         let notes = native_call(memory).is_none().then(|| {
             let counts = if sends { &mut posting.sent } else { &mut posting.received };
             let count = counts.entry(peer).or_default();
@@ -158,9 +165,15 @@ impl Drop for Worker {
     fn drop(&mut self) {
         self.posting.get_mut().unwrap_or_else(PoisonError::into_inner).batches = None;
         // A waker that the worker calls may own the last request, and so drop this on its thread.
-        if self.thread != thread::current().id()
-            && self.ended.recv_timeout(SHUTDOWN_TIMEOUT).is_err_and(|e| e.is_timeout())
-        {
+        if self.thread == thread::current().id() {
+            return;
+        }
+        // The peers need what is in flight, which may be behind any amount of compute.
+        let (start, longest) = (Instant::now(), self.side.group().limits().deadline);
+        while self.is_busy.load(Ordering::Acquire) && start.elapsed() < longest {
+            thread::sleep(Duration::from_millis(1));
+        }
+        if self.ended.recv_timeout(SHUTDOWN_TIMEOUT).is_err_and(|e| e.is_timeout()) {
             tracing::warn!("NCCL has not let go; its thread and buffers are left behind");
         }
     }

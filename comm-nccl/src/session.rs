@@ -83,9 +83,12 @@ impl Session {
         members: &[usize],
         rank: usize,
     ) -> Result<Self, DriverError> {
+        context.bind_to_thread()?;
+        // With any less, NCCL's blocks would wait behind a kernel that fills the device.
+        let (_, highest) = result::stream::get_priority_range()?;
         Ok(Self {
             api,
-            stream: context.new_stream()?,
+            stream: context.new_stream_with_priority(highest)?,
             event: context.new_event(None)?,
             side: None,
             rank,
@@ -227,6 +230,40 @@ impl Session {
         self.wait_for_the_device(None)
     }
 
+    /// An event for the end of all that was issued.
+    pub(crate) fn mark(&self) -> CommResult<CudaEvent> {
+        self.stream.record_event(None).map_err(|error| self.gave_up(error))
+    }
+
+    /// Whether the device has come to `event`. Until then, it reports NCCL's asynchronous errors.
+    pub(crate) fn has_reached(&self, event: &CudaEvent) -> CommResult<bool> {
+        // SAFETY: the event is alive.
+        match unsafe { result::event::query(event.cu_event()) } {
+            Ok(()) => Ok(true),
+            Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => {
+                let check = |comm: &Comm| self.is_settled(comm.id).map(drop);
+                self.comms.iter().try_for_each(check).map(|()| false)
+            }
+            Err(error) => Err(self.gave_up(error)),
+        }
+    }
+
+    pub(crate) fn report_progress(&self) {
+        self.side.iter().for_each(Group::report_progress);
+    }
+
+    /// Fails once a wait for NCCL to do `what` has used up the group's `deadline`.
+    pub(crate) fn check_deadline(&self, what: &str, deadline: &mut Deadline) -> CommResult<()> {
+        // A peer may not have joined in yet because its batch waits for any other rank.
+        let peers = || self.numbers.keys().copied().filter(|&peer| peer != self.rank);
+        match &self.side {
+            Some(side) if deadline.next_sleep(side, peers).is_none() => {
+                Err(self.overdue(what, side.limits().deadline))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Ends every communicator: cleanly if the job `is_healthy` and that can be done soon, else by
     /// force. Returns whether the device has stopped.
     pub(crate) fn close(mut self, is_healthy: bool) -> bool {
@@ -259,18 +296,7 @@ impl Session {
 
     fn wait_for_the_device(&self, longest: Option<Duration>) -> CommResult<()> {
         self.event.record(&self.stream).map_err(|error| self.gave_up(error))?;
-        self.wait("finish a transfer", longest, || {
-            // SAFETY: the event is alive.
-            match unsafe { result::event::query(self.event.cu_event()) } {
-                Ok(()) => Ok(true),
-                Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => self
-                    .comms
-                    .iter()
-                    .try_for_each(|comm| self.is_settled(comm.id).map(drop))
-                    .map(|()| false),
-                Err(error) => Err(self.gave_up(error)),
-            }
-        })
+        self.wait("finish a transfer", longest, || self.has_reached(&self.event))
     }
 
     fn slot(&mut self, comm_id: Option<u64>) -> Slot {
@@ -310,26 +336,28 @@ impl Session {
         done: impl Fn() -> CommResult<bool>,
     ) -> CommResult<()> {
         let (start, mut deadline) = (Instant::now(), Deadline::default());
-        let limit = self.side.as_ref().map_or(CLOSING, |side| side.limits().deadline);
-        // A peer may not have joined in yet because its batch waits for any other rank.
-        let peers = || self.numbers.keys().copied().filter(|&peer| peer != self.rank);
+        let longest = longest.or(self.side.is_none().then_some(CLOSING));
         while !done()? {
             self.side.iter().try_for_each(Group::check)?;
-            let is_late = match (longest, &self.side) {
-                (None, Some(side)) => deadline.next_sleep(side, peers).is_none(),
-                _ => start.elapsed() >= longest.unwrap_or(limit),
-            };
+            match longest {
+                Some(limit) if start.elapsed() >= limit => return Err(self.overdue(what, limit)),
+                Some(_) => {}
+                None => self.check_deadline(what, &mut deadline)?,
+            }
             match start.elapsed() {
-                _ if is_late => {
-                    let (peer, seconds) = (self.rank, longest.unwrap_or(limit).as_secs_f64());
-                    let detail = format!("rank {peer} waited {seconds} s for NCCL to {what}");
-                    return Err(CommError::Timeout { peer, detail });
-                }
                 spent if spent < SPIN => thread::yield_now(),
                 _ => thread::sleep(PAUSE),
             }
         }
         Ok(())
+    }
+
+    fn overdue(&self, what: &str, limit: Duration) -> CommError {
+        let (peer, seconds) = (self.rank, limit.as_secs_f64());
+        CommError::Timeout {
+            peer,
+            detail: format!("rank {peer} waited {seconds} s for NCCL to {what}"),
+        }
     }
 
     fn check(&self, result: c_int) -> CommResult<()> {

@@ -30,6 +30,10 @@ impl Default for Settings {
 impl Settings {
     /// The error names all that is missing, not only the first thing.
     pub(crate) fn load(&self) -> Result<Installation, String> {
+        // It overrides our configuration, and a call that blocks cannot be aborted.
+        if env::var_os("NCCL_COMM_BLOCKING").is_some_and(|value| value == "1") {
+            return Err("with NCCL_COMM_BLOCKING=1 a lost rank would hang the GPU: unset it".into());
+        }
         match (gpus(), Api::load(self.library.as_deref())) {
             (Ok(gpus), Ok((api, version))) => Ok(Installation { api, version, gpus }),
             (gpus, api) => {

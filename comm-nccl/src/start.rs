@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     env,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
     thread,
     time::{Duration, Instant},
 };
@@ -14,6 +14,7 @@ use cudarc::{driver::CudaContext, nccl::sys::ncclUniqueId};
 
 use crate::{
     api::{Api, Version},
+    in_flight::InFlight,
     posting::Worker,
     session::Session,
     settings::Settings,
@@ -79,6 +80,8 @@ impl Settings {
         let ((go_ahead, until_go_ahead), (alive, ended)) = (bounded::<Side>(1), bounded::<()>(0));
         let (own_context, timeout) = (context.clone(), self.timeout);
         let (members, rank) = (group.members().to_vec(), group.rank());
+        let is_busy = Arc::<AtomicBool>::default();
+        let in_flight = InFlight::new(is_busy.clone());
         // The thread gets the side channel only once all have started. If it hangs in NCCL before
         // that, it is left behind with nothing that keeps the rank in the job.
         let serve = move || {
@@ -91,14 +94,14 @@ impl Settings {
                 || matches!(until_go_ahead.try_recv(), Err(TryRecvError::Disconnected));
             report.send(session.connect(id, timeout, is_cancelled).map_err(reason)).ok();
             match until_go_ahead.recv() {
-                Ok(side) => worker::serve(session, side, queue),
+                Ok(side) => worker::serve(session, side, queue, in_flight),
                 Err(_) => drop(session.close(false)),
             }
         };
         let thread = thread::Builder::new().name(format!("comm-nccl-{rank}")).spawn(serve);
         let thread = thread.map(|thread| thread.thread().id());
-        let worker =
-            thread.map(|thread| Worker::new(side.clone(), context, batches, thread, ended));
+        let worker = thread
+            .map(|thread| Worker::new(side.clone(), context, batches, thread, ended, is_busy));
 
         // This is bound again so that it is dropped before the worker. An early return then cancels
         // the start before it waits for the worker's thread.

@@ -1,7 +1,7 @@
 //! The one thread that calls NCCL for a rank. It runs the rank's batches in turn, and never blocks
 //! in NCCL, so it sees a failure of the job whatever NCCL is doing.
 
-use std::{any::Any, fmt::Display, time::Duration};
+use std::{any::Any, fmt::Display, thread, time::Duration};
 
 use comm_core::{
     CommError, CommResult, Landing, Memory, Message, Request,
@@ -12,7 +12,8 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use cudarc::driver::{CudaEvent, CudaSlice};
 
 use crate::{
-    DeviceBuffer,
+    DeviceBuffer, StreamOrder,
+    in_flight::InFlight,
     native::{NativeCall, Task},
     notes::Note,
     packing::Payload,
@@ -21,6 +22,8 @@ use crate::{
 
 /// How often an idle worker asks whether the job has failed.
 const TICK: Duration = Duration::from_millis(50);
+/// How often it looks at transfers that the device has yet to finish.
+const BUSY_TICK: Duration = Duration::from_millis(1);
 
 /// The exchange of notes for one transfer, which is under way.
 pub(crate) struct Notes {
@@ -52,6 +55,16 @@ enum Held {
     Target(Landing),
 }
 
+impl Held {
+    fn order(&self) -> Option<&dyn StreamOrder> {
+        let memory = match self {
+            Self::Source(message) => message.memory(),
+            Self::Target(landing) => landing.memory(),
+        };
+        DeviceBuffer::of(memory)?.order()
+    }
+}
+
 /// The handle that completes a transfer's request. It is kept apart from the memory, because a
 /// failure must wake the request before NCCL is aborted.
 enum Waiting {
@@ -64,21 +77,42 @@ pub(crate) fn gave_up(side: &Side, reason: impl Display) -> CommError {
 }
 
 /// Serves `batches` until the rank leaves or the job fails.
-pub(crate) fn serve(mut session: Session, side: Side, batches: Receiver<DeviceBatch>) {
+pub(crate) fn serve(
+    mut session: Session,
+    side: Side,
+    batches: Receiver<DeviceBatch>,
+    mut in_flight: InFlight,
+) {
     session.watch(side.group());
     let (mut held, mut waiting, mut buffers) = (Vec::new(), Vec::new(), Vec::new());
     let outcome = loop {
-        let step = match batches.recv_timeout(TICK) {
-            Ok(batch) => run(batch, &mut session, &side, &mut held, &mut waiting, &mut buffers),
+        let step = match batches.recv_timeout(if in_flight.is_empty() { TICK } else { BUSY_TICK }) {
+            Ok(batch) => run(
+                batch,
+                &mut session,
+                &side,
+                &mut held,
+                &mut waiting,
+                &mut buffers,
+                &mut in_flight,
+            ),
             Err(RecvTimeoutError::Timeout) => side.group().check(),
-            Err(RecvTimeoutError::Disconnected) => break side.group().check(),
+            Err(RecvTimeoutError::Disconnected) if in_flight.is_empty() => {
+                break side.group().check();
+            }
+            Err(RecvTimeoutError::Disconnected) => {
+                thread::sleep(BUSY_TICK);
+                side.group().check()
+            }
         };
+        let step = step.and_then(|()| in_flight.poll(&session));
         if step.is_err() {
             break step;
         }
     };
     let is_healthy = outcome.map_err(|error| side.group().fail(error)).is_ok();
     drop((waiting, batches, side));
+    in_flight.abandon();
     if !session.close(is_healthy) {
         // The device may still be using this memory, so it is leaked rather than freed.
         std::mem::forget((held, buffers));
@@ -92,6 +126,7 @@ fn run(
     held: &mut Vec<Held>,
     waiting: &mut Vec<Waiting>,
     buffers: &mut Vec<CudaSlice<u8>>,
+    in_flight: &mut InFlight,
 ) -> CommResult<()> {
     let mut notes = Vec::new();
     for DeviceTransfer { transfer, notes: own } in batch.transfers {
@@ -110,6 +145,11 @@ fn run(
     side.group().check()?;
     check_own_messages(side, &notes, held)?;
     session.after(&batch.ready)?;
+    let (stream, failed) = (session.stream().cu_stream(), |reason| gave_up(side, reason));
+    held.iter()
+        .filter_map(Held::order)
+        .try_for_each(|order| order.before(stream))
+        .map_err(failed)?;
 
     let (mut ops, mut landings) = (Vec::new(), Vec::new());
     for ((peer, notes), held) in notes.into_iter().zip(&mut *held) {
@@ -129,7 +169,12 @@ fn run(
     }
     session.exchange(&ops)?;
     landings.iter().try_for_each(|payload| payload.unpack(session))?;
-    session.finish()?;
+    let on_abort = held.iter().filter_map(Held::order).map(|order| order.after(stream));
+    let on_abort = on_abort.collect::<Result<Vec<_>, _>>().map_err(failed)?;
+    match on_abort.len() == held.len() && buffers.is_empty() {
+        true => in_flight.push(session, on_abort)?,
+        false => session.finish()?,
+    }
 
     buffers.clear();
     for (held, waiting) in held.drain(..).zip(waiting.drain(..)) {

@@ -50,9 +50,18 @@ impl Attention {
         let (rank, arguments) = (self.engine.rank(), Arguments { q, k, v, scores });
         let _guard = rank.guard();
         #[cfg(any(feature = "cuda", feature = "wgpu"))]
-        if let Some(device) = crate::device::cube_device(&arguments.q.device()) {
-            let gpu = rank.gpu(&device).map_err(|error| rank.refuse(error))?;
-            return arguments.run(&self.engine, &self.tape, gpu);
+        match crate::device::cube_device(&arguments.q.device()) {
+            #[cfg(feature = "cuda")]
+            Some(burn::backend::CubeDevice::Cuda(device)) => {
+                let cuda = rank.cuda(device.index).map_err(|error| rank.refuse(error))?;
+                return arguments.run(&self.engine, &self.tape, cuda);
+            }
+            #[cfg(feature = "wgpu")]
+            Some(device) => {
+                let gpu = rank.gpu(&device).map_err(|error| rank.refuse(error))?;
+                return arguments.run(&self.engine, &self.tape, gpu);
+            }
+            _ => {}
         }
         arguments.run(&self.engine, &self.tape, rank.cpu().clone())
     }

@@ -32,8 +32,8 @@ pub struct Output {
     pub max_logits: Option<Tensor<1>>,
     /// The strategy that ran. It is never [`Strategy::Auto`].
     pub strategy: Strategy,
-    /// The kernel that ran: on the CPU its [instruction set](crate::RingAttention::kernel); on a GPU
-    /// `cmma` if it used the matrix units, else `tiles`.
+    /// The kernel that ran: on the CPU its [instruction set](crate::RingAttention::kernel); on CUDA `wgmma`
+    /// for Hopper's and else `mma`; on wgpu `cmma` if it used the matrix units, else `tiles`.
     pub kernel: &'static str,
 }
 
@@ -69,7 +69,7 @@ impl Arguments<'_> {
         let mut forward = Forward::new(&device, views, out.view_mut(), lse.view_mut());
         (forward.scores, forward.wanted) = (options, self.wanted());
         let engine::Outcome { strategy, kernel, max_logits, saved, .. } =
-            attention.forward(forward)?;
+            device.call(rank, || attention.forward(forward))?;
 
         let number = saved.as_ref().map(Saved::number);
         let pass = saved.map(|saved| BackwardPass {
@@ -213,7 +213,7 @@ impl<D: Lender> BackwardPass<D> {
         for (place, array) in places.into_iter().zip(&mut arrays) {
             *place = array.as_mut().map(Strided::view_mut);
         }
-        self.attention.backward(backward)?;
+        device.call(rank, || self.attention.backward(backward))?;
 
         let adopted = || -> Result<_> {
             let mut tensors = likes

@@ -2,8 +2,6 @@
 #![cfg(test)]
 #![cfg(any(feature = "cuda", feature = "wgpu"))]
 
-use std::process::{Command, Output};
-
 use burn::{
     module::Module,
     nn::{Linear, LinearConfig},
@@ -14,17 +12,15 @@ use ring_attention::{
     Backend, Layout, RingAttention, SelfAttention, SelfAttentionConfig, Sequence,
     comm_core::conformance::on_each_rank,
 };
-use serde_json::Value;
 
 const TOKENS: usize = 48;
 const WIDTH: usize = 16;
 
-/// The device, and the program's name for it.
-fn gpu() -> (Device, &'static str) {
+fn gpu() -> Device {
     #[cfg(feature = "cuda")]
-    return (Device::cuda(0), "cuda");
+    return Device::cuda(0);
     #[cfg(not(feature = "cuda"))]
-    return (Device::wgpu(burn::tensor::DeviceKind::DefaultDevice), "wgpu");
+    return Device::wgpu(burn::tensor::DeviceKind::DefaultDevice);
 }
 
 #[derive(Module, Debug)]
@@ -74,7 +70,7 @@ fn a_model_trains_on_a_gpu_over_two_ranks_with_the_losses_of_the_cpu() {
     let input = Tensor::<3>::random([2, TOKENS, WIDTH], Distribution::Normal(0.5, 1.0), &cpu);
 
     let [expected, got] =
-        [cpu, gpu().0.autodiff()].map(|device| train(&model, &input.to_data(), device));
+        [cpu, gpu().autodiff()].map(|device| train(&model, &input.to_data(), device));
     assert!(expected[5] < 0.9 * expected[0], "{expected:?}");
     // On CUDA, Burn's linear layers round their factors to the 11 bits of TF32.
     let bound = if cfg!(feature = "cuda") { 2f64.powi(-11) } else { 2e-5 };
@@ -82,42 +78,24 @@ fn a_model_trains_on_a_gpu_over_two_ranks_with_the_losses_of_the_cpu() {
 }
 
 /// The program checks its own results against f64.
-fn bench(flags: &str, fault: &str) -> Output {
-    let job = "bench --json --ranks 2 --tokens 96 --heads 2 --head-dim 16 --causal --device";
-    let mut program = Command::new(env!("CARGO_BIN_EXE_ring-attention"));
-    program.args(job.split(' ')).arg(gpu().1).args(flags.split(' ')).env("STAND_IN", fault);
+#[cfg(feature = "wgpu")]
+fn bench(flags: &str) -> std::process::Output {
+    let job = "bench --json --ranks 2 --tokens 96 --heads 2 --head-dim 16 --causal --device wgpu";
+    let mut program = std::process::Command::new(env!("CARGO_BIN_EXE_ring-attention"));
+    program.args(job.split(' ')).args(flags.split(' '));
     on_each_rank(vec![program], |mut program| program.output().unwrap()).remove(0)
 }
 
 #[test]
+#[cfg(feature = "wgpu")]
 fn the_program_runs_on_a_gpu_and_says_what_ran() {
-    let staged = [("--dtype f16 --backend shm --backward", "cmma"), ("--queries 1", "tiles")];
-    let direct = cfg!(all(feature = "cuda", feature = "nccl"))
-        .then_some(("--dtype bf16 --backend nccl --backward", "cmma"));
-    for (flags, kernel) in staged.into_iter().chain(direct) {
-        let output = bench(flags, "");
+    for (flags, kernel) in
+        [("--dtype f16 --backend shm --backward", "cmma"), ("--queries 1", "tiles")]
+    {
+        let output = bench(flags);
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
         assert_eq!(report["kernel"], kernel);
         assert_ne!(report["device"], "cpu");
-    }
-}
-
-#[test]
-#[cfg(all(feature = "cuda", feature = "nccl"))]
-#[ignore = "needs the driver of `cargo xtask simulate`"]
-fn a_gpu_that_fails_ends_the_job_with_the_cause_on_one_line() {
-    for (fault, cause) in [
-        ("allocation-0", "out of device memory"),
-        ("launch-0", "OUT_OF_RESOURCES"),
-        // In the backward pass.
-        ("launch-14", "OUT_OF_RESOURCES"),
-    ] {
-        for backend in ["tcp", "nccl"] {
-            let output = bench(&format!("--backward --backend {backend}"), fault);
-            let text = String::from_utf8_lossy(&output.stderr);
-            assert_eq!((output.status.code(), text.lines().count()), (Some(1), 1), "{text}");
-            assert!(text.contains(cause), "{text}");
-        }
     }
 }

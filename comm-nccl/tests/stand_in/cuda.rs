@@ -157,6 +157,8 @@ export! {
         *handle = HANDLES.fetch_add(1, Relaxed);
         STREAMS.lock().unwrap().insert(*handle, new_stream());
     }
+    fn cuStreamCreateWithPriority(handle: *mut usize, flags: u32, _priority: i32) { cuStreamCreate(handle, flags); }
+    fn cuCtxGetStreamPriorityRange(lowest: *mut i32, highest: *mut i32) { (*lowest, *highest) = (0, -5) }
     fn cuStreamDestroy_v2(handle: usize) { STREAMS.lock().unwrap().remove(&handle); }
     fn cuStreamSynchronize(handle: usize) { reach(&mark(handle)) }
     fn cuStreamWaitEvent(handle: usize, event: usize, _flags: u32) {

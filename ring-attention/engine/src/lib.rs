@@ -46,6 +46,10 @@ mod tests;
 
 pub use cache::CacheConfig;
 pub use comm_core::{self, ElementType};
+#[cfg(feature = "cubecl")]
+pub use cubecl;
+#[cfg(feature = "wgpu")]
+pub use device::cubecl::{Gpu, GpuBuffer};
 #[cfg(feature = "cuda-kernels")]
 pub use device::cuda::{Cuda, CudaBuffer};
 pub use device::{
@@ -63,17 +67,12 @@ pub use spec::{
     Branch, Dimensions, Layout, Pattern, Rectangle, ScoreOptions, Sequence, Strategy, Wanted,
     Workload,
 };
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-pub use {
-    cubecl,
-    device::cubecl::{Gpu, GpuBuffer},
-};
 
 /// What this project's own fronts share with the engine. It may change in any release.
 #[doc(hidden)]
 pub mod support {
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
-    pub use crate::device::cubecl::{failure as gpu_failure, wait as wait_for_gpu};
+    #[cfg(feature = "cubecl")]
+    pub use crate::device::cubecl_runtime::{failure as gpu_failure, wait as wait_for_gpu};
     pub use crate::{
         device::cpu::peak::{fma_peak, product_peak, read_bandwidth},
         error::zeroed,

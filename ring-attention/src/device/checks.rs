@@ -10,10 +10,14 @@ use ring_attention_engine::{ElementType, Error, Result, support::require};
 /// driver that fails it may crash on Burn's own operations too, so make it before any tensor.
 pub fn check_device(_device: &Device) -> Result<()> {
     #[cfg(any(feature = "cuda", feature = "wgpu"))]
-    if let burn::backend::DispatchDevice::Cube(gpu) =
-        _device.clone().without_autodiff().as_dispatch()
-    {
-        return ring_attention_engine::Gpu::check(gpu);
+    match super::cube::cube_device(_device) {
+        #[cfg(feature = "cuda")]
+        Some(burn::backend::CubeDevice::Cuda(gpu)) => {
+            drop(ring_attention_engine::Cuda::probe(gpu.index)?)
+        }
+        #[cfg(feature = "wgpu")]
+        Some(gpu) => ring_attention_engine::Gpu::check(&gpu)?,
+        _ => {}
     }
     Ok(())
 }

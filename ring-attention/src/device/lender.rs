@@ -1,7 +1,8 @@
 use std::borrow::BorrowMut;
 
 use burn::{backend::DispatchTensor, tensor::DType};
-use ring_attention_engine::{Device, ElementType, Result, Strided};
+use comm_core::Communicator;
+use ring_attention_engine::{Device, ElementType, Rank, Result, Strided};
 
 /// An engine's device that can borrow the memory of Burn's tensors, and make tensors of its own.
 pub(crate) trait Lender: Device {
@@ -26,6 +27,26 @@ pub(crate) trait Lender: Device {
         shape: &[usize],
         dtype: DType,
     ) -> Result<DispatchTensor>;
+
+    /// Waits for Burn's work on the memory that has been lent and reserved, unless the engine's work
+    /// joins the same queue.
+    fn before_call(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Waits for the engine's work, likewise.
+    fn after_call(&self, _rank: &Rank) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes a `call` of the engine on memory that has been lent and reserved.
+    fn call<T>(&self, rank: &Rank, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.before_call().map_err(|error| rank.refuse(error))?;
+        // A call that fails may have queued work too.
+        let (outcome, done) = (call(), self.after_call(rank));
+        let outcome = outcome?;
+        done.inspect_err(|error| rank.abort(&error.to_string())).map(|()| outcome)
+    }
 }
 
 /// How to make a result that looks like one of a call's inputs.

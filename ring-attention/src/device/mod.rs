@@ -3,9 +3,13 @@
 mod checks;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod cube;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod flex;
 mod lender;
 mod read;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 pub use checks::check_device;
 pub(crate) use checks::{check_devices, detached, element_type};

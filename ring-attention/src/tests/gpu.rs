@@ -79,6 +79,7 @@ fn ranks_on_different_kinds_of_device_are_told_so() {
 }
 
 #[test]
+#[cfg(not(feature = "cuda"))]
 fn an_array_past_the_limit_is_refused_before_it_is_made() {
     let attention = alone(Sequence::new(1 << 20));
     let x = Tensor::<4>::ones([1; 4], &device()).expand([1, 1, 1 << 20, 1024]);

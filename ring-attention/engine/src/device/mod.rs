@@ -1,8 +1,10 @@
 //! Where memory lives and kernels run. A device knows nothing of ranks, layouts or kinds of mask.
 
 pub(crate) mod cpu;
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
+#[cfg(feature = "wgpu")]
 pub(crate) mod cubecl;
+#[cfg(feature = "cubecl")]
+pub(crate) mod cubecl_runtime;
 #[cfg(feature = "cuda-kernels")]
 pub(crate) mod cuda;
 mod geometry;

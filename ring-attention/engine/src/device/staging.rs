@@ -22,13 +22,18 @@ pub(crate) trait Staging<B: Memory>: Send {
         Ok(Landing::new(descriptor, buffer, [front])?)
     }
 
+    /// Called when the transport has completed a batch, before its buffers are used again.
+    fn end_batch(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// The buffer of that landing, once it is filled.
     fn landed(&mut self, message: Message) -> Result<Option<Arc<B>>> {
         Ok(message.into_memory())
     }
 
-    /// Whether kernels only join a queue. Each is then launched before the batch that it overlaps is
-    /// posted, so that the device has work while the host waits for the batch's buffers.
+    /// Whether the host waits for a queue of kernels before it posts a batch. The kernel that the batch
+    /// overlaps is then launched first, so that the device has work meanwhile.
     fn is_asynchronous(&self) -> bool {
         false
     }

@@ -138,8 +138,9 @@ impl<'a, D: Device> Link<'a, D> {
         Ok(InFlight { request: self.group.post(mem::take(&mut self.batch).about(subject)), _span })
     }
 
-    pub(super) fn wait(&self, InFlight { request, _span }: InFlight) -> Result<Arrivals> {
-        Ok(self.counters.waiting(|| request.wait())?.into_iter())
+    pub(super) fn wait(&mut self, InFlight { request, _span }: InFlight) -> Result<Arrivals> {
+        let arrivals = self.counters.waiting(|| request.wait())?;
+        self.staging.end_batch().map(|()| arrivals.into_iter())
     }
 
     /// The buffer that the next of the `arrivals` landed in.

@@ -137,11 +137,11 @@ impl Rank {
         Ok(Rates { bf16_speedup, ..Rates::CPU })
     }
 
-    /// A GPU of this rank, as the device of calls on its memory. A driver that cannot run the kernels is
-    /// refused by name. The job's first CUDA device may start NCCL, so all ranks ask for theirs together.
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    /// A GPU that Vulkan or Metal drives, as the device of calls on its memory. A driver that cannot run
+    /// the kernels is refused by name.
+    #[cfg(feature = "wgpu")]
     pub fn gpu(&self, device: &cubecl::Device) -> Result<crate::device::cubecl::Gpu> {
-        crate::device::cubecl::Gpu::new(device, &self.shared.group)
+        crate::device::cubecl::Gpu::new(device)
     }
 
     /// The NVIDIA GPU that CUDA numbers so, as the device of calls on its memory. What is missing is

@@ -29,11 +29,7 @@ const KERNELS: [(ElementType, usize); 3] =
     [(ElementType::F16, 16), (ElementType::F16, 32), (ElementType::F32, 32)];
 
 fn gpu(rank: &Rank) -> Gpu {
-    #[cfg(feature = "cuda")]
-    let device = cubecl::Device::Cuda(Default::default());
-    #[cfg(not(feature = "cuda"))]
-    let device = cubecl::Device::Wgpu(Default::default());
-    rank.gpu(&device).unwrap()
+    rank.gpu(&cubecl::Device::Wgpu(Default::default())).unwrap()
 }
 
 fn run(case: &Case, machine: Machine) -> Results {
@@ -51,32 +47,6 @@ fn on_gpu(case: Case) -> Case {
 fn assert_right(case: Case, machine: Machine) {
     let case = on_gpu(case);
     case.assert_right(&run(&case, machine));
-    #[cfg(all(feature = "cuda", feature = "nccl"))]
-    assert_right_over_nccl(&case, machine);
-}
-
-/// NCCL lets no two threads share a card, so it takes one for each rank.
-#[cfg(all(feature = "cuda", feature = "nccl"))]
-fn assert_right_over_nccl(case: &Case, machine: Machine) {
-    let cards = comm_nccl::cudarc::driver::CudaContext::device_count().unwrap() as usize;
-    let machine = Machine { ranks: machine.ranks.min(cards), ..machine };
-    let sides = comm_tcp::TcpComm::builder().loopback(machine.ranks).unwrap();
-    let tcp = Vec::from_iter(sides.iter().map(|side| side.group().clone()));
-    let nccl = on_each_rank(tcp.clone(), |side| {
-        comm_nccl::NcclComm::builder().over(&side).unwrap().group().clone()
-    });
-    let [staged, direct] = [(tcp, false), (nccl, true)].map(|(groups, direct)| {
-        let card = move |rank: &Rank| {
-            let gpu = rank
-                .gpu(&cubecl::Device::Cuda(cubecl::cuda::CudaDevice::new(rank.rank())))
-                .unwrap();
-            assert_eq!(gpu.signature().ends_with("from device to device"), direct);
-            gpu
-        };
-        case.run_on(machine.members_of(groups), card).swap_remove(0).results
-    });
-    case.assert_right(&direct);
-    assert!(direct.bits() == staged.bits(), "NCCL gives other bits than TCP");
 }
 
 fn causal(tokens: usize, sizes: [usize; 5], dtype: ElementType) -> Case {

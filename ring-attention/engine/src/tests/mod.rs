@@ -11,7 +11,7 @@ mod device;
 mod dropout;
 mod edges;
 mod forecasts;
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
+#[cfg(feature = "wgpu")]
 mod gpu;
 mod masks;
 mod numbers;

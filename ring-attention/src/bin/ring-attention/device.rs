@@ -1,42 +1,58 @@
-//! Finding the device that a rank computes on. Burn lists the GPUs and names them.
+//! Finding the device that a rank computes on.
+
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use burn::tensor::Device;
 use clap::ValueEnum;
-use ring_attention::check_device;
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-use ring_attention_engine::Gpu;
-use ring_attention_engine::{Rank, comm_core::Communicator};
+#[cfg(feature = "cuda-kernels")]
+use ring_attention_engine::Cuda;
+use ring_attention_engine::Rank;
 
-use crate::{
-    console,
-    failure::{Failure, Result},
-};
+use crate::failure::{Failure, Result};
 
 /// The device of one rank.
-pub(crate) struct Processor {
-    /// The same device as Burn knows it.
-    pub(crate) burn: Device,
-    /// `None` on the CPU.
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
-    pub(crate) gpu: Option<Gpu>,
+pub(crate) enum Processor {
+    Cpu,
+    #[cfg(feature = "wgpu")]
+    Wgpu {
+        burn: Device,
+        gpu: ring_attention_engine::Gpu,
+    },
+    #[cfg(feature = "cuda-kernels")]
+    Cuda(Cuda),
 }
 
 impl Processor {
     pub(crate) fn is_cpu(&self) -> bool {
-        self.burn == Device::flex()
+        matches!(self, Self::Cpu)
     }
 
+    /// What the device calls itself.
     pub(crate) fn name(&self) -> String {
-        name(&self.burn)
+        match self {
+            Self::Cpu => "cpu".into(),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu { burn, .. } => wgpu::name(burn),
+            #[cfg(feature = "cuda-kernels")]
+            Self::Cuda(cuda) => cuda.name().into(),
+        }
     }
-}
 
-/// The devices of one kind that this host has.
-pub(crate) struct Found {
-    /// At least one.
-    pub(crate) devices: Vec<Device>,
-    /// Whether they are only a software driver.
-    pub(crate) software: bool,
+    /// The same device as Burn knows it.
+    pub(crate) fn burn(&self) -> Result<Device> {
+        match self {
+            Self::Cpu => Ok(Device::flex()),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu { burn, .. } => Ok(burn.clone()),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(cuda) => Ok(Device::cuda(cuda.ordinal())),
+            #[cfg(all(feature = "cuda-kernels", not(feature = "cuda")))]
+            Self::Cuda(_) => Err(Failure::input(
+                "Burn's CUDA backend is not compiled in: build with the Cargo feature `cuda`",
+            )),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -51,95 +67,47 @@ pub(crate) enum DeviceName {
 impl DeviceName {
     /// Refuses one that is not compiled in.
     pub(crate) fn check(self) -> Result<()> {
-        let feature = match self {
-            Self::Wgpu if !cfg!(feature = "wgpu") => "wgpu",
-            Self::Cuda if !cfg!(feature = "cuda") => "cuda",
+        let (name, feature) = match self {
+            Self::Wgpu if !cfg!(feature = "wgpu") => ("wgpu", "wgpu"),
+            Self::Cuda if !cfg!(feature = "cuda-kernels") => ("cuda", "cuda-kernels"),
             _ => return Ok(()),
         };
         Err(Failure::input(format!(
-            "the {feature} device is not compiled in: build with the Cargo feature `{feature}`"
+            "the {name} device is not compiled in: build with the Cargo feature `{feature}`"
         )))
     }
 
     /// Collective. The ranks of a host take its devices in turn, as they do for NCCL.
-    pub(crate) fn open(self, engine: &Rank) -> Result<Processor> {
-        let (hosts, rank) = (engine.group().hosts(), engine.rank());
-        let local = hosts[..rank].iter().filter(|&&host| host == hosts[rank]).count();
-        let Found { mut devices, software } = self.find()?;
-        let device = devices.swap_remove(local % devices.len());
-        if software && local == 0 {
-            console::note(&format!(
-                "note: wgpu finds no GPU, and uses software: {}",
-                name(&device)
-            ));
-        }
-        Ok(Processor {
-            #[cfg(any(feature = "cuda", feature = "wgpu"))]
-            gpu: match device.as_dispatch() {
-                burn::backend::DispatchDevice::Cube(gpu) => Some(engine.gpu(gpu)?),
-                _ => None,
-            },
-            burn: device,
-        })
-    }
-
-    pub(crate) fn find(self) -> Result<Found> {
+    pub(crate) fn open(self, _engine: &Rank) -> Result<Processor> {
         self.check()?;
-        let Found { devices, software } = match self {
-            #[cfg(feature = "wgpu")]
-            Self::Wgpu => adapters(),
-            #[cfg(feature = "cuda")]
-            Self::Cuda => Found {
-                devices: Device::enumerate(burn::tensor::DeviceType::Cuda).into_vec(),
-                software: false,
-            },
-            _ => Found { devices: vec![Device::flex()], software: false },
-        };
         match self {
-            _ if !devices.is_empty() => Ok(Found { devices: usable(devices)?, software }),
-            Self::Cuda => Err(Failure::other("CUDA finds no GPU: check nvidia-smi")),
-            _ => Err(Failure::other(
-                "wgpu finds no device: install the Vulkan loader and a driver, or Mesa's lavapipe",
-            )),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => wgpu::open(_engine, local_rank(_engine)),
+            #[cfg(feature = "cuda-kernels")]
+            Self::Cuda => {
+                let count = Cuda::count().map_err(|error| Failure::other(error.to_string()))?;
+                Ok(Processor::Cuda(_engine.cuda(local_rank(_engine) % count.max(1))?))
+            }
+            _ => Ok(Processor::Cpu),
+        }
+    }
+
+    /// The devices of this kind that the host has, or why it has none.
+    pub(crate) fn describe(self) -> Result<String> {
+        self.check()?;
+        match self {
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => wgpu::describe(),
+            #[cfg(feature = "cuda-kernels")]
+            Self::Cuda => Ok(format!("{} × {}", Cuda::count()?, Cuda::probe(0)?)),
+            _ => Ok(Processor::Cpu.name()),
         }
     }
 }
 
-/// Those that can run the kernels, or why the first cannot if there are none.
-fn usable(mut devices: Vec<Device>) -> Result<Vec<Device>> {
-    let first = devices.first().map_or(Ok(()), check_device);
-    devices.retain(|device| check_device(device).is_ok());
-    match first {
-        Err(error) if devices.is_empty() => Err(Failure::other(error.to_string())),
-        _ => Ok(devices),
-    }
-}
-
-/// Those of the best kind that there is.
-#[cfg(feature = "wgpu")]
-fn adapters() -> Found {
-    use burn::backend::{CubeDevice, DispatchDevice};
-    use ring_attention_engine::cubecl::device::{WgpuDevice, WgpuDeviceKind};
-    const SOFTWARE: u8 = 2;
-    let class = |device: &Device| match device.as_dispatch() {
-        DispatchDevice::Cube(CubeDevice::Wgpu(WgpuDevice { kind, .. })) => match kind {
-            WgpuDeviceKind::DiscreteGpu(_) => 0,
-            WgpuDeviceKind::Cpu => SOFTWARE,
-            _ => 1,
-        },
-        _ => SOFTWARE,
-    };
-    let mut devices = Device::enumerate(burn::tensor::DeviceType::Wgpu).into_vec();
-    let best = devices.iter().map(class).min();
-    devices.retain(|device| Some(class(device)) == best);
-    Found { devices, software: best == Some(SOFTWARE) }
-}
-
-/// What the device calls itself.
-pub(crate) fn name(_device: &Device) -> String {
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
-    if let Some(identity) = _device.identity() {
-        return identity.name;
-    }
-    "cpu".into()
+#[cfg(any(feature = "cuda-kernels", feature = "wgpu"))]
+fn local_rank(engine: &Rank) -> usize {
+    use ring_attention_engine::comm_core::Communicator;
+    let (hosts, rank) = (engine.group().hosts(), engine.rank());
+    hosts[..rank].iter().filter(|&&host| host == hosts[rank]).count()
 }

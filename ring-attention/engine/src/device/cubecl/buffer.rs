@@ -22,7 +22,7 @@ use super::{
     code::{arrays, rows, strides::StridesLaunch},
     dtype::float,
     queue::Queue,
-    wait::wait,
+    wait,
 };
 use crate::{
     device::{Combine, Geometry, ViewMut},

@@ -2,7 +2,7 @@
 
 use std::{fmt, ops::Range};
 
-use comm_core::{ElementType, Group, Memory, Segment};
+use comm_core::{ElementType, Memory, Segment};
 use cubecl::server::Handle;
 use cubecl_environment::stream::StreamId;
 
@@ -12,8 +12,8 @@ use super::{
     dtype::float,
     forward::{ForwardKernel, finalize_rows},
     queue::Queue,
-    staging::{GpuStaging, Route},
-    wait::wait,
+    staging::GpuStaging,
+    wait,
 };
 use crate::{
     device::{
@@ -25,31 +25,27 @@ use crate::{
     spec::Precision,
 };
 
-/// A GPU that CubeCL drives, through Vulkan, Metal or CUDA. [`Rank::gpu`](crate::Rank::gpu) gives it.
+/// A GPU that CubeCL drives, through Vulkan or Metal. [`Rank::gpu`](crate::Rank::gpu) gives it.
 #[derive(Clone)]
 pub struct Gpu {
     device: cubecl::Device,
     queue: Queue,
     /// `None` for that of whichever thread calls.
     stream: Option<StreamId>,
-    route: Route,
 }
 
 impl Gpu {
-    pub(crate) fn new(device: &cubecl::Device, job: &Group) -> Result<Self> {
-        // The other ranks may be waiting for this one to start NCCL, so that comes before any refusal.
-        let route = Route::new(device, job);
+    pub(crate) fn new(device: &cubecl::Device) -> Result<Self> {
         Self::check(device)?;
-        Ok(Self {
-            device: device.clone(),
-            queue: Queue { client: device.client() },
-            stream: None,
-            route,
-        })
+        Ok(Self { device: device.clone(), queue: Queue { client: device.client() }, stream: None })
     }
 
     /// Refuses, by name, a device that cannot run the kernels.
     pub fn check(device: &cubecl::Device) -> Result<()> {
+        require!(
+            !matches!(device, cubecl::Device::Cuda(_)),
+            "{device:?} has kernels of its own: use the feature `cuda`, and in the engine `Rank::cuda`"
+        );
         Queue { client: device.client() }.check_driver()
     }
 
@@ -124,11 +120,11 @@ impl Device for Gpu {
     }
 
     fn rates(&self) -> Rates {
-        if matches!(self.route, Route::Staged) { Rates::STAGED_GPU } else { Rates::GPU }
+        Rates::STAGED_GPU
     }
 
     fn signature(&self) -> &'static str {
-        self.route.signature()
+        ", on GPUs, through host memory"
     }
 
     fn on_stream<T>(&self, work: impl FnOnce() -> T) -> T {
@@ -153,7 +149,7 @@ impl Device for Gpu {
     }
 
     fn staging(&self) -> Box<dyn Staging<GpuBuffer>> {
-        Box::new(GpuStaging::new(self.queue.clone(), self.route.clone()))
+        Box::new(GpuStaging::new(self.queue.clone()))
     }
 
     fn clear(&self, target: &mut GpuBuffer, bytes: usize) -> Result<()> {

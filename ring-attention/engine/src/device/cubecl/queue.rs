@@ -6,7 +6,7 @@ use cubecl::{
     prelude::*,
 };
 
-use super::{driver, dtype::float, wait::wait};
+use super::{driver, dtype::float, wait};
 use crate::{
     error::{Error, Result},
     spec::Precision,
@@ -63,12 +63,9 @@ impl Queue {
         }
     }
 
-    /// Has the device start on its queue. CUDA does so unasked, and a flush would wait for it.
+    /// Has the device start on its queue.
     pub(super) fn start(&self) -> Result<()> {
-        if self.client.name().starts_with("wgpu") {
-            self.client.flush()?;
-        }
-        Ok(())
+        Ok(self.client.flush()?)
     }
 
     /// Calls `ask`, which puts a read or a fence in the queue, and returns the [wait] for that.

@@ -38,11 +38,14 @@ impl Device for Cuda {
     }
 
     fn rates(&self) -> Rates {
-        Rates::STAGED_GPU
+        if self.is_direct() { Rates::GPU } else { Rates::STAGED_GPU }
     }
 
     fn signature(&self) -> &'static str {
-        ", on NVIDIA GPUs, through host memory"
+        match self.is_direct() {
+            true => ", on GPUs with CUDA, from device to device",
+            false => ", on GPUs with CUDA, through host memory",
+        }
     }
 
     /// Its allocator keeps them, and knows which stream may have them next.
@@ -60,6 +63,10 @@ impl Device for Cuda {
     }
 
     fn staging(&self) -> Box<dyn Staging<CudaBuffer>> {
+        #[cfg(feature = "nccl")]
+        if let Some(route) = &self.direct {
+            return Box::new(super::direct::Direct::new(self, route));
+        }
         Box::new(Staged::new(self))
     }
 

@@ -18,13 +18,19 @@ type Allocator = dyn Fn(usize) -> Result<CudaBuffer> + Send + Sync;
 
 /// An NVIDIA GPU, with the stream that its work is queued on. [`Rank::cuda`](crate::Rank::cuda) gives it.
 ///
-/// A call returns once its work is queued. All the handles on a GPU share one stream, unless they are
+/// A call returns once its work is queued. Should a rank be lost after that, the results that needed its
+/// blocks are NaN, and the next call gives the error.
+///
+/// All the handles on a GPU share one stream, unless they are
 /// given [another](Self::with_stream). It has run on a simulator, and never on a card.
 #[derive(Clone)]
 pub struct Cuda {
     pub(super) card: &'static Card,
     pub(super) stream: Handle,
     pub(super) allocator: Option<Arc<Allocator>>,
+    /// `None` if blocks travel through host memory.
+    #[cfg(feature = "nccl")]
+    pub(super) direct: Option<super::direct::Route>,
     deterministic: bool,
     tuning: Tuning,
 }
@@ -68,11 +74,24 @@ impl Cuda {
             _ => true,
         };
         let (stream, tuning) = (card.streams.compute, Tuning::from_environment()?);
-        Ok(Self { card, stream, allocator: None, deterministic, tuning })
+        Ok(Self {
+            card,
+            stream,
+            allocator: None,
+            #[cfg(feature = "nccl")]
+            direct: None,
+            deterministic,
+            tuning,
+        })
     }
 
     pub(crate) fn new(ordinal: usize, _job: &Group) -> Result<Self> {
-        Self::open(ordinal)
+        let cuda = Self::open(ordinal)?;
+        #[cfg(feature = "nccl")]
+        if _job.members().len() > 1 {
+            return Ok(Self { direct: super::direct::Route::find(&cuda, _job)?, ..cuda });
+        }
+        Ok(cuda)
     }
 
     /// Has its work join a framework's `CUstream`. Calls on different streams are not ordered.
@@ -111,6 +130,20 @@ impl Cuda {
         self.card.ordinal
     }
 
+    /// What the GPU calls itself.
+    pub fn name(&self) -> &str {
+        &self.properties().name
+    }
+
+    /// Whether its blocks go from device to device, over NCCL. Otherwise they go through host memory.
+    pub fn is_direct(&self) -> bool {
+        #[cfg(feature = "nccl")]
+        if self.direct.is_some() {
+            return true;
+        }
+        false
+    }
+
     /// Waits for all the work in its stream, for half an hour at most.
     pub fn synchronize(&self) -> Result<()> {
         Event::after(self.card, self.stream)?.wait(|| Ok(()))
@@ -129,6 +162,10 @@ impl Cuda {
 
     /// Whether what is launched now runs beside NCCL's kernels, which need multiprocessors of their own.
     pub(crate) fn is_transferring(&self) -> bool {
+        #[cfg(feature = "nccl")]
+        if let Some(route) = &self.direct {
+            return route.is_transferring.load(std::sync::atomic::Ordering::Relaxed);
+        }
         false
     }
 
@@ -161,6 +198,6 @@ impl PartialEq for Cuda {
 
 impl fmt::Debug for Cuda {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "GPU {} ({})", self.ordinal(), self.properties().name)
+        write!(f, "GPU {} ({})", self.ordinal(), self.name())
     }
 }

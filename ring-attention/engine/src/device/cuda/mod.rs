@@ -7,6 +7,8 @@
 mod buffer;
 mod card;
 mod device;
+#[cfg(feature = "nccl")]
+mod direct;
 mod disk_cache;
 mod driver;
 mod event;

@@ -55,6 +55,13 @@ impl Pinned {
         Ok(pinned)
     }
 
+    /// It is the same for the host and for kernels. Whoever gives it to one must then record
+    /// [`copied`](Self::copied).
+    #[cfg(feature = "nccl")]
+    pub(super) fn address(&self) -> u64 {
+        self.block.address as u64
+    }
+
     pub(super) fn copied(&self) -> &Event {
         &self.block.copied
     }

@@ -9,7 +9,7 @@ use ring_attention_engine::{
 
 use crate::{
     console,
-    device::{self, DeviceName, Found},
+    device::DeviceName,
     failure::{Failure, Result},
     ranks::{self, RankFlags},
 };
@@ -56,15 +56,7 @@ fn machine() -> Result<String> {
 }
 
 fn devices(kind: DeviceName) -> String {
-    match kind.find() {
-        Ok(Found { devices: all, software: false }) => {
-            format!("{} × {}", all.len(), device::name(&all[0]))
-        }
-        Ok(Found { devices: all, software: true }) => {
-            format!("no GPU, only software: {}", device::name(&all[0]))
-        }
-        Err(error) => format!("no: {error}"),
-    }
+    kind.describe().unwrap_or_else(|error| format!("no: {error}"))
 }
 
 fn nccl() -> Result<String> {

@@ -25,7 +25,7 @@ const LOSS_ARRAYS: f64 = 3.0;
 
 pub(crate) struct Baseline<'a> {
     problem: &'a Problem,
-    processor: &'a Processor,
+    device: Device,
     tensors: BTreeMap<Operand, Tensor<4>>,
 }
 
@@ -68,26 +68,26 @@ impl<'a> Baseline<'a> {
         problem: &'a Problem,
         source: &dyn Source,
         attention: &Attention,
-        processor: &'a Processor,
+        processor: &Processor,
     ) -> Result<Self> {
         let (positions, mut tensors) = (Positions::new(attention), BTreeMap::new());
+        let device = processor.burn()?;
         for &operand in problem.operands.keys() {
             let array = source.rows(operand, &positions.all_rows(problem, operand))?;
-            tensors.insert(operand, upload(array, &processor.burn)?);
+            tensors.insert(operand, upload(array, &device)?);
         }
-        Ok(Self { problem, processor, tensors })
+        Ok(Self { problem, device, tensors })
     }
 
-    /// Waits for the device. Burn's own wait has no deadline, so Burn only empties its queue into the
-    /// GPU's stream, and the engine waits for that.
+    /// Waits for the device. Burn's own wait has no deadline, so on a GPU another thread makes it.
     fn finish(&self) -> Result<()> {
-        let failed = |error| Failure::other(format!("the device failed: {error}"));
-        self.processor.burn.flush().map_err(failed)?;
         #[cfg(any(feature = "cuda", feature = "wgpu"))]
-        if let Some(gpu) = &self.processor.gpu {
-            gpu.synchronize()?;
+        if self.device != Device::flex() {
+            use ring_attention_engine::support::{gpu_failure, wait_for_gpu};
+            let device = self.device.clone();
+            return Ok(wait_for_gpu(async move { device.sync().map_err(gpu_failure) }, || Ok(()))?);
         }
-        Ok(())
+        self.device.flush().map_err(|error| Failure::other(format!("the device failed: {error}")))
     }
 }
 

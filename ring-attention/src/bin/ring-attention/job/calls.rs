@@ -21,13 +21,17 @@ pub(crate) fn load<'a>(
     problem: &'a Problem,
     source: &dyn Source,
     attention: &'a Attention,
-    _processor: &Processor,
+    processor: &Processor,
 ) -> Result<Box<dyn Job<'a> + 'a>> {
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
-    if let Some(gpu) = &_processor.gpu {
-        return Ok(Box::new(EngineJob::load(problem, source, attention, gpu)?));
-    }
-    Ok(Box::new(EngineJob::load(problem, source, attention, attention.rank().cpu())?))
+    Ok(match processor {
+        Processor::Cpu => {
+            Box::new(EngineJob::load(problem, source, attention, attention.rank().cpu())?)
+        }
+        #[cfg(feature = "wgpu")]
+        Processor::Wgpu { gpu, .. } => Box::new(EngineJob::load(problem, source, attention, gpu)?),
+        #[cfg(feature = "cuda-kernels")]
+        Processor::Cuda(cuda) => Box::new(EngineJob::load(problem, source, attention, cuda)?),
+    })
 }
 
 struct EngineJob<'a, D: Transfer> {
@@ -147,7 +151,7 @@ impl<'a, D: Transfer> Job<'a> for EngineJob<'a, D> {
                 out: out.download(&device, problem.dtype.computed())?,
                 lse: Some(lse.download(&device, Scalar::F32)?),
                 max_logits: outcome.max_logits,
-                weights: matches!(ran.kernel, "amx" | "avx512-bf16" | "cmma")
+                weights: matches!(ran.kernel, "amx" | "avx512-bf16" | "cmma" | "mma" | "wgmma")
                     .then_some(problem.dtype),
             })
         };

@@ -3,8 +3,6 @@
 use std::borrow::{Borrow, BorrowMut};
 
 use ring_attention_engine::{Cpu, Device, Strided, View, ViewMut};
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-use ring_attention_engine::{Gpu, GpuBuffer};
 
 use crate::{
     array::{Array, Bytes, Scalar},
@@ -65,27 +63,38 @@ impl Transfer for Cpu {
     }
 }
 
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-impl Transfer for Gpu {
-    type Storage = GpuBuffer;
+/// On a GPU, arrays are copied.
+#[cfg(any(feature = "cuda-kernels", feature = "wgpu"))]
+macro_rules! transfer_by_copy {
+    ($gpu:ty) => {
+        impl Transfer for $gpu {
+            type Storage = Self::Buffer;
 
-    fn put(&self, bytes: Bytes) -> Result<GpuBuffer> {
-        Ok(if bytes.is_empty() { self.allocate(0)? } else { self.upload(&bytes)? })
-    }
+            fn put(&self, bytes: Bytes) -> Result<Self::Buffer> {
+                Ok(if bytes.is_empty() { self.allocate(0)? } else { self.upload(&bytes)? })
+            }
 
-    fn reserve(&self, format: Format) -> Result<GpuBuffer> {
-        Ok(self.array(format.dtype.element(), format.shape)?.into_memory())
-    }
+            fn reserve(&self, format: Format) -> Result<Self::Buffer> {
+                Ok(self.array(format.dtype.element(), format.shape)?.into_memory())
+            }
 
-    fn take(&self, buffer: GpuBuffer, Format { dtype, shape, order }: Format) -> Result<Array> {
-        let bytes = if shape.contains(&0) { Vec::new() } else { self.download(&buffer)? };
-        Array::copy_of(&bytes, dtype, shape, order)
-    }
+            fn take(&self, buffer: Self::Buffer, format: Format) -> Result<Array> {
+                let Format { dtype, shape, order } = format;
+                let bytes = if shape.contains(&0) { Vec::new() } else { self.download(&buffer)? };
+                Array::copy_of(&bytes, dtype, shape, order)
+            }
 
-    fn finish(&self) -> Result<()> {
-        Ok(self.synchronize()?)
-    }
+            fn finish(&self) -> Result<()> {
+                Ok(self.synchronize()?)
+            }
+        }
+    };
 }
+
+#[cfg(feature = "cuda-kernels")]
+transfer_by_copy!(ring_attention_engine::Cuda);
+#[cfg(feature = "wgpu")]
+transfer_by_copy!(ring_attention_engine::Gpu);
 
 /// An array in a device's memory.
 pub(super) struct Resident<D: Transfer> {
