@@ -14,6 +14,8 @@ mod outputs;
 mod params;
 mod row_gradients;
 mod staging;
+#[cfg(any(feature = "cuda-kernels", feature = "wgpu"))]
+mod sweeps;
 mod view;
 
 pub(crate) use geometry::Geometry;

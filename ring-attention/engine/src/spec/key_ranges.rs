@@ -178,7 +178,7 @@ impl<N: Copy + Default> RangeTable<N> {
     }
 
     /// Whether any query sees more than one range.
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    #[cfg(any(feature = "cuda-kernels", feature = "wgpu"))]
     pub(crate) fn has_gaps(&self) -> bool {
         !self.lists.is_empty()
     }
@@ -203,7 +203,7 @@ impl<N: Copy + Default> RangeTable<N> {
     }
 
     /// The ranges of all lists, and where each query's list lies among them.
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    #[cfg(any(feature = "cuda-kernels", feature = "wgpu"))]
     pub(crate) fn lists(
         &self,
     ) -> (impl Iterator<Item = Interval<N>>, impl Iterator<Item = [u32; 2]>) {

@@ -15,13 +15,13 @@ use super::{
     dtype::float,
     pass::{Launch, Pass},
     queue::Queue,
-    tables::{Owner, Table, pairs},
+    tables::{Owner, Table},
     tiling,
 };
 use crate::{
     device::{
         Combine, Kernel, KernelGradients, KvBlock, KvGradients, Monitor, Params, RowGradients,
-        RowTerms, Upstream, View,
+        RowTerms, Upstream, View, sweeps::pairs,
     },
     error::Result,
     spec::{Dimensions, Precision, Softmax},

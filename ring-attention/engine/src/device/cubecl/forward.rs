@@ -13,11 +13,13 @@ use super::{
     dtype::float,
     pass::{Launch, Pass},
     queue::Queue,
-    tables::{Owner, Table, pairs},
+    tables::{Owner, Table},
     tiling::Tiling,
 };
 use crate::{
-    device::{Goal, Kernel, KvBlock, KvGradients, Monitor, Outputs, Params, ViewMut},
+    device::{
+        Goal, Kernel, KvBlock, KvGradients, Monitor, Outputs, Params, ViewMut, sweeps::pairs,
+    },
     error::Result,
     spec::{Precision, STATE_HEADER},
 };

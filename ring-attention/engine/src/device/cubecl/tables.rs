@@ -9,9 +9,12 @@ use super::{
     tiling::Tiling,
 };
 use crate::{
-    device::{HeadRows, Params, ScoreTables},
+    device::{
+        HeadRows, Params, ScoreTables,
+        sweeps::{alike, queries_of, seen_by_any},
+    },
     error::{Result, zeroed},
-    spec::{Interval, IntervalSet, Kv, Packed, RangeTable, Runs, Union},
+    spec::{Interval, IntervalSet, Kv, Packed, RangeTable, Runs},
 };
 
 /// Whether a cube owns rows of queries or rows of keys.
@@ -91,33 +94,16 @@ fn ends(range: Interval<Packed>) -> [usize; 2] {
     [range.start(), range.end()]
 }
 
-/// Whether two K/V heads have one mask, as those of a batch entry do.
-fn alike(a: &HeadRows, b: &HeadRows) -> bool {
-    std::ptr::eq(a.ranges, b.ranges) && a.rows.len() == b.rows.len()
-}
-
-/// The visible query-key pairs of a block, over all heads.
-pub(super) fn pairs(kv_heads: &[HeadRows], group: usize) -> u64 {
-    let of_one =
-        |kv_head: &HeadRows| kv_head.ranges.iter().map(|range| range.len() as u64).sum::<u64>();
-    kv_heads.chunk_by(alike).map(|same| of_one(&same[0]) * (same.len() * group) as u64).sum()
-}
-
-/// For each tile of so many `rows` of queries, the keys that any of them sees. Gaps of under `span`
-/// keys are filled, since a sweep takes so many at a time anyway.
+/// For each tile of so many `rows` of queries, the keys that any of them sees.
 fn keys_seen(
     ranges: &RangeTable<Packed>,
     rows: usize,
     group: usize,
     span: usize,
 ) -> Vec<Runs<Packed>> {
-    let runs = |first: usize| {
-        let mut union = Union::default();
-        let queries = first / group..(first + rows).div_ceil(group).min(ranges.len());
-        queries.for_each(|query| union.add(ranges.get(query)));
-        union.into_runs(span - 1)
-    };
-    (0..ranges.len() * group).step_by(rows).map(runs).collect()
+    let end = ranges.len() * group;
+    let runs = |first| seen_by_any(ranges, queries_of(first..end.min(first + rows), group), span);
+    (0..end).step_by(rows).map(runs).collect()
 }
 
 /// For each tile of so many `rows` of keys, the rows of queries that see it, in whole spans.

@@ -1,72 +1,49 @@
-//! The kernels for compute capability 8.0 and later.
+//! The kernels for compute capability 8.0 and later. The CUDA C++ is in `code`, and
+//! docs/cuda-kernels.md explains it.
 
-use std::ops::Range;
+pub(super) mod arguments;
+mod arrays;
+mod backward;
+mod forward;
+mod pass;
+mod prepared;
+mod shapes;
+pub(super) mod sources;
+mod states;
+pub(super) mod table;
+pub(super) mod tasks;
 
-use comm_core::Segment;
+pub(super) use arrays::{combine, round};
+pub(super) use pass::row_alignment;
+pub(super) use states::finalize;
 
+use self::{backward::BackwardKernel, forward::ForwardKernel};
 use super::{Cuda, CudaBuffer};
 use crate::{
-    device::{Combine, Goal, Kernel, KernelGradients, Outputs, Params, Upstream, View, ViewMut},
-    error::{Error, Result},
+    device::{Goal, Kernel, KernelGradients, Outputs, Params, Upstream, View, ViewMut},
+    error::Result,
+    spec::Precision,
 };
 
-fn missing<T>() -> Result<T> {
-    Err(Error::Unsupported("this build has no CUDA kernel for the call".into()))
-}
-
-pub(super) fn row_alignment(_columns: usize) -> usize {
-    1
-}
-
-pub(super) fn combine(
-    cuda: &Cuda,
-    how: Combine,
-    target: &mut CudaBuffer,
-    source: &CudaBuffer,
-    segments: &mut dyn Iterator<Item = Segment>,
-) -> Result<()> {
-    if how != Combine::Replace {
-        return missing();
-    }
-    for segment in segments {
-        cuda.copy(target, source, segment)?;
-    }
-    Ok(())
-}
-
-pub(super) fn round(
-    _cuda: &Cuda,
-    _target: ViewMut<CudaBuffer>,
-    _heads: Range<usize>,
-    _source: &CudaBuffer,
-) -> Result<()> {
-    missing()
+/// After the instruction that multiplies.
+fn name(precision: Precision) -> &'static str {
+    if precision == Precision::F32 { "fma" } else { "mma" }
 }
 
 pub(super) fn forward<'a>(
-    _cuda: &'a Cuda,
-    _params: Params<'a, CudaBuffer>,
-    _goal: Goal,
-    _outputs: Outputs<ViewMut<'a, CudaBuffer>>,
+    cuda: &'a Cuda,
+    params: Params<'a, CudaBuffer>,
+    goal: Goal,
+    outputs: Outputs<ViewMut<'a, CudaBuffer>>,
 ) -> Result<Box<dyn Kernel<CudaBuffer> + 'a>> {
-    missing()
-}
-
-pub(super) fn finalize(
-    _cuda: &Cuda,
-    _states: &CudaBuffer,
-    _sinks: Option<&[f32]>,
-    _out: ViewMut<CudaBuffer>,
-    _lse: ViewMut<CudaBuffer>,
-) -> Result<()> {
-    missing()
+    Ok(Box::new(ForwardKernel::new(cuda, params, goal, outputs)?))
 }
 
 pub(super) fn backward<'a>(
-    _cuda: &'a Cuda,
-    _params: Params<'a, CudaBuffer>,
-    _upstream: Upstream<View<'a, CudaBuffer>>,
-    _gradients: KernelGradients<'a, CudaBuffer>,
+    cuda: &'a Cuda,
+    params: Params<'a, CudaBuffer>,
+    upstream: Upstream<View<'a, CudaBuffer>>,
+    gradients: KernelGradients<'a, CudaBuffer>,
 ) -> Result<Box<dyn Kernel<CudaBuffer> + 'a>> {
-    missing()
+    Ok(Box::new(BackwardKernel::new(cuda, params, upstream, gradients)?))
 }

@@ -1,0 +1,220 @@
+// The forward kernel. A block owns a tile of folded query rows and sweeps over the keys that they see.
+//
+// Its warps form a grid of ROW_WARPS × KEY_WARPS. Each has WARP_ROWS rows, and WARP_KEYS of a tile's
+// keys. Decoding has few rows, so there the warps share the keys instead. Heads are padded to
+// HEAD_COLUMNS, and a block makes SLICE_COLUMNS of the output.
+#include "parts.cuh"
+#include "products.cuh"
+
+constexpr int ROWS = ROW_WARPS * WARP_ROWS, KEYS = KEY_WARPS * WARP_KEYS;
+constexpr int M = WARP_ROWS / 16, N = WARP_KEYS / 8, OUT = SLICE_COLUMNS / 8;
+constexpr bool IS_SLICED = SLICE_COLUMNS < VALUE_DIM;
+// Whether tiles that hide nothing have a loop of their own. Elsewhere the masks cost little by comparison.
+constexpr bool HAS_PLAIN_LOOP = ELEMENT != F32 && STAGED && IS_WHOLE<HEAD_DIM> && IS_WHOLE<VALUE_DIM> && !HAS_DENSE;
+
+using QueryTile = Tile<ROWS, HEAD_COLUMNS, QueryRows<HEAD_DIM, GROUP>>;
+using KeyTile = Tile<KEYS, HEAD_COLUMNS, KvRows<HEAD_DIM, STORAGE, PAGE_ROWS, false>>;
+using ValueTile = Tile<KEYS, SLICE_COLUMNS, KvRows<VALUE_DIM, STORAGE, PAGE_ROWS, true>>;
+using OwnQueries = OwnRows<M, ELEMENT == F32 ? HEAD_DIM : HEAD_COLUMNS, SLICE_COLUMNS <= 128 ? 32 : 0, QueryTile>;
+
+constexpr u32 KEYS_AT = QueryTile::BYTES, VALUES_AT = KEYS_AT + KeyTile::BYTES;
+constexpr u32 SPOILED_AT = VALUES_AT + ValueTile::BYTES;
+static_assert(SPOILED_AT + KEYS == SHARED_BYTES && sizeof(Forward) == ARGUMENT_BYTES, "the host disagrees");
+
+DEVICE int first_own_row() { return threadIdx.x / 32 / KEY_WARPS * WARP_ROWS; }
+DEVICE int key_warp() { return threadIdx.x / 32 % KEY_WARPS; }
+DEVICE int first_column() { return IS_SLICED ? blockIdx.z * SLICE_COLUMNS : 0; }
+
+// This thread has 2M rows of the tile.
+DEVICE u32 own_row(int i) { return first_own_row() + 8 * i + fragment_row(0); }
+
+struct Attention {
+    const Forward& p;
+    const Work& work;
+    const Task& task;
+    KeyTile keys;
+    ValueTile values;
+    Facts facts[2 * M];
+    OnlineSoftmax softmax[M];
+    Sums<M, OUT> sums;
+    // The first sweep assumes that all values are finite, and that their sums stay so. If one is not, the
+    // sweep is repeated with care: see `weigh`. Wherever the first was right, the second gives its bits.
+    bool is_careful = false;
+
+    DEVICE Attention(const Forward& p, const Work& work, const Task& task)
+        : p(p), work(work), task(task),
+          keys(KEYS_AT, {p.block.k + work.head->k, p.block.k_stride, pages(), 0}),
+          values(VALUES_AT, {p.block.v + work.head->v, p.block.v_stride, pages(), first_column()}) {
+#pragma unroll
+        for (int i = 0; i < 2 * M; ++i) facts[i] = USES_POSITIONS ? p.scoring.facts(query(i)) : Facts{};
+    }
+
+    DEVICE const u32* pages() const { return p.block.table + work.head->pages; }
+    DEVICE u32 folded_row(int i) const { return task.first + min(own_row(i), task.rows - 1); }
+
+    DEVICE Query query(int i) const {
+        return p.block.queries.folded(p.block.first_kv_head + work.head_number, folded_row(i), GROUP);
+    }
+
+    // A power of two under which all the weights of a sweep add up to 1 at most. No sum of f16 values
+    // comes near the end of f32, and weights in f16 have no range to spare.
+    DEVICE float damping() const {
+        return ELEMENT == F16 || !is_careful ? 1.0f : __uint_as_float((95 + __clz(work.head->keys)) << 23);
+    }
+
+    DEVICE u32 position(const Run& run, int j) const {
+        const u32 key = run.first + key_warp() * WARP_KEYS + j / 2 * 8 + fragment_column(j);
+        return USES_POSITIONS ? p.block.table[work.head->positions + min(key, run.end - 1)] : 0;
+    }
+
+    // Turns products into scores, and returns in `seen` which of them count.
+    template <bool MASKED> DEVICE void score(Sums<M, N>& scores, const Run& run, u32 (&seen)[2 * M]) const {
+        const u32 first = run.first + key_warp() * WARP_KEYS;
+#pragma unroll
+        for (int i = 0; MASKED && i < 2 * M; ++i) {
+            const KeyRanges ranges(p.block.table, *work.head, folded_row(i) / GROUP);
+            seen[i] = ranges.fragment_bits(first, min(first + WARP_KEYS, run.end));
+        }
+#pragma unroll
+        for (int j = 0; j < 2 * N; ++j) {
+            const u32 key = position(run, j);
+#pragma unroll
+            for (int i = 0; i < 2 * M; ++i) {
+                float& product = scores[i / 2][j / 2][i % 2 * 2 + j % 2];
+                const Score score = p.scoring.score(product, facts[i], key);
+                if (HAS_DENSE && !score.shows) seen[i] &= ~(1u << j);
+                product = !MASKED || seen[i] >> j & 1 ? score.value : -infinity();
+            }
+        }
+    }
+
+    // Applies dropout. With care, it also damps the weights, and gives NaN to those of values that were
+    // not finite and have been scrubbed.
+    template <bool MASKED> DEVICE void weigh(Sums<M, N>& weights, const Run& run, const u32 (&seen)[2 * M]) const {
+#pragma unroll
+        for (int j = 0; DROPOUT && j < 2 * N; ++j) {
+            const u32 key = position(run, j);
+#pragma unroll
+            for (int i = 0; i < 2 * M; ++i) {
+                if (p.scoring.drops(facts[i], key)) weights[i / 2][j / 2][i % 2 * 2 + j % 2] = 0.0f;
+            }
+        }
+        if (!MASKED || !is_careful) return;
+        const float factor = damping();
+#pragma unroll
+        for (int j = 0; j < 2 * N; ++j) {
+            const bool spoiled = shared_at<u8>(SPOILED_AT + key_warp() * WARP_KEYS + j / 2 * 8 + fragment_column(j));
+#pragma unroll
+            for (int i = 0; i < 2 * M; ++i) {
+                float& weight = weights[i / 2][j / 2][i % 2 * 2 + j % 2];
+                weight = spoiled && seen[i] >> j & 1 ? not_a_number() : __fmul_rn(weight, factor);
+            }
+        }
+    }
+
+    // One tile, whose keys are on their way. Its values load during the first product, and the next
+    // tile's keys during the softmax and the second.
+    template <bool MASKED> DEVICE void step(const OwnQueries& queries, Sweep<KEYS>& sweep) {
+        const Run run = sweep.run;
+        const int first_key = key_warp() * WARP_KEYS;
+        await_copies();
+        keys.land();
+        __syncthreads();
+        values.fetch(run.first, run.end);
+        sweep.advance(p.block.table);
+
+        Sums<M, N> scores;
+        queries.dot(scores, keys, first_key);
+        if constexpr (decltype(keys.rows)::IS_BYTES) {
+#pragma unroll
+            for (int i = 0; i < M * N * 4; ++i) {
+                scores[i / 4 / N][i / 4 % N][i % 4] *= keys.scale(first_key + i / 4 % N * 8 + fragment_column(i));
+            }
+        }
+
+        await_copies();
+        values.land();
+        __syncthreads();
+        if (sweep.left > 0) keys.fetch(sweep.run.first, sweep.run.end);
+        if (MASKED && is_careful) scrub<KEYS>(values, &shared_at<u8>(SPOILED_AT));
+
+        u32 seen[2 * M];
+        score<MASKED>(scores, run, seen);
+#pragma unroll
+        for (int m = 0; m < M; ++m) {
+            float factors[2];
+            softmax[m].update(scores[m], factors);
+            rescale(sums[m], factors);
+        }
+        weigh<MASKED>(scores, run, seen);
+        add_weighted(sums, scores, values, first_key, 0);
+    }
+
+    // The host lists the partial tiles first.
+    DEVICE void run(const OwnQueries& queries, Sweep<KEYS> sweep) {
+        clear(sums);
+#pragma unroll
+        for (int m = 0; m < M; ++m) softmax[m] = {};
+        while (sweep.left > 0 && (!HAS_PLAIN_LOOP || sweep.run.is_partial || is_careful)) step<true>(queries, sweep);
+        if constexpr (HAS_PLAIN_LOOP) {
+            while (sweep.left > 0) step<false>(queries, sweep);
+        }
+    }
+
+    DEVICE bool is_finite() const {
+        float zero = 0.0f;
+#pragma unroll
+        for (int i = 0; i < M * OUT * 4; ++i) zero = fmaf(sums[i / 4 / OUT][i / 4 % OUT][i % 4], 0.0f, zero);
+        return zero == 0.0f;
+    }
+
+    DEVICE void write() const {
+        const float gain = p.scoring.boost / damping();
+#pragma unroll
+        for (int i = 0; i < 2 * M; ++i) {
+            const Header header = softmax[i / 2].header(i % 2);
+            const bool real = own_row(i) < task.rows;
+            if constexpr (!HAS_PARTS) {
+                end_row<VALUE_DIM>(p.results, query(i), real, header, sums[i / 2], i % 2, gain);
+            } else if (real) {
+                float* state = p.parts.state(blockIdx.x, blockIdx.y * KEY_WARPS + key_warp(), own_row(i));
+                if (first_column() == 0 && lane() % 4 == 0) state[0] = header.max, state[1] = header.total;
+                const float factor = gain / divisor(header.total);
+#pragma unroll
+                for (int n = 0; n < OUT; ++n) {
+                    const float* pair = &sums[i / 2][n][i % 2 * 2];
+                    store_pair<F32>(reinterpret_cast<char*>(state + STATE_HEADER), first_column() + 8 * n + fragment_column(0),
+                                    VALUE_DIM, pair[0] * factor, pair[1] * factor);
+                }
+            }
+        }
+    }
+};
+
+// The grid is tasks × splits × slices.
+extern "C" __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Forward p) {
+    const Work work(p.block, blockIdx.x);
+    if (!work.exists()) return;
+    const Task& task = work.task(p.block);
+    if (HAS_PARTS ? blockIdx.y >= p.parts.splits_of(task) : task.steps == 0 && p.results.has_prior && !p.results.is_last) {
+        return;
+    }
+
+    QueryTile tile(0, {p.q, p.block.queries, p.block.first_kv_head + work.head_number});
+    tile.fetch(task.first, task.first + task.rows);
+    Attention attention(p, work, task);
+    const auto start = [&] {
+        const Sweep<KEYS> sweep(p.block.table, task, blockIdx.y * p.parts.span, p.parts.span);
+        if (sweep.left > 0) attention.keys.fetch(sweep.run.first, sweep.run.end);
+        return sweep;
+    };
+    Sweep<KEYS> sweep = start();
+    await_copies();
+    __syncthreads();
+    const OwnQueries queries(tile, first_own_row());
+    for (;; attention.is_careful = true, sweep = start()) {
+        attention.run(queries, sweep);
+        if (attention.is_careful || !__syncthreads_or(!attention.is_finite())) break;
+    }
+    attention.write();
+}
