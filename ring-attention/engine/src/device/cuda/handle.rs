@@ -184,6 +184,11 @@ impl Cuda {
         self.tuning.get(name)
     }
 
+    /// The same handle, with one more such value.
+    pub(crate) fn with_setting(&self, name: &str, value: usize) -> Self {
+        Self { tuning: self.tuning.with(name, value), ..self.clone() }
+    }
+
     #[cfg(test)]
     pub(crate) fn with_tuning(self, text: &str) -> Result<Self> {
         Ok(Self { tuning: Tuning::parse(text)?, ..self })

@@ -13,6 +13,7 @@ mod disk_cache;
 mod driver;
 mod event;
 mod handle;
+mod hopper;
 mod kernels;
 mod launch;
 mod nvrtc;

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 /// A `CUtensorMap`, to put in a kernel's parameter.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C, align(64))]
-pub(crate) struct TensorMap([u64; 16]);
+pub(crate) struct TensorMap(pub(crate) [u64; 16]);
 
 /// An array, and the tiles that it is moved in. Axes are listed from the innermost. What lies outside
 /// the array reads as zero, and is not written.

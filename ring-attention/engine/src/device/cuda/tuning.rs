@@ -26,6 +26,10 @@ impl Tuning {
         })
     }
 
+    pub(super) fn with(&self, name: &str, value: usize) -> Self {
+        Self(self.0.iter().cloned().chain([(name.to_owned(), value)]).collect())
+    }
+
     /// The last value that it gives for `name`.
     pub(super) fn get(&self, name: &str) -> Option<usize> {
         self.0.iter().rfind(|(given, _)| given == name).map(|&(_, value)| value)

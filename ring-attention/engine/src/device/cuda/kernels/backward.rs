@@ -6,7 +6,7 @@ use std::ops::Range;
 use comm_core::{ElementType, Segment};
 
 use super::{
-    super::{Cuda, CudaBuffer, Function, Launch},
+    super::{Cuda, CudaBuffer, Function, Launch, hopper::Hopper},
     arguments::{Array, Backward, Block, Dense},
     pass::{Pass, address, check_alignment},
     prepared::PreparedChunk,
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     device::{
-        Device, Geometry, Kernel, KernelGradients, KvBlock, KvGradients, Monitor, Params,
+        Device, Geometry, Goal, Kernel, KernelGradients, KvBlock, KvGradients, Monitor, Params,
         RowGradients, RowTerms, Upstream, View, sweeps::pairs,
     },
     error::Result,
@@ -36,6 +36,8 @@ pub(super) struct BackwardKernel<'a> {
     upstream: Upstream<View<'a, CudaBuffer>>,
     gradients: KernelGradients<'a, CudaBuffer>,
     shape: BackwardShape,
+    /// The kernel that takes the blocks instead, on tiles of that shape.
+    hopper: Option<Hopper>,
     /// Absent unless the bias has an element for each key, and wants its gradient.
     grad_bias: Option<Dense>,
     /// The [`TERMS`] of all queries, if a gradient follows from them.
@@ -62,8 +64,12 @@ impl<'a> BackwardKernel<'a> {
         let terms =
             by_row.then(|| cuda.scratch(&pass.params.dims.per_query(TERMS), 4)).transpose()?;
         let needs = Needs::of(&pass);
-        let shape = BackwardShape::new(&needs, grad_bias.is_some()).tuned(&pass, &needs)?;
-        Ok(Self { pass, upstream, gradients, shape, grad_bias, terms, chunk: None })
+        let mut shape = BackwardShape::new(&needs, grad_bias.is_some()).tuned(&pass, &needs)?;
+        let hopper = Hopper::choose(&pass, Goal::Training)?;
+        if let Some(hopper) = hopper {
+            (shape.warps, shape.queries) = (Hopper::ROWS / 16, hopper.queries());
+        }
+        Ok(Self { pass, upstream, gradients, shape, hopper, grad_bias, terms, chunk: None })
     }
 
     fn is_ordered(&self) -> bool {
@@ -127,6 +133,10 @@ impl<'a> BackwardKernel<'a> {
                 query_tiles: query_tiles as u32,
                 key_tiles: key_tiles as u32,
             };
+            if let Some(hopper) = self.hopper {
+                // SAFETY: as below. Without a bias, this one launch has all the heads.
+                return unsafe { hopper.differentiate(pass, block, &arguments, self.is_ordered()) };
+            }
             let grid = [heads * table.sizes.tasks * shape.slices, 1, 1];
             let launch =
                 Launch { grid, threads: 32 * shape.warps, shared: shape.shared(&Needs::of(pass)) };
@@ -151,7 +161,7 @@ impl<'a> BackwardKernel<'a> {
 
 impl Kernel<CudaBuffer> for BackwardKernel<'_> {
     fn name(&self) -> &'static str {
-        super::name(self.pass.params.precision)
+        super::name(self.pass.params.precision, self.hopper)
     }
 
     fn begin_chunk(&mut self, kv_heads: Range<usize>) -> Result<()> {

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use super::{
-    super::{Cuda, CudaBuffer, Launch},
+    super::{Cuda, CudaBuffer, Launch, hopper::Hopper},
     arguments::{Array, Dtype, Forward, Parts, Results},
     pass::{Pass, address},
     shapes::{DECODE_ROWS, ForwardShape, Needs},
@@ -50,6 +50,8 @@ enum Progress {
 /// The sequences that one launch takes.
 struct Sequences {
     shape: ForwardShape,
+    /// The kernel that takes them instead.
+    hopper: Option<Hopper>,
     tiling: Tiling,
 }
 
@@ -67,12 +69,14 @@ impl<'a> ForwardKernel<'a> {
         let ends = [pass.params.dims.queries].into_iter();
         let spans = ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end));
         let (short, long) = spans.partition(|span| span.len() * group <= DECODE_ROWS);
-        let mut launches = Vec::new();
+        let (mut launches, hopper) = (Vec::new(), Hopper::choose(&pass, goal)?);
         for spans in <[Vec<Range<usize>>; 2]>::from((long, short)) {
             let Some(longest) = spans.iter().map(Range::len).max() else { continue };
             let shape = ForwardShape::new(&needs, longest * group).tuned(&pass, &needs)?;
-            let (rows, keys, owner) = (shape.rows(), shape.keys(), Owner::Queries(spans));
-            launches.push(Sequences { shape, tiling: Tiling { rows, keys, group, owner } });
+            let (rows, keys) =
+                hopper.map_or((shape.rows(), shape.keys()), |hopper| (Hopper::ROWS, hopper.keys));
+            let tiling = Tiling { rows, keys, group, owner: Owner::Queries(spans) };
+            launches.push(Sequences { shape, hopper, tiling });
         }
         Ok(Self { pass, goal, outputs, sinks, launches, state: None, progress: Progress::Blank })
     }
@@ -128,6 +132,11 @@ impl<'a> ForwardKernel<'a> {
         if tasks == 0 {
             return Ok(());
         }
+        if let Some(hopper) = own.hopper {
+            // SAFETY: the table has its tiles, the outputs have been checked against their memory, and the
+            // state was allocated for this chunk.
+            return unsafe { hopper.attend(pass, block, &table, results) };
+        }
         let part_bytes = shape.key_warps * sizes.rows * (STATE_HEADER + columns) * 4;
         let span = self.span(shape, &sizes, tasks, part_bytes);
         let splits = sizes.longest.div_ceil(span).max(1);
@@ -181,7 +190,7 @@ impl<'a> ForwardKernel<'a> {
 
 impl Kernel<CudaBuffer> for ForwardKernel<'_> {
     fn name(&self) -> &'static str {
-        super::name(self.pass.params.precision)
+        super::name(self.pass.params.precision, self.launches.first().and_then(|own| own.hopper))
     }
 
     fn begin_chunk(&mut self, kv_heads: Range<usize>) -> Result<()> {

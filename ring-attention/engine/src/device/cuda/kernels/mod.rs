@@ -14,11 +14,11 @@ pub(super) mod table;
 pub(super) mod tasks;
 
 pub(super) use arrays::{combine, round};
-pub(super) use pass::row_alignment;
+pub(super) use pass::{Pass, row_alignment};
 pub(super) use states::finalize;
 
 use self::{backward::BackwardKernel, forward::ForwardKernel};
-use super::{Cuda, CudaBuffer};
+use super::{Cuda, CudaBuffer, hopper::Hopper};
 use crate::{
     device::{Goal, Kernel, KernelGradients, Outputs, Params, Upstream, View, ViewMut},
     error::Result,
@@ -26,8 +26,12 @@ use crate::{
 };
 
 /// After the instruction that multiplies.
-fn name(precision: Precision) -> &'static str {
-    if precision == Precision::F32 { "fma" } else { "mma" }
+fn name(precision: Precision, hopper: Option<Hopper>) -> &'static str {
+    match (precision, hopper) {
+        (_, Some(_)) => "wgmma",
+        (Precision::F32, None) => "fma",
+        (_, None) => "mma",
+    }
 }
 
 pub(super) fn forward<'a>(

@@ -32,7 +32,7 @@ pub(super) const STATES: SourceFile = source_file!("code/states.cu");
 /// The macros of the score options, in the order of [`Pass::defines`](super::Pass::defines).
 pub(super) const OPTIONS: [&str; 5] = ["SOFTCAP", "ALIBI", "DROPOUT", "BIAS", "VISIBLE"];
 
-pub(super) fn source(
+pub(crate) fn source(
     file: SourceFile,
     mut defines: Defines,
     sizes: &[(&'static str, usize)],
@@ -42,7 +42,7 @@ pub(super) fn source(
 }
 
 /// The macros of a kernel that makes no scores.
-pub(super) fn without_options(precision: Precision) -> Defines {
+pub(crate) fn without_options(precision: Precision) -> Defines {
     let off = OPTIONS.map(|name| (name, 0));
     [("ELEMENT", Dtype::from(precision) as i64)].into_iter().chain(off).collect()
 }

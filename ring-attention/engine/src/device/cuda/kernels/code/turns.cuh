@@ -10,15 +10,20 @@
 struct Turn {
     u32* mark;
 
+    // Whether the task with the mark `after` has passed it on. No task has the mark 0.
+    DEVICE bool has_come(u32 after) const {
+        if (after == 0) return true;
+        u32 seen;
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(__cvta_generic_to_global(mark)) : "memory");
+        return seen == after;
+    }
+
     // One thread calls it, before a barrier that the additions follow.
     DEVICE void await(u32 after) const {
-        if (after == 0) return;
         // That many polls take minutes. Then the launch fails, where it would otherwise hang the card.
 #pragma unroll 1
         for (u32 polls = 0; polls < 1u << 29; ++polls) {
-            u32 seen;
-            asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(__cvta_generic_to_global(mark)) : "memory");
-            if (seen == after) return;
+            if (has_come(after)) return;
             __nanosleep(40);
         }
         __trap();
