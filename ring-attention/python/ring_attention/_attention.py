@@ -136,6 +136,8 @@ class Attention:
     ) -> Tensor | tuple[Tensor, Tensor]:
         """The output for this rank's queries, over the keys of all ranks. It is differentiable.
 
+        It runs on the device of `q`: the CPU, or an NVIDIA GPU, where it joins the current stream.
+
         Args:
             q: `[batch, heads, own queries, head size]`, in float32, bfloat16 or float16, with any strides.
             k: `[batch, K/V heads, own keys, head size]`. The K/V heads divide those of q.
@@ -167,8 +169,8 @@ class Attention:
             self._rank.refuse(
                 f"scale, softcap and dropout_p must be numbers, not {scale, softcap, dropout_p}"
             )
-        if torch.is_autocast_enabled("cpu"):
-            q, k, v = (x.to(torch.get_autocast_dtype("cpu")) for x in (q, k, v))
+        if torch.is_autocast_enabled(kind := "cuda" if q.is_cuda else "cpu"):
+            q, k, v = (x.to(torch.get_autocast_dtype(kind)) for x in (q, k, v))
         # Checkpointing restores the generator, so a repeated call draws the same seed.
         seed = torch.randint(2**63 - 1, (), device="cpu") if dropout_p else None
         given = q, k, v, sinks, bias, visible, alibi_slopes, scale, softcap or None, dropout_p
@@ -228,4 +230,4 @@ def axis_fault(x: object, dim: object, tokens: int, whose: str) -> str | None:
 def select(x: Tensor, dim: int, positions: Tensor, tokens: int) -> Tensor:
     if fault := axis_fault(x, dim, tokens, "of the whole sequence"):
         raise ValueError(fault)
-    return x.index_select(dim, positions.to(x.device))
+    return x.index_select(dim, positions.to(x.device, non_blocking=True))

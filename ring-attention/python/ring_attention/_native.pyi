@@ -7,7 +7,6 @@ from ring_attention._options import Options
 from ring_attention._rendezvous import Settings
 
 SOFTMAX_COLUMNS: int
-STATE_HEADER: int
 VERSION: str
 
 class CommError(RuntimeError): ...
@@ -60,14 +59,14 @@ class Attention:
         seed: int | None,
         out: Tensor,
         lse: Tensor | None,
-        state: Tensor | None,
+        state: list[Tensor] | None,
         threads: int,
     ) -> None: ...
     def backward(
         self,
         given: Given,
         out: Tensor | None,
-        state: Tensor,
+        state: list[Tensor],
         grad_out: Tensor,
         grad_lse: Tensor | None,
         gradients: list[Tensor | None],

@@ -23,7 +23,8 @@ _GIVEN = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? bias, Tensor? visible, Tensor? alibi_slopes, "
     "float? scale, float? softcap, float dropout_p"
 )
-_TENSORS, _DIFFERENTIABLE = 7, 5
+_SAVED = "Tensor header, Tensor softmax, Tensor unrounded"
+_TENSORS, _DIFFERENTIABLE, _STATE = 7, 5, 3
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -62,61 +63,76 @@ def _rows_like(x: Tensor, columns: int) -> Tensor:
 
 
 def _forward_outputs(plan: Tensor, seed: Tensor | None, training: bool, *given: Any) -> tuple[Tensor, ...]:
+    """After the output and the log-sum-exp comes the state, which is empty unless it is training."""
     q, columns = given[0], given[2].shape[3]
     batch, heads, queries, _ = q.shape
-    words = 0
-    if training:
-        unrounded = 0 if q.dtype == torch.float32 else columns
-        words = _native.STATE_HEADER + batch * heads * queries * (_native.SOFTMAX_COLUMNS + unrounded)
     lse = q.new_empty_strided((batch, heads, queries), (heads * queries, queries, 1), dtype=torch.float32)
-    return _rows_like(q, columns), lse, q.new_empty_strided((words,), (1,), dtype=torch.int32)
+    header = plan.new_empty(2 if training else 0)
+    widths = (_native.SOFTMAX_COLUMNS, 0 if q.dtype == torch.float32 else columns) if training else (0, 0)
+    softmax, unrounded = (q.new_empty((batch, heads, queries, width), dtype=torch.int32) for width in widths)
+    return _rows_like(q, columns), lse, header, softmax, unrounded
+
+
+def _for_engine(given: Given) -> Given:
+    """The engine takes the sinks and the slopes in host memory."""
+    q, k, v, sinks, bias, visible, slopes, *numbers = given
+    if sinks is None and slopes is None:
+        return given
+    sinks, slopes = (x.cpu() if x is not None and x.is_cuda else x for x in (sinks, slopes))
+    return q, k, v, sinks, bias, visible, slopes, *numbers
 
 
 def _forward(plan: Tensor, seed: Tensor | None, training: bool, *given: Any) -> tuple[Tensor, ...]:
-    out, lse, state = outputs = _forward_outputs(plan, seed, training, *given)
-    number = None if seed is None else int(seed)
-    _plan(plan).forward(given, number, out, lse, state if training else None, torch.get_num_threads())
+    out, lse, *state = outputs = _forward_outputs(plan, seed, training, *given)
+    number, threads = None if seed is None else int(seed), torch.get_num_threads()
+    _plan(plan).forward(_for_engine(given), number, out, lse, state if training else None, threads)
     return outputs
 
 
 def _backward_outputs(plan: Tensor, wanted: list[bool], *rest: Any) -> tuple[Tensor, ...]:
     """An operator cannot return `None`, so a gradient that is not wanted is empty."""
-    q, k, v, sinks, bias = rest[4 : 4 + _DIFFERENTIABLE]
+    q, k, v, sinks, bias = rest[3 + _STATE :][:_DIFFERENTIABLE]
     rows = [
         _rows_like(x, x.shape[3]) if on else q.new_empty(0) for x, on in zip((q, k, v), wanted, strict=False)
     ]
     sums = [
-        q.new_empty(x.shape if on else 0, dtype=torch.float32)
+        x.new_empty(x.shape, dtype=torch.float32) if on else q.new_empty(0, dtype=torch.float32)
         for x, on in zip((sinks, bias), wanted[3:], strict=True)
     ]
     return *rows, *sums
 
 
 def _backward(plan: Tensor, wanted: list[bool], *rest: Any) -> tuple[Tensor, ...]:
-    grad_out, grad_lse, out, state, *given = rest
+    grad_out, grad_lse, out, *state = rest[: 3 + _STATE]
+    given, threads = _for_engine(rest[3 + _STATE :]), torch.get_num_threads()
     outputs = _backward_outputs(plan, wanted, *rest)
     gradients = [x if on else None for x, on in zip(outputs, wanted, strict=True)]
-    _plan(plan).backward(tuple(given), out, state, grad_out, grad_lse, gradients, torch.get_num_threads())
+    if of_sinks_on_gpu := wanted[3] and outputs[3].is_cuda:
+        gradients[3] = of_sinks = torch.empty_like(outputs[3], device="cpu")
+    _plan(plan).backward(given, out, state, grad_out, grad_lse, gradients, threads)
+    if of_sinks_on_gpu:
+        outputs[3].copy_(of_sinks)
     return outputs
 
 
 def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     plan, _, _, *given = inputs
-    out, _, state = output
+    out, _, *state = output
     # The plan is not among the saved tensors, because hooks that offload those keep only copies.
     ctx.plan, ctx.numbers = plan, given[_TENSORS:]
-    ctx.save_for_backward(out if out.dtype == torch.float32 else None, state, *given[:_TENSORS])
+    ctx.save_for_backward(out if out.dtype == torch.float32 else None, *state, *given[:_TENSORS])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None) -> tuple[Any, ...]:
-    out, state, *tensors = ctx.saved_tensors
+def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *_: None) -> tuple[Any, ...]:
+    out, *saved = ctx.saved_tensors
+    state, tensors = saved[:_STATE], saved[_STATE:]
     wanted = list(ctx.needs_input_grad[3 : 3 + _DIFFERENTIABLE])
     if grad_out is None:
         grad_out = _rows_like(tensors[0], tensors[2].shape[3]).zero_()
     is_direct = not torch.is_grad_enabled() and _is_unwatched(grad_out, grad_lse, *tensors)
     gradients = (_backward if is_direct else backward)(
-        ctx.plan, wanted, grad_out, grad_lse, out, state, *tensors, *ctx.numbers
+        ctx.plan, wanted, grad_out, grad_lse, out, *state, *tensors, *ctx.numbers
     )
     own = [it.to(x.dtype) if on else None for it, x, on in zip(gradients, tensors, wanted, strict=False)]
     return None, None, None, *own, None, None, None, None, None
@@ -144,7 +160,7 @@ def _is_unwatched(*tensors: Tensor | None) -> bool:
     ):
         return False
     for x in tensors:
-        if x is not None and not (type(x) in _PLAIN and x.is_cpu and not x.is_neg()):
+        if x is not None and not (type(x) in _PLAIN and (x.is_cpu or x.is_cuda) and not x.is_neg()):
             return False
     return True
 
@@ -158,7 +174,7 @@ def attend(plan: Tensor, seed: Tensor | None, training: bool, wants_lse: bool, g
     else:
         # Each tensor that is made and lent costs several µs.
         out = _rows_like(given[0], given[2].shape[3])
-        _plan(plan).forward(given, None, out, None, None, torch.get_num_threads())
+        _plan(plan).forward(_for_engine(given), None, out, None, None, torch.get_num_threads())
         return out
     return outputs[:2] if wants_lse else outputs[0]
 
@@ -172,9 +188,10 @@ def _gather_output(plan: Tensor, x: Tensor, dim: int, keys: bool, positions: Ten
 
 
 def _gather(plan: Tensor, x: Tensor, dim: int, keys: bool, positions: Tensor, tokens: int) -> Tensor:
-    whole = _gather_output(plan, x, dim, keys, positions, tokens)
-    _plan(plan).gather(x.contiguous(), dim, keys, whole)
-    return whole
+    own = x.cpu() if x.is_cuda else x
+    whole = _gather_output(plan, own, dim, keys, positions, tokens)
+    _plan(plan).gather(own.contiguous(), dim, keys, whole)
+    return whole.to(x.device)
 
 
 def _save_gather(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -182,7 +199,7 @@ def _save_gather(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate_gather(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return None, gradient.index_select(ctx.dim, ctx.positions), None, None, None, None
+    return None, gradient.index_select(ctx.dim, ctx.positions.to(gradient.device)), None, None, None, None
 
 
 _library = torch.library.Library("ring_attention", "DEF")
@@ -201,7 +218,7 @@ def _define(name: str, schema: str, kernel: Any, shapes: Any, gradient: Any, sav
 
 forward = _define(
     "forward",
-    f"(Tensor plan, Tensor? seed, bool training, {_GIVEN}) -> (Tensor out, Tensor lse, Tensor state)",
+    f"(Tensor plan, Tensor? seed, bool training, {_GIVEN}) -> (Tensor out, Tensor lse, {_SAVED})",
     _forward,
     _forward_outputs,
     _differentiate,
@@ -209,7 +226,7 @@ forward = _define(
 )
 backward = _define(
     "backward",
-    f"(Tensor plan, bool[] wanted, Tensor grad_out, Tensor? grad_lse, Tensor? out, Tensor state, {_GIVEN})"
+    f"(Tensor plan, bool[] wanted, Tensor grad_out, Tensor? grad_lse, Tensor? out, {_SAVED}, {_GIVEN})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _backward_outputs,

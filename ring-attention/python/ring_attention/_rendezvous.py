@@ -23,6 +23,7 @@ class Settings:
     timeout: float
     deadline: float
     f32_products: bool
+    deterministic: bool
 
 
 def join(group: dist.ProcessGroup, settings: Settings) -> _native.Rank:

@@ -23,17 +23,20 @@ class Stats(NamedTuple):
 class Ring:
     """The ranks that share a sequence. All of them make it together.
 
-    Ranks use shared memory within a host, and encrypted TCP between hosts. Each call computes on
-    `torch.get_num_threads()` threads. Use it as a context manager, or `close` it.
+    Ranks use shared memory within a host, and encrypted TCP between hosts, and NCCL for CUDA tensors. A
+    call on the CPU computes on `torch.get_num_threads()` threads. Use it as a context manager,
+    or `close` it.
 
     Args:
         group: A `torch.distributed` group. The default is the whole job if that is initialised, else
             the processes of the launcher, such as torchrun, mpirun or srun, else this process alone.
-        backend: "auto", or "shm" or "tcp" to insist on one.
+        backend: "auto", or "nccl", "shm" or "tcp" to insist on one.
         timeout: The seconds to wait for the ring to form, and for a rank that shows no sign of life.
         deadline: The seconds to wait for a rank that lives but does not join a call.
         f32_products: Multiplies bfloat16 in float32. By default it runs on AMX or AVX512-BF16 where that
             is faster, which rounds the attention weights to bfloat16, as FlashAttention does.
+        deterministic: Whether a GPU sums the gradient of q in a fixed order, so that every run gives the
+            same bits. Without that its backward pass may be faster.
 
     Attributes:
         rank: This process's place in the ring, from 0.
@@ -48,8 +51,15 @@ class Ring:
         timeout: float = 60.0,
         deadline: float = 1800.0,
         f32_products: bool = False,
+        deterministic: bool = True,
     ) -> None:
-        settings = _rendezvous.Settings(backend, timeout, deadline, flag("f32_products", f32_products))
+        settings = _rendezvous.Settings(
+            backend,
+            timeout,
+            deadline,
+            flag("f32_products", f32_products),
+            flag("deterministic", deterministic),
+        )
         if group is None and dist.is_available() and dist.is_initialized():
             group = dist.group.WORLD
         if group is None:
@@ -65,6 +75,7 @@ class Ring:
             )
         # The numbers that its ranks have in the whole job.
         self._members = frozenset(members)
+        self._nccl_group = group if group is not None and "nccl" in dist.get_backend_config(group) else None
         self.rank: int = self._rank.rank
         self.world_size: int = self._rank.world_size
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ring_attention import _collectives
 from ring_attention._attention import Attention, axis_fault, select
 from ring_attention._ring import Ring
 
@@ -64,7 +65,7 @@ def with_whole_gradient(ring: Ring, intent: str, x: Tensor) -> Tensor:
 
 def _reduce(ring: Ring, intent: str, x: Tensor, mean: bool) -> Tensor:
     x = x.detach().clone(memory_format=torch.contiguous_format)
-    ring._rank.all_reduce(intent, [x], mean)
+    _collectives.all_reduce(ring, intent, [x], mean)
     return x
 
 

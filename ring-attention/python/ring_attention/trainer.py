@@ -95,7 +95,7 @@ class RingTrainer(Trainer):
         torch.save(dict(inputs), saved)
         results = []
         for rank, data in enumerate(ring._rank.all_gather("the batches to evaluate", saved.getvalue())):
-            batch = {**torch.load(io.BytesIO(data), weights_only=True), "use_cache": False}
+            batch = {**torch.load(io.BytesIO(data), "cpu", weights_only=True), "use_cache": False}
             loss, logits, labels = super().prediction_step(model, batch, prediction_loss_only, ignore_keys)
             whole = None if logits is None else self._whole(model, logits)
             if rank == ring.rank:

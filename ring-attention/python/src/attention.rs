@@ -1,21 +1,23 @@
 //! The kernels of the operators.
 //!
-//! An operator can only return tensors, so all that the backward pass needs is in one, the state: the
-//! seed of dropout, the call's number, each query's softmax, and a 16-bit output once more in f32.
+//! An operator can only return tensors, so all that the backward pass needs is in three, the [`State`].
 
 use pyo3::{prelude::*, types::PyByteArray};
 use ring_attention_engine::{
     self as engine, Backward, ElementType, Error, Forward, Import, Inputs, Rank, Result,
-    SOFTMAX_COLUMNS, ScoreOptions, Side, Strided, View, Wanted,
+    ScoreOptions, Side, View, Wanted,
     comm_core::{Collectives, Communicator},
-    support::{fingerprint, require, zeroed},
+    support::{fingerprint, require},
 };
 use twox_hash::XxHash64;
 
-use crate::{errors::raise, rank, sequence::Sequence, tensor::Tensor};
-
-/// The seed and the number, in 32-bit words.
-pub(crate) const STATE_HEADER: usize = 4;
+use crate::{
+    device::{Lender, Placement, on_device},
+    errors::raise,
+    rank,
+    sequence::Sequence,
+    tensor::Tensor,
+};
 
 #[pyclass(frozen, module = "ring_attention._native")]
 pub(crate) struct Attention {
@@ -44,17 +46,18 @@ struct Given<'py>(
 struct Call {
     inputs: Inputs<Tensor>,
     scores: ScoreOptions,
+    placement: Placement,
 }
 
 impl Call {
-    fn new(given: &Given) -> Result<Self> {
+    fn new(given: &Given, threads: usize) -> Result<Self> {
         let Given(q, k, v, sinks, bias, visible, slopes, scale, softcap, dropout) = given;
         let mut inputs =
             Inputs::new(Tensor::new("q", q)?, Tensor::new("k", k)?, Tensor::new("v", v)?);
         inputs.bias = Tensor::optional("bias", bias)?;
         inputs.visible = Tensor::optional("visible", visible)?;
 
-        let [batch, heads, ..] = inputs.q.view()?.shape();
+        let [batch, heads, ..] = inputs.q.geometry()?.shape();
         let per_head = |name, tensor, shapes: &[&[usize]]| -> Result<_> {
             let Some(tensor) = Tensor::optional(name, tensor)? else { return Ok(None) };
             let (shape, of_q) = (&tensor.shape[..], &inputs.q.shape);
@@ -69,34 +72,37 @@ impl Call {
         scores.alibi_slopes =
             per_head("alibi_slopes", slopes, &[&[heads], &[1, heads], &[batch, heads]])?;
         (scores.scale, scores.softcap, scores.dropout) = (*scale, *softcap, *dropout);
-        Ok(Self { inputs, scores })
+        Ok(Self { placement: Placement::of(q.py(), &inputs.q, threads)?, inputs, scores })
     }
 
-    fn views(&self) -> Result<Inputs<View<'_>>> {
-        self.inputs.as_ref().try_map(|_, tensor| tensor.view())
-    }
-
-    /// The shapes of the two arrays of its state. The second is empty if the output is f32.
-    fn state_shapes(&self) -> Result<[[usize; 4]; 2]> {
-        let ([batch, heads, queries, _], v) =
-            (self.inputs.q.view()?.shape(), self.inputs.v.view()?);
-        let unrounded = if self.is_rounded() { v.shape()[3] } else { 0 };
-        Ok([SOFTMAX_COLUMNS, unrounded].map(|columns| [batch, heads, queries, columns]))
+    fn views<D: Lender>(&self, device: &D) -> Result<Inputs<View<'_, D::Memory>>> {
+        self.inputs.as_ref().try_map(|_, tensor| device.view(tensor))
     }
 
     fn is_rounded(&self) -> bool {
         self.inputs.q.dtype != ElementType::F32
     }
+}
 
-    /// The bytes of the header and of the first array, in a state of so many `bytes`.
-    fn state_cuts(&self, bytes: usize) -> Result<[usize; 2]> {
-        let [softmax, unrounded] =
-            self.state_shapes()?.map(|shape| 4 * shape.iter().product::<usize>());
+/// What a forward pass leaves for its backward pass.
+struct State {
+    /// The seed of dropout and the call's number. It is on the CPU, so that no GPU is waited for.
+    header: Tensor,
+    /// Of each query.
+    softmax: Tensor,
+    /// A 16-bit output once more, in f32. It is empty for any other.
+    unrounded: Tensor,
+}
+
+impl State {
+    fn new([header, softmax, unrounded]: &[Object; 3]) -> Result<Self> {
+        let header = Tensor::new("header", header)?;
         require!(
-            bytes == 4 * STATE_HEADER + softmax + unrounded,
-            "the state is not that of a forward pass with these inputs and training=True"
+            header.values_of::<u64>(ElementType::I64)?.len() == 2,
+            "the state is not that of a forward pass with training=True"
         );
-        Ok([4 * STATE_HEADER, softmax])
+        let softmax = Tensor::new("softmax", softmax)?.holding_f32()?;
+        Ok(Self { header, softmax, unrounded: Tensor::new("unrounded", unrounded)?.holding_f32()? })
     }
 }
 
@@ -121,13 +127,13 @@ struct ForwardPass {
     call: Call,
     out: Tensor,
     lse: Option<Tensor>,
-    state: Option<Tensor>,
+    state: Option<State>,
 }
 
 struct BackwardPass {
     call: Call,
     out: Option<Tensor>,
-    state: Tensor,
+    state: State,
     grad_out: Tensor,
     grad_lse: Option<Tensor>,
     /// Of q, k, v, the sinks and the bias.
@@ -135,26 +141,29 @@ struct BackwardPass {
 }
 
 impl Attention {
-    fn run_forward(&self, pass: &mut ForwardPass, seed: Option<u64>, threads: usize) -> Result<()> {
+    fn run_forward<D: Lender>(
+        &self,
+        device: &D,
+        pass: &mut ForwardPass,
+        seed: Option<u64>,
+    ) -> Result<()> {
         let (rank, ForwardPass { call, out, lse, state }) = (self.inner.rank(), pass);
-        let cpu = refusing(rank, self.rank.get().cpu(threads))?;
-        let inputs = refusing(rank, call.views())?;
-        let out_view = refusing(rank, out.view_mut())?;
-        let [batch, heads, queries, _] = out_view.shape();
-        let shape = [batch, heads, queries, 1];
+        let inputs = refusing(rank, call.views(device))?;
+        let out = refusing(rank, device.view_mut(out))?;
+        let [batch, heads, queries, _] = out.shape();
         let mut unwanted;
-        let lse: &mut [f32] = match lse {
-            Some(lse) => refusing(rank, lse.values_mut())?,
+        let mut lse = match lse {
+            Some(lse) => refusing(rank, device.view_mut(lse))?,
             None => {
-                unwanted = refusing(rank, zeroed(&shape))?;
-                &mut unwanted
+                unwanted =
+                    refusing(rank, device.array(ElementType::F32, [batch, heads, queries, 1]))?;
+                unwanted.view_mut()
             }
         };
-        let lse_view = Strided::new(bytemuck::cast_slice_mut(lse), ElementType::F32, shape);
         let seed =
             seed.map(|own| share(rank, "a call with dropout", own)).transpose()?.map(|all| all[0]);
 
-        let mut forward = Forward::new(&cpu, inputs, out_view, lse_view);
+        let mut forward = Forward::new(device, inputs, out, lse.view_mut());
         forward.scores = call.scores.clone();
         forward.scores.seed = seed;
         forward.wanted = if state.is_some() { Wanted::QKV } else { Wanted::NONE };
@@ -162,44 +171,31 @@ impl Attention {
             return Ok(());
         };
 
-        // An operator gives the same result each time, so its calls cannot be counted. They are told
-        // apart by what they have computed.
-        let own = XxHash64::oneshot(0, bytemuck::cast_slice(lse));
-        let number =
-            XxHash64::oneshot(0, fingerprint(&share(rank, "a call's number", own)?).as_bytes());
-        let bytes = refusing(rank, state.values_mut::<u8>())?;
-        let [header, softmax] = refusing(rank, call.state_cuts(bytes.len()))?;
-        let (header, arrays) = bytes.split_at_mut(header);
-        header.copy_from_slice(bytemuck::cast_slice(&[seed.unwrap_or(0), number]));
-        let ((softmax, unrounded), shapes) = (arrays.split_at_mut(softmax), call.state_shapes()?);
-        let softmax = Strided::new(softmax, ElementType::F32, shapes[0]);
-        let unrounded =
-            call.is_rounded().then(|| Strided::new(unrounded, ElementType::F32, shapes[1]));
-        self.inner.export(&cpu, saved, softmax, unrounded)
+        // An operator should give the same result each time, so its calls are told apart by what they
+        // have computed. On a GPU that would mean a wait, and there they are counted.
+        let number = match D::on_host(lse.into_memory()) {
+            Some(bytes) => {
+                let all = share(rank, "a call's number", XxHash64::oneshot(0, bytes))?;
+                XxHash64::oneshot(0, fingerprint(&all).as_bytes())
+            }
+            None => saved.number(),
+        };
+        refusing(rank, state.header.values_mut())?.copy_from_slice(&[seed.unwrap_or(0), number]);
+        let softmax = refusing(rank, device.view_mut(&mut state.softmax))?;
+        let unrounded = call.is_rounded().then(|| device.view_mut(&mut state.unrounded));
+        self.inner.export(device, saved, softmax, refusing(rank, unrounded.transpose())?)
     }
 
-    fn run_backward(&self, pass: &mut BackwardPass, threads: usize) -> Result<()> {
+    fn run_backward<D: Lender>(&self, device: &D, pass: &mut BackwardPass) -> Result<()> {
         let (rank, BackwardPass { call, out, state, grad_out, grad_lse, gradients }) =
             (self.inner.rank(), pass);
-        let cpu = refusing(rank, self.rank.get().cpu(threads))?;
         let describe = || {
-            let bytes = state.values::<u8>()?;
-            let ([header, softmax], shapes) = (call.state_cuts(bytes.len())?, call.state_shapes()?);
-            let [seed, number]: [u64; 2] = bytemuck::pod_read_unaligned(&bytes[..header]);
-            let (softmax, unrounded) = bytes[header..].split_at(softmax);
-            let out = match &*out {
-                _ if call.is_rounded() => Strided::new(unrounded, ElementType::F32, shapes[1]),
-                Some(out) => out.view()?,
-                None => {
-                    return Err(Error::InvalidInput("the backward pass in f32 needs out".into()));
-                }
-            };
-            let mut import = Import::new(
-                &cpu,
-                call.views()?,
-                Strided::new(softmax, ElementType::F32, shapes[0]),
-                out,
-            );
+            let out = if call.is_rounded() { Some(&state.unrounded) } else { out.as_ref() };
+            let out = out
+                .ok_or_else(|| Error::InvalidInput("the backward pass in f32 needs out".into()))?;
+            let (inputs, softmax) = (call.views(device)?, device.view(&state.softmax)?);
+            let mut import = Import::new(device, inputs, softmax, device.view(out)?);
+            let [seed, number]: [u64; 2] = bytemuck::pod_read_unaligned(state.header.values()?);
             (import.scores, import.number) = (call.scores.clone(), number);
             import.scores.seed = Some(seed);
             let wanted = &mut import.wanted;
@@ -213,12 +209,12 @@ impl Attention {
 
         let [q, k, v, sinks, bias] = gradients.each_mut().map(Option::as_mut);
         let describe = || {
-            let mut backward = Backward::new(&cpu, &saved, grad_out.view()?);
+            let mut backward = Backward::new(device, &saved, device.view(grad_out)?);
             (backward.inputs, backward.out) = (Some(inputs), Some(out));
-            backward.grad_lse = grad_lse.as_ref().map(Tensor::view).transpose()?;
+            backward.grad_lse = grad_lse.as_ref().map(|x| device.view(x)).transpose()?;
             let room = &mut backward.gradients;
             let [q, k, v, bias] =
-                [q, k, v, bias].map(|tensor| tensor.map(Tensor::view_mut).transpose());
+                [q, k, v, bias].map(|x| x.map(|x| device.view_mut(x)).transpose());
             [room.q, room.k, room.v, room.bias] = [q?, k?, v?, bias?];
             room.sinks = sinks.map(Tensor::values_mut).transpose()?;
             Ok(backward)
@@ -265,18 +261,21 @@ impl Attention {
         seed: Option<u64>,
         out: Object,
         lse: Option<Object>,
-        state: Option<Object>,
+        state: Option<[Object; 3]>,
         threads: usize,
     ) -> PyResult<()> {
         let lend = || {
             Ok(ForwardPass {
-                call: Call::new(&given)?,
+                call: Call::new(&given, threads)?,
                 out: Tensor::new("out", &out)?,
-                lse: Tensor::optional("lse", &lse)?,
-                state: Tensor::optional("state", &state)?,
+                lse: Tensor::optional("lse", &lse)?.map(Tensor::column),
+                state: state.as_ref().map(State::new).transpose()?,
             })
         };
-        self.rank.get().run(out.py(), lend(), |_, pass| self.run_forward(pass, seed, threads))
+        let rank = self.rank.get();
+        rank.run(out.py(), lend(), |_, pass| {
+            on_device!(rank, pass.call.placement, |device| self.run_forward(device, pass, seed))
+        })
     }
 
     #[expect(clippy::too_many_arguments, reason = "they are the operator's")]
@@ -284,7 +283,7 @@ impl Attention {
         &self,
         given: Given,
         out: Option<Object>,
-        state: Object,
+        state: [Object; 3],
         grad_out: Object,
         grad_lse: Option<Object>,
         gradients: [Option<Object>; 5],
@@ -294,18 +293,21 @@ impl Attention {
             let [q, k, v, sinks, bias] =
                 gradients.each_ref().map(|it| Tensor::optional("a gradient", it));
             Ok(BackwardPass {
-                call: Call::new(&given)?,
+                call: Call::new(&given, threads)?,
                 out: Tensor::optional("out", &out)?,
-                state: Tensor::new("state", &state)?,
+                state: State::new(&state)?,
                 grad_out: Tensor::new("grad_out", &grad_out)?,
                 grad_lse: Tensor::optional("grad_lse", &grad_lse)?.map(Tensor::column),
                 gradients: [q?, k?, v?, sinks?, bias?],
             })
         };
-        self.rank.get().run(state.py(), lend(), |_, pass| self.run_backward(pass, threads))
+        let rank = self.rank.get();
+        rank.run(grad_out.py(), lend(), |_, pass| {
+            on_device!(rank, pass.call.placement, |device| self.run_backward(device, pass))
+        })
     }
 
-    /// Both tensors are contiguous.
+    /// Both tensors are contiguous, and on the CPU.
     fn gather(&self, part: Object, axis: usize, keys: bool, whole: Object) -> PyResult<()> {
         let lend = || Ok((Tensor::new("x", &part)?, Tensor::new("x", &whole)?));
         self.rank.get().run(part.py(), lend(), |rank, (part, whole)| {

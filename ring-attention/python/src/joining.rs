@@ -21,16 +21,36 @@ pub(crate) struct Settings {
     timeout: f64,
     deadline: f64,
     f32_products: bool,
+    #[cfg(feature = "cuda")]
+    deterministic: bool,
+}
+
+/// Those that only calls on a GPU use.
+#[cfg(feature = "cuda")]
+pub(crate) struct GpuSettings {
+    pub(crate) deterministic: bool,
+    /// Whether the user has yet to be told, should NCCL not start.
+    pub(crate) expects_nccl: std::sync::atomic::AtomicBool,
 }
 
 impl Settings {
+    #[cfg(feature = "cuda")]
+    pub(crate) fn for_gpus(&self) -> GpuSettings {
+        GpuSettings {
+            deterministic: self.deterministic,
+            expects_nccl: (self.backend == "auto").into(),
+        }
+    }
+
     pub(crate) fn builder(&self) -> PyResult<Builder> {
         let backend = match &*self.backend {
             "auto" => Backend::Auto,
             "shm" => Backend::Shm,
             "tcp" => Backend::Tcp,
+            "nccl" => Backend::Nccl,
             other => {
-                let text = format!("backend is {other:?}, not \"auto\", \"shm\" or \"tcp\"");
+                let text =
+                    format!("backend is {other:?}, not \"auto\", \"nccl\", \"shm\" or \"tcp\"");
                 return Err(PyValueError::new_err(text));
             }
         };

@@ -3,6 +3,9 @@
 
 mod attention;
 mod collectives;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod device;
 mod errors;
 mod joining;
 mod rank;
@@ -20,10 +23,6 @@ mod _native {
         rank::Rank,
         sequence::Sequence,
     };
-
-    /// The 32-bit words of a call's state that come before its arrays.
-    #[pymodule_export]
-    const STATE_HEADER: usize = super::attention::STATE_HEADER;
 
     #[pymodule_export]
     const SOFTMAX_COLUMNS: usize = ring_attention_engine::SOFTMAX_COLUMNS;

@@ -41,11 +41,19 @@ pub(crate) struct Rank {
     /// The child of a fork has a copy of this rank, but none of its threads or sockets.
     process: u32,
     cpu: Mutex<Cpu>,
+    #[cfg(feature = "cuda")]
+    gpu: joining::GpuSettings,
 }
 
 impl Rank {
-    fn new(inner: engine::Rank) -> Self {
-        Self { cpu: inner.cpu().clone().into(), inner, process: process::id() }
+    fn new(inner: engine::Rank, _settings: &Settings) -> Self {
+        Self {
+            cpu: inner.cpu().clone().into(),
+            inner,
+            process: process::id(),
+            #[cfg(feature = "cuda")]
+            gpu: _settings.for_gpus(),
+        }
     }
 
     /// Makes a collective call. If this rank's `arguments` are invalid, the others hear of it.
@@ -86,9 +94,20 @@ impl Rank {
     pub(crate) fn cpu(&self, threads: usize) -> Result<Cpu> {
         let mut cpu = self.cpu.lock().unwrap_or_else(PoisonError::into_inner);
         if cpu.threads() != threads {
-            *cpu = cpu.with_threads(threads)?;
+            *cpu = cpu.with_threads(threads).map_err(|error| self.inner.refuse(error))?;
         }
         Ok(cpu.clone())
+    }
+
+    /// The GPU of PyTorch's `stream`. The first may start NCCL.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn cuda(&self, stream: crate::cuda::Stream) -> Result<engine::Cuda> {
+        let cuda = stream.device(&self.inner).map_err(|error| self.inner.refuse(error))?;
+        let is_first = self.gpu.expects_nccl.swap(false, std::sync::atomic::Ordering::Relaxed);
+        if is_first && !cuda.is_direct() && self.inner.rank() == 0 && self.inner.world_size() > 1 {
+            crate::cuda::warn_of_staging();
+        }
+        Ok(if self.gpu.deterministic { cuda } else { cuda.with_deterministic(false) })
     }
 }
 
@@ -107,13 +126,15 @@ impl Rank {
     /// A rank of the launcher's job, or else one alone.
     #[staticmethod]
     fn launched(py: Python, settings: Settings) -> PyResult<Self> {
-        joining::build(py, settings.builder()?).map(Self::new)
+        joining::build(py, settings.builder()?).map(|rank| Self::new(rank, &settings))
     }
 
     #[staticmethod]
     fn alone(py: Python, settings: Settings) -> PyResult<Self> {
         let builder = settings.builder()?;
-        py.detach(|| builder.build_local(1)).map(|mut all| Self::new(all.remove(0))).map_err(raise)
+        py.detach(|| builder.build_local(1))
+            .map(|mut all| Self::new(all.remove(0), &settings))
+            .map_err(raise)
     }
 
     #[staticmethod]
@@ -125,7 +146,7 @@ impl Rank {
         ranks: usize,
     ) -> PyResult<Self> {
         let builder = settings.builder()?.secret(secret).host(listener.take()?, ranks);
-        joining::build(py, builder).map(Self::new)
+        joining::build(py, builder).map(|rank| Self::new(rank, &settings))
     }
 
     #[staticmethod]
@@ -138,7 +159,7 @@ impl Rank {
         ranks: usize,
     ) -> PyResult<Self> {
         joining::build(py, settings.builder()?.secret(secret).join(root, rank, ranks))
-            .map(Self::new)
+            .map(|rank| Self::new(rank, &settings))
     }
 
     #[getter]

@@ -5,12 +5,12 @@ use std::{ptr, slice};
 
 use bytemuck::Pod;
 use pyo3::{intern, prelude::*, sync::PyOnceLock};
-use ring_attention_engine::{ElementType, Error, Result, Strided, View, ViewMut, support::require};
+use ring_attention_engine::{ElementType, Error, Result, Strided, support::require};
 
 /// It keeps the tensor alive. As with PyTorch's own operators, other threads must not change or resize
 /// it during a call.
 pub(crate) struct Tensor {
-    name: &'static str,
+    pub(crate) name: &'static str,
     _owner: Py<PyAny>,
     address: usize,
     /// From the first element to just past the last.
@@ -18,6 +18,9 @@ pub(crate) struct Tensor {
     pub(crate) dtype: ElementType,
     pub(crate) shape: Vec<usize>,
     strides: Vec<usize>,
+    /// `None` on the CPU.
+    #[cfg(feature = "cuda")]
+    pub(crate) gpu: Option<crate::cuda::GpuMemory>,
 }
 
 const DTYPES: [(&str, ElementType); 10] = {
@@ -62,9 +65,13 @@ impl Tensor {
 
     fn read(name: &'static str, tensor: &Bound<PyAny>) -> PyResult<Result<Self>> {
         let py = tensor.py();
-        if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        let is_cpu = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?;
+        if !(is_cpu
+            || cfg!(feature = "cuda") && tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()?)
+        {
             let device = tensor.getattr("device")?;
-            let text = format!("{name} is on {device}, but only CPU tensors are supported");
+            let text =
+                format!("{name} is on {device}, but only CPU and CUDA tensors are supported");
             return Ok(Err(Error::Unsupported(text)));
         }
         let given = tensor.getattr(intern!(py, "dtype"))?;
@@ -100,20 +107,35 @@ impl Tensor {
             dtype,
             shape,
             strides,
+            #[cfg(feature = "cuda")]
+            gpu: (!is_cpu)
+                .then(|| crate::cuda::GpuMemory::new(tensor, address, bytes))
+                .transpose()?,
         }))
     }
 
-    fn memory(&self) -> &[u8] {
-        // SAFETY: PyTorch keeps a tensor's elements within its storage, which `_owner` keeps alive.
-        unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.bytes) }
+    fn check_on_host(&self) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if let Some(gpu) = &self.gpu {
+            let text = format!("{} is on cuda:{}, but the call is on cpu", self.name, gpu.ordinal);
+            return Err(Error::InvalidInput(text));
+        }
+        Ok(())
     }
 
-    fn memory_mut(&mut self) -> &mut [u8] {
+    pub(crate) fn memory(&self) -> Result<&[u8]> {
+        self.check_on_host()?;
+        // SAFETY: PyTorch keeps a tensor's elements within its storage, which `_owner` keeps alive.
+        Ok(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.bytes) })
+    }
+
+    pub(crate) fn memory_mut(&mut self) -> Result<&mut [u8]> {
+        self.check_on_host()?;
         // SAFETY: as above. The package passes as outputs only tensors that it has just made, or that it
         // passes once and alone.
-        unsafe {
+        Ok(unsafe {
             slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(self.address), self.bytes)
-        }
+        })
     }
 
     /// Gives a tensor of `[batch, heads, tokens]` a last axis of 1.
@@ -123,7 +145,18 @@ impl Tensor {
         self
     }
 
-    fn geometry(&self) -> Result<Strided<()>> {
+    /// Takes an int32 tensor for the f32 values that it holds. As such, autograd leaves it alone.
+    pub(crate) fn holding_f32(self) -> Result<Self> {
+        require!(
+            self.dtype == ElementType::I32,
+            "{} is {}, but must be i32",
+            self.name,
+            self.dtype
+        );
+        Ok(Self { dtype: ElementType::F32, ..self })
+    }
+
+    pub(crate) fn geometry(&self) -> Result<Strided<()>> {
         let (name, shape) = (self.name, &self.shape);
         let (Ok(shape), Some(&strides)) = (shape[..].try_into(), self.strides.first_chunk()) else {
             return Err(Error::InvalidInput(format!(
@@ -131,14 +164,6 @@ impl Tensor {
             )));
         };
         Ok(Strided::new((), self.dtype, shape).with_strides(strides))
-    }
-
-    pub(crate) fn view(&self) -> Result<View<'_>> {
-        Ok(self.geometry()?.map(|()| self.memory()))
-    }
-
-    pub(crate) fn view_mut(&mut self) -> Result<ViewMut<'_>> {
-        Ok(self.geometry()?.map(|()| self.memory_mut()))
     }
 
     fn check_contiguous(&self) -> Result<()> {
@@ -153,13 +178,13 @@ impl Tensor {
     /// The bytes of a contiguous tensor, as values of any type that is no wider than its own.
     pub(crate) fn values<T: Pod>(&self) -> Result<&[T]> {
         self.check_contiguous()?;
-        bytemuck::try_cast_slice(self.memory()).map_err(|_| wrong_dtype(self.name, self.dtype))
+        bytemuck::try_cast_slice(self.memory()?).map_err(|_| wrong_dtype(self.name, self.dtype))
     }
 
     pub(crate) fn values_mut<T: Pod>(&mut self) -> Result<&mut [T]> {
         self.check_contiguous()?;
         let (name, dtype) = (self.name, self.dtype);
-        bytemuck::try_cast_slice_mut(self.memory_mut()).map_err(|_| wrong_dtype(name, dtype))
+        bytemuck::try_cast_slice_mut(self.memory_mut()?).map_err(|_| wrong_dtype(name, dtype))
     }
 
     /// The values of a contiguous tensor that must have this `dtype`.

@@ -191,5 +191,5 @@ def test_a_tensor_on_another_device_is_refused_by_name():
     # The kernel is called by its key, because the dispatcher sends meta tensors elsewhere.
     keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
     arguments = (attention._handle, None, False, q, k.to("meta"), v, *[None] * 6, 0.0)
-    with pytest.raises(ValueError, match="k is on meta, but only CPU tensors are supported"):
+    with pytest.raises(ValueError, match="k is on meta, but only CPU and CUDA tensors are supported"):
         torch.ops.ring_attention.forward.default.redispatch(keys, *arguments)

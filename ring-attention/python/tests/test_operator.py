@@ -22,9 +22,9 @@ def test_opcheck_passes(dtype):
     rest = (torch.rand(1, 1, 1, 9) < 0.9, torch.rand(HEADS), 0.3, 5.0, 0.2)
     torch.library.opcheck(OPERATORS.forward, (plan, None, False, *tensors[:3], *[None] * 6, 0.0))
 
-    out, lse, state = OPERATORS.forward(plan, seed, True, *tensors, *rest)
+    out, lse, *state = OPERATORS.forward(plan, seed, True, *tensors, *rest)
     wanted = [True, False, True, True, True]
-    torch.library.opcheck(OPERATORS.backward, (plan, wanted, out, lse, out, state, *tensors, *rest))
+    torch.library.opcheck(OPERATORS.backward, (plan, wanted, out, lse, out, *state, *tensors, *rest))
 
     tensors = [x.requires_grad_() for x in tensors]
     torch.library.opcheck(OPERATORS.forward, (plan, seed, True, *tensors, *rest))

@@ -25,21 +25,24 @@ class Batch:
         self,
         ring: Ring,
         shape: tuple[int, int],
+        device: torch.device,
         attention_mask: Tensor | None,
         position_ids: Tensor | None,
         cache: list[ShardedLayer] | None,
         may_be_packed: bool,
     ) -> None:
-        self.ring, self.cache = ring, cache
+        self.ring, self.cache, self.device = ring, cache, device
         self.size, self.tokens = shape
         self.past = cache[0].length if cache else 0
         keys, blanks = self.past + self.tokens, self.past % ring.world_size
         indices = torch.arange(self.past, keys)[None]
-        self.position_ids = indices if position_ids is None else position_ids
+        self.position_ids = indices.to(device) if position_ids is None else position_ids
 
         is_packed = may_be_packed and attention_mask is None and not self.past
-        documents = position_ids if is_packed else None
-        starts, ends, self.visible = _padding(attention_mask)
+        # Masks are planned on the host.
+        documents = position_ids.cpu() if is_packed and position_ids is not None else None
+        starts, ends, visible = _padding(None if attention_mask is None else attention_mask.cpu())
+        self.visible = None if visible is None else visible.to(device)
         # Where each query is, for chunked attention.
         self._places = (
             documents if documents is not None else indices - (0 if starts is None else starts[:, None])
@@ -55,7 +58,7 @@ class Batch:
         )
         self.shards = Shards(ring, self._attention, self.tokens)
         self.own = len(self.shards.positions)
-        self._run = self.shards.positions if self.own else torch.zeros(1, dtype=torch.int64)
+        self._run = (self.shards.positions if self.own else torch.zeros(1, dtype=torch.int64)).to(device)
         # The keywords that the caller gave the model, which hands them on to attention.
         self.passed: frozenset[str] = frozenset()
 

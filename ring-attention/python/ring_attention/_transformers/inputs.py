@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ring_attention import _native
+from ring_attention import _collectives
 from ring_attention._attention import describe
 
 # Those that hold something for each token.
@@ -28,8 +28,8 @@ def check(inputs: dict[str, Any], past: int) -> tuple[int, int]:
     name, first, axes = ("input_ids", ids, 2) if embeds is None else ("inputs_embeds", embeds, 3)
     if not isinstance(first, Tensor) or first.dim() != axes or 0 in first.shape:
         raise ValueError(f"{name} is {describe(first)}, but must have {axes} axes, and not be empty")
-    if not first.is_cpu:
-        raise ValueError(f"{name} is on {first.device}, but only CPU tensors are supported")
+    if not (first.is_cpu or first.is_cuda):
+        raise ValueError(f"{name} is on {first.device}, but only CPU and CUDA tensors are supported")
 
     size, tokens = first.shape[:2]
     for other, shapes in {
@@ -50,6 +50,12 @@ def check(inputs: dict[str, Any], past: int) -> tuple[int, int]:
     return size, tokens
 
 
+def device(inputs: dict[str, Any]) -> torch.device:
+    """That of inputs which have passed the `check`."""
+    first: Tensor = inputs["input_ids"] if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"]
+    return first.device
+
+
 def shifted_labels(inputs: dict[str, Any], shape: tuple[int, int]) -> Tensor:
     """The token that each position should predict."""
     name = "labels" if inputs.get("shift_labels") is None else "shift_labels"
@@ -65,7 +71,7 @@ def signature(inputs: dict[str, Any], past: int) -> str:
     parts = [f"{past} tokens in the cache"]
     for name in _COMPARED:
         if isinstance(given := inputs.get(name), Tensor):
-            parts.append(f"{name} {list(given.shape)} #{_native.fingerprint(given.contiguous()):016x}")
+            parts.append(f"{name} {list(given.shape)} #{_collectives.fingerprint(given):016x}")
     if (items := inputs.get("num_items_in_batch")) is not None:
         parts.append(f"num_items_in_batch {float(items)}")
     return (

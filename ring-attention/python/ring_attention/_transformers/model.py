@@ -10,6 +10,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils.generic import ModelOutput
 
+from ring_attention import _collectives
 from ring_attention._ring import Ring
 from ring_attention._shards import Shards, pad, reduced, with_whole_gradient
 from ring_attention._transformers import inputs as model_inputs
@@ -54,7 +55,8 @@ class Parallel:
             if self.model.config._attn_implementation != interface.NAME:
                 raise ValueError("the attention of a parallel model cannot be replaced")
             mask, ids = inputs.get("attention_mask"), inputs.get("position_ids")
-            batch = Batch(self.ring, shape, mask, ids, layers, may_be_packed=not self.is_generating)
+            device = model_inputs.device(inputs)
+            batch = Batch(self.ring, shape, device, mask, ids, layers, may_be_packed=not self.is_generating)
             signature = model_inputs.signature(inputs, past)
         except ValueError as error:
             self.ring._rank.refuse(str(error))
@@ -110,7 +112,9 @@ class Parallel:
             # Gemma 4 would drop all but the last tokens of the shard.
             inputs["logits_to_keep"] = None
         # With a mask, transformers does not take a shard's jumps in position for new documents.
-        inputs["attention_mask"] = torch.ones(batch.size, max(batch.own, 1), dtype=torch.bool)
+        inputs["attention_mask"] = torch.ones(
+            batch.size, max(batch.own, 1), dtype=torch.bool, device=batch.device
+        )
         inputs["use_cache"] = False
         batch.passed = frozenset(inputs)
         return current.set(batch)
@@ -146,7 +150,7 @@ class Parallel:
         rows = torch.full((batch.tokens,), batch.own)
         rows[batch.shards.positions] = torch.arange(batch.own)
         rows = rows + (batch.own + 1) * torch.arange(batch.size)[:, None]
-        rows = slice_logits_to_keep(rows[..., None], logits_to_keep)[..., 0]
+        rows = slice_logits_to_keep(rows[..., None].to(hidden.device), logits_to_keep)[..., 0]
         own = pad(hidden, 1, 0, 1).flatten(0, 1)[torch.atleast_2d(rows)]
         return reduced(self.ring, "the hidden states for logits_to_keep", own, mean=False)
 
@@ -186,9 +190,17 @@ class Parallel:
         return outputs
 
     def _take_rank_0s_generator(self, *more: Tensor) -> None:
-        state = torch.get_rng_state()
-        self.ring._rank.broadcast("the state of generate", [state, *more])
-        torch.set_rng_state(state)
+        gpus = self._gpus()
+        states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+        _collectives.broadcast(self.ring, "the state of generate", [*states, *more])
+        torch.set_rng_state(states[0])
+        for gpu, state in zip(gpus, states[1:], strict=True):
+            torch.cuda.set_rng_state(state, gpu)
+
+    def _gpus(self) -> list[torch.device]:
+        """The one whose generator samples the tokens, if the model is on a GPU."""
+        weight = next(self.model.parameters())
+        return [weight.device] if weight.is_cuda else []
 
     def _wants_tuple(self, inputs: dict[str, Any]) -> bool:
         given = inputs.pop("return_dict", None)
@@ -200,7 +212,7 @@ class Parallel:
             raise ValueError("with max_time, the ranks would stop at different tokens: use max_new_tokens")
         was_generating, self.is_generating = self.is_generating, True
         try:
-            with torch.random.fork_rng(devices=[], enabled=self.ring.rank > 0):
+            with torch.random.fork_rng(self._gpus(), enabled=self.ring.rank > 0):
                 # A draft model samples before this one has run.
                 self._take_rank_0s_generator()
                 return self.methods["generate"](**inputs)

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ring_attention import _native
+from ring_attention import _collectives
 from ring_attention._ring import Ring
 
 _engine = torch.autograd.Variable._execution_engine
@@ -40,11 +40,11 @@ class Replicas:
         if not new:
             return
         weights = [p.data.contiguous().view(-1).view(torch.uint8) for p in new]
-        own = array.array("Q", map(_native.fingerprint, weights)).tobytes()
+        own = array.array("Q", map(_collectives.fingerprint, weights)).tobytes()
         intent = f"a comparison of {len(new)} parameters"
         hashes = [array.array("Q", data) for data in self._ring._rank.all_gather(intent, own)]
         differing = [index for index, of_one in enumerate(zip(*hashes, strict=True)) if len(set(of_one)) > 1]
-        self._ring._rank.broadcast("rank 0's weights", [weights[index] for index in differing])
+        _collectives.broadcast(self._ring, "rank 0's weights", [weights[index] for index in differing])
         for index in differing:
             data = new[index].data
             data.copy_(weights[index].view(data.dtype).view(data.shape))
@@ -100,7 +100,7 @@ class Replicas:
                 gradient = parameter.grad.detach()
                 gradients.append(gradient.to_local() if isinstance(gradient, DTensor) else gradient)
         contiguous = [gradient.contiguous() for gradient in gradients]
-        rank.all_reduce("the mean of the gradients", contiguous, True)
+        _collectives.all_reduce(self._ring, "the mean of the gradients", contiguous, True)
         for gradient, mean in zip(gradients, contiguous, strict=True):
             if mean is not gradient:
                 gradient.copy_(mean)
