@@ -27,8 +27,8 @@ enum Task {
     Fuzz(fuzz::Flags),
     /// Build a bundle that checks the kernels and NCCL on a machine with a GPU and no Rust
     GpuCheck,
-    /// Build the feature `cuda`, and run its tests on a simulated GPU
-    Simulate,
+    /// Run a command on a simulated NVIDIA GPU
+    Simulate(simulate::Flags),
     /// Package the crates and the Python package, then install and use them outside the checkout
     Package,
 }
@@ -40,7 +40,7 @@ fn main() -> anyhow::Result<()> {
         Task::Bench(flags) => bench::run(&flags),
         Task::Fuzz(flags) => fuzz::run(&flags),
         Task::GpuCheck => gpu_check::run(),
-        Task::Simulate => simulate::run(),
+        Task::Simulate(flags) => simulate::run(&flags),
         Task::Package => package::run(),
     }
 }

@@ -1,61 +1,93 @@
-//! `simulate`: the feature `cuda`, built and tested without a GPU.
+//! `simulate`: any command, on a simulated NVIDIA GPU.
 
-use std::{fs, path::Path};
-
-use anyhow::{Context, Result, ensure};
-
-use crate::{
-    ci::UNOPTIMISED,
-    shell::{self, cargo},
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    fs,
+    os::unix::{fs::symlink, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{self, Command},
 };
 
-const TEST: &str = "test --locked -p ring-attention -p ring-attention-engine \
-                    --features ring-attention/cuda,ring-attention/nccl --lib --test gpu -- gpu \
-                    --include-ignored --test-threads 1";
+use anyhow::{Context, Result};
 
-pub(crate) fn run() -> Result<()> {
-    let tools = shell::conda_with("cuda/tools", "libllvm23=23.1 cuda-nvcc-tools cuda-nvvm-impl")?;
-    let tools = tools.canonicalize()?;
-    let folder = tools.parent().context("no folder")?;
-    let [driver, kernels] = ["driver", "kernels"].map(|name| folder.join(name));
-    fs::remove_dir_all(&kernels).ok();
-    [&driver, &kernels].into_iter().try_for_each(fs::create_dir_all)?;
+use crate::shell::{self, cargo};
 
-    shell::run(&mut cargo("build --locked --release -p xtask --example simulator"))?;
-    let library = driver.join("libcuda.so");
-    fs::copy(shell::target().join("release/examples/libsimulator.so"), &library)?;
+/// CI's environment has NVRTC already, from PyTorch. Without that, a small one gets it.
+const ENVIRONMENTS: [&str; 2] = ["peers-venv", "nvrtc-venv"];
 
-    // With `DOCS_RS`, CubeCL's build fetches and links no LLVM, so this one takes its place.
-    let glue = folder.join("llvm.o");
-    let compile = "-c -fPIC -Wall -Werror xtask/simulator/llvm.c -o";
-    shell::run(shell::command("cc", compile).arg(&glue))?;
-    let archive = folder.join("libglue.a");
-    shell::run(shell::command("ar", "rcs").arg(&archive).arg(&glue))?;
-    let (archive, llvm) = (archive.display(), tools.join("lib").display().to_string());
-    let flags =
-        [archive.to_string(), format!("{llvm}/libLLVM.so.23.1"), format!("-Wl,-rpath,{llvm}")];
-
-    let mut test = cargo(&format!("{UNOPTIMISED} {TEST}"));
-    test.env("DOCS_RS", "1").env("CARGO_TARGET_DIR", folder);
-    test.env(
-        "CARGO_ENCODED_RUSTFLAGS",
-        flags.map(|flag| format!("-Clink-arg={flag}")).join("\x1f"),
-    );
-    test.env("CUDA_PATH", &tools).env("LD_LIBRARY_PATH", &driver).env("SIMULATOR_PTX", &kernels);
-    test.env("COMM_NCCL_LIBRARY", library);
-    shell::run(&mut test)?;
-    assemble(&tools.join("bin/ptxas"), &kernels)
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// The kind of card
+    #[arg(long, default_value = "sm_90", value_parser = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])]
+    arch: String,
+    /// The program and its arguments
+    #[arg(last = true, required = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
 }
 
-/// Has NVIDIA's assembler take every kernel that ran.
-fn assemble(ptxas: &Path, kernels: &Path) -> Result<()> {
-    let paths =
-        fs::read_dir(kernels)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    ensure!(!paths.is_empty(), "no kernel ran");
-    for path in &paths {
-        let mut command = shell::command(ptxas, "--gpu-name sm_90a --warn-on-spills -o /dev/null");
-        shell::output(command.arg(path))?;
+/// The libraries that a program needs to find.
+pub(crate) struct Simulator {
+    /// It has the driver under both of its names.
+    folder: PathBuf,
+    nvrtc: PathBuf,
+}
+
+pub(crate) fn run(flags: &Flags) -> Result<()> {
+    let mut command = shell::builder(&flags.command[0], "");
+    command.args(&flags.command[1..]).current_dir(env::current_dir()?);
+    let error = Simulator::build()?.lend(&mut command, &flags.arch)?.exec();
+    Err(error).with_context(|| format!("cannot start {}", flags.command[0].display()))
+}
+
+impl Simulator {
+    pub(crate) fn build() -> Result<Self> {
+        // With the vector instructions of this machine, it is several times as fast.
+        shell::run(&mut cargo("rustc --quiet --locked -p simulator -- -C target-cpu=native"))?;
+        let folder = shell::target().join("cuda/driver");
+        fs::create_dir_all(&folder)?;
+        for name in ["libcuda.so", "libcuda.so.1"] {
+            // A program that runs meanwhile must never find the name missing.
+            let draft = folder.join(process::id().to_string());
+            symlink("../../debug/libsimulator.so", &draft)?;
+            fs::rename(draft, folder.join(name))?;
+        }
+        if find_nvrtc().is_none() {
+            shell::python_with(ENVIRONMENTS[1], "nvidia-cuda-nvrtc~=13.0")?;
+        }
+        Ok(Self {
+            folder: folder.canonicalize()?,
+            nvrtc: find_nvrtc().context("pip installed no NVRTC")?,
+        })
     }
-    println!("ptxas accepts all {} kernels in {}.", paths.len(), kernels.display());
-    Ok(())
+
+    pub(crate) fn lend<'a>(&self, command: &'a mut Command, arch: &str) -> Result<&'a mut Command> {
+        let inherited = env::var_os("LD_LIBRARY_PATH");
+        // NVRTC loads a second library from its own folder.
+        let own =
+            [Some(&*self.folder), self.nvrtc.parent()].into_iter().flatten().map(Path::to_owned);
+        command.env(
+            "LD_LIBRARY_PATH",
+            env::join_paths(own.chain(inherited.iter().flat_map(env::split_paths)))?,
+        );
+        command
+            .env("SIMULATOR_ARCH", arch)
+            .env("COMM_NCCL_LIBRARY", self.folder.join("libcuda.so"));
+        let cache = self.folder.with_file_name("kernels");
+        let defaults: [(_, &OsStr); 2] = [
+            ("RING_ATTENTION_NVRTC", self.nvrtc.as_ref()),
+            ("RING_ATTENTION_KERNEL_CACHE", cache.as_ref()),
+        ];
+        Ok(command.envs(defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none())))
+    }
+}
+
+fn find_nvrtc() -> Option<PathBuf> {
+    let pythons =
+        ENVIRONMENTS.iter().flat_map(|name| fs::read_dir(shell::target().join(name).join("lib")));
+    let mut places = pythons
+        .flatten()
+        .flatten()
+        .map(|python| python.path().join("site-packages/nvidia/cu13/lib/libnvrtc.so.13"));
+    places.find_map(|place| place.canonicalize().ok())
 }

@@ -14,10 +14,10 @@ use std::{
 };
 
 use crate::{
-    breach,
-    cuda::{self, with_memory},
+    breach, cuda, memory,
     mesh::Mesh,
     numbers,
+    streams::{self, Operation},
 };
 
 const REMOTE_ERROR: i32 = 6;
@@ -117,38 +117,37 @@ fn later(comm: Arc<Comm>, work: impl FnOnce(&Arc<Comm>) + Send + 'static) -> i32
 fn launch(
     handle: usize,
     stream: usize,
-    kernel: impl FnOnce(&Comm) -> Option<()> + Send + 'static,
+    kernel: impl FnOnce(&Comm, &Arc<Operation>) -> Option<()> + Send + 'static,
 ) -> i32 {
-    let (comm, (device, queue)) = (ready(handle), cuda::stream(stream));
-    rule!(device == comm.device, "the stream is on device {device}, not {}", comm.device);
+    let (comm, stream) = (ready(handle), streams::stream(stream));
+    rule!(stream.device == comm.device, "the stream is not on device {}", comm.device);
     comm.running.fetch_add(1, SeqCst);
     later(comm, move |comm| {
         let comm = comm.clone();
-        let run = move || {
+        stream.enqueue("NCCL", move |operation| {
             if crate::is_told("network-fails") {
                 comm.state.store(REMOTE_ERROR, SeqCst);
                 comm.mesh.receive(comm.mesh.rank, "what never comes");
             }
-            kernel(&comm);
+            kernel(&comm, operation);
             comm.running.fetch_sub(1, SeqCst);
-        };
-        queue.send(Box::new(run)).unwrap();
+        });
     })
 }
 
 /// Transfers with one peer in one direction go in turn, and all others side by side.
-fn exchange(comm: &Comm, transfers: Vec<Transfer>) -> Option<()> {
+fn exchange(comm: &Comm, operation: &Arc<Operation>, transfers: Vec<Transfer>) -> Option<()> {
     let mut lanes: BTreeMap<_, Vec<_>> = BTreeMap::new();
     transfers.into_iter().for_each(|t| lanes.entry((t.peer, t.sends)).or_default().push(t));
     let own = [true, false].map(|sends| lanes.get(&(comm.mesh.rank, sends)).map(Vec::len));
     rule!(own[0] == own[1], "a send to oneself is not in one group with its receive");
     let step = |&Transfer { sends, peer, address, bytes, ref call }: &Transfer| {
         if sends {
-            let payload = || with_memory(comm.device, address, bytes, |all| all.to_vec());
+            let payload = || operation.read(address, bytes);
             return comm.mesh.send(peer, call, lanes.contains_key(&(peer, false)), payload);
         }
         let payload = comm.mesh.receive(peer, call)?;
-        with_memory(comm.device, address, bytes, |all| all.copy_from_slice(&payload));
+        operation.write(address, &payload);
         Some(())
     };
     thread::scope(|scope| {
@@ -167,7 +166,7 @@ fn add(
 ) -> i32 {
     let (comm, bytes) = (ready(target.0), count * numbers::size(element));
     rule!((peer as usize) < comm.mesh.ranks(), "there is no rank {peer}");
-    with_memory(comm.device, address, bytes, |_| ());
+    memory::locate(comm.device, address, bytes);
     GROUP.with_borrow_mut(|group| {
         rule!(
             *group.target.get_or_insert(target) == target,
@@ -184,7 +183,7 @@ fn flush() -> i32 {
         let Some((handle, stream)) = group.target.take_if(|_| group.depth == 0) else { return 0 };
         let transfers = std::mem::take(&mut group.transfers);
         LARGEST_GROUP.fetch_max(transfers.len(), SeqCst);
-        launch(handle, stream, |comm| exchange(comm, transfers))
+        launch(handle, stream, |comm, operation| exchange(comm, operation, transfers))
     })
 }
 
@@ -197,8 +196,8 @@ fn collective(
     result: impl FnOnce(usize, Vec<Vec<u8>>) -> Vec<u8> + Send + 'static,
 ) -> i32 {
     rule!(GROUP.with_borrow(|group| group.depth == 0), "a collective in a group is not supported");
-    launch(handle, stream, move |comm| {
-        let own = with_memory(comm.device, source, bytes, |all| all.to_vec());
+    launch(handle, stream, move |comm, operation| {
+        let own = operation.read(source, bytes);
         let result =
             result(comm.mesh.rank, comm.mesh.gather(&format!("{call} of {bytes} bytes"), &own)?);
         let apart = source + bytes as u64 <= target || target + result.len() as u64 <= source;
@@ -207,7 +206,7 @@ fn collective(
             || result.len() > bytes && source == target + offset
             || result.len() < bytes && target == source + offset;
         rule!(apart || in_place, "the buffers of {call} overlap, but are not in place");
-        with_memory(comm.device, target, result.len(), |all| all.copy_from_slice(&result));
+        operation.write(target, &result);
         Some(())
     })
 }
