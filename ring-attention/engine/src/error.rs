@@ -19,6 +19,17 @@ pub enum Error {
     #[error("{0}")]
     Exhausted(String),
 
+    /// A change to a [`Cache`](crate::Cache) is over its budget. Every rank gets this, and the cache is
+    /// as it was.
+    #[error("the cache needs {needed} more bytes on each rank, but its budget has {free} left")]
+    #[non_exhaustive]
+    CacheFull {
+        /// The bytes that the change would add. Before all layers have had a call, it is a lower bound.
+        needed: usize,
+        /// The bytes that are left.
+        free: usize,
+    },
+
     /// A GPU could not do its work.
     #[error("the GPU failed: {0}")]
     Device(String),

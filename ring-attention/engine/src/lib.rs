@@ -44,7 +44,7 @@ mod job;
 #[cfg(test)]
 mod tests;
 
-pub use cache::CacheConfig;
+pub use cache::{CacheConfig, KeysAndValues, SequenceId, Tokens, Window};
 pub use comm_core::{self, ElementType};
 #[cfg(feature = "cubecl")]
 pub use cubecl;
@@ -64,8 +64,8 @@ pub use job::{
 };
 pub use plan::{Forecast, RankForecast, Rates};
 pub use spec::{
-    Branch, Dimensions, Layout, Pattern, Rectangle, ScoreOptions, Sequence, Strategy, Wanted,
-    Workload,
+    Branch, Dimensions, Layout, Pattern, Quantization, Rectangle, ScoreOptions, Sequence, Strategy,
+    Wanted, Workload,
 };
 
 /// What this project's own fronts share with the engine. It may change in any release.

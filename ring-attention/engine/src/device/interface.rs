@@ -9,7 +9,7 @@ use super::{
     staging::Staging,
     view::{Strided, View, ViewMut},
 };
-use crate::{device::Geometry, error::Result, plan::Rates};
+use crate::{device::Geometry, error::Result, plan::Rates, spec::Quantization};
 
 /// What becomes of the bytes that are already in the target of [`Device::combine`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,10 @@ pub trait Device: Clone + PartialEq + fmt::Debug + Send + Sync + 'static {
     type Memory: ?Sized + Sync;
     /// Memory that is owned.
     type Buffer: BorrowMut<Self::Memory> + comm_core::Memory;
+
+    /// Its kernels read quantized rows that start at multiples of this many bytes.
+    #[doc(hidden)]
+    const QUANTIZED_ALIGNMENT: usize = size_of::<f32>();
 
     /// Whether its kernels can read and write this dtype.
     fn supports(&self, dtype: ElementType) -> bool;
@@ -122,6 +126,17 @@ pub trait Device: Clone + PartialEq + fmt::Debug + Send + Sync + 'static {
         target: ViewMut<Self::Memory>,
         heads: Range<usize>,
         source: &Self::Memory,
+    ) -> Result<()>;
+
+    /// [Encodes](Quantization::encode) each row of `source`, in the order of its axes, as so many
+    /// `row_bytes` from the start of `target`.
+    #[doc(hidden)]
+    fn quantize(
+        &self,
+        format: Quantization,
+        source: View<Self::Memory>,
+        target: &mut Self::Memory,
+        row_bytes: usize,
     ) -> Result<()>;
 
     /// A kernel that writes the `outputs` which the `goal` needs.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{
     error::Result,
-    spec::{Kv, Packed, RangeTable},
+    spec::{Kv, Packed, PageTable, RangeTable},
 };
 
 /// The keys and values of one ring step, for the K/V heads of the current chunk.
@@ -18,7 +18,7 @@ pub(crate) struct KvBlock<'a, M: ?Sized> {
 /// The memory of a block's keys, or of its values.
 pub(crate) struct KvRows<'a, M: ?Sized> {
     pub(crate) memory: &'a M,
-    /// The elements from one row of a head to the next.
+    /// The elements from one row of a head to the next. Those of quantized rows are bytes.
     pub(crate) stride: usize,
 }
 
@@ -29,9 +29,13 @@ pub(crate) struct HeadRows<'a> {
     pub(crate) rows: Range<usize>,
     /// The element at which its first key starts, and its first value.
     pub(crate) starts: Kv<usize>,
+    /// Where its rows lie from there. Only a cache's own block is paged, and then all its heads are.
+    /// The table covers every row, but those that no query sees may hold anything.
+    pub(crate) pages: PageTable<'a>,
     /// For each query, which of the head's rows it sees, counted from the first.
     pub(crate) ranges: &'a RangeTable<Packed>,
     /// The global position of each row, if any score option [uses](super::Params::use_positions) it.
+    /// In a cache's step they need not rise.
     pub(crate) positions: &'a [u32],
 }
 

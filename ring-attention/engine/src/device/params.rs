@@ -5,7 +5,7 @@
 use super::view::View;
 use crate::{
     device::Geometry,
-    spec::{Dimensions, Dropout, Precision},
+    spec::{Dimensions, Dropout, Precision, Quantization},
 };
 
 /// What both passes of a call work on.
@@ -17,6 +17,31 @@ pub(crate) struct Params<'a, M: ?Sized> {
     pub(crate) bias: Option<Dense<'a, M>>,
     /// It has an integer for each element, and 0 hides the key.
     pub(crate) visible: Option<Dense<'a, M>>,
+    /// Whether the rank's own block is [paged](super::HeadRows::pages).
+    #[cfg_attr(not(feature = "cuda-kernels"), allow(dead_code))]
+    pub(crate) is_cached: bool,
+    /// How keys and values are stored, unless that is in the dtype of q. Only a forward pass has it.
+    pub(crate) quantization: Option<Quantization>,
+    /// The rows of queries, after the first, at which another sequence of a packed step starts. They
+    /// rise. Queries on either side of one share no key, so a tile gains nothing by having both.
+    pub(crate) cuts: &'a [usize],
+}
+
+// Deriving these would ask the same of the memory.
+impl<M: ?Sized> Copy for Params<'_, M> {}
+
+impl<M: ?Sized> Clone for Params<'_, M> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<M: ?Sized> Copy for Dense<'_, M> {}
+
+impl<M: ?Sized> Clone for Dense<'_, M> {
+    fn clone(&self) -> Self {
+        *self
+    }
 }
 
 impl<M: ?Sized> Params<'_, M> {

@@ -8,11 +8,11 @@ use std::borrow::Borrow;
 
 use super::{
     accumulator::Accumulator,
-    head_chunk::{BlockSource, HeadChunk, PackedRows},
+    head_chunk::{BlockSource, HeadChunk, OwnKeys, PackedRows},
     link::Link,
 };
 use crate::{
-    device::{Device, Kernel, KvBlock, View, ViewMut},
+    device::{Device, Kernel, KvBlock, ViewMut},
     error::Result,
     plan::{Lengths, Plan, Schedule, head_chunks},
     spec::{Dimensions, Interval, Kv, Packed, Precision},
@@ -32,20 +32,19 @@ pub(crate) struct Executor<'a> {
 impl Executor<'_> {
     /// Takes `kernel` through every block that this rank's queries see.
     ///
-    /// `own` is the rank's keys and values, for each of the plan's schedules. Their `gradients` get what
-    /// all ranks add up for them, and can be asked for only where there is one schedule.
+    /// The `gradients` get what all ranks add up for the rank's `own` keys and values.
     pub(crate) fn run<D: Device>(
         &self,
         link: &mut Link<D>,
         kernel: &mut dyn Kernel<D::Memory>,
-        own: &[Kv<View<D::Memory>>],
+        own: &OwnKeys<D::Memory>,
         mut gradients: Kv<Option<ViewMut<D::Memory>>>,
     ) -> Result<()> {
         let Self { plan, ref dims, with_positions, .. } = *self;
-        let (device, counters) = (link.device, link.counters);
+        let (device, counters, schedule) = (link.device, link.counters, &plan.schedule);
         // Keys take room only as blocks that arrive, or as the sums of their gradients.
-        let in_place = plan.schedules.iter().all(|schedule| schedule.stages() == 1)
-            && gradients.as_ref().into_iter().all(Option::is_none);
+        let in_place =
+            schedule.stages() == 1 && gradients.as_ref().into_iter().all(Option::is_none);
         let bulk = Lengths { keys: if in_place { 0 } else { plan.bulk.keys }, ..plan.bulk };
         let count = head_chunks(dims, self.precision, bulk, self.chunk_bytes);
         let start =
@@ -55,17 +54,20 @@ impl Executor<'_> {
             counters.computing(|| kernel.begin_chunk(chunk.kv_heads.clone()))?;
             let mut accumulators = gradients.as_ref().try_map(|target| {
                 let new = |target: &ViewMut<_>| {
-                    Accumulator::new(link, chunk, &plan.schedules[0], target.shape()[3])
+                    Accumulator::new(link, chunk, schedule, target.shape()[3])
                 };
                 target.as_ref().map(new).transpose()
             })?;
-            for (number, (schedule, &own)) in (1..).zip(plan.schedules.iter().zip(own)) {
-                let is_last = number == plan.schedules.len();
-                let accumulators = accumulators.as_mut().map(Option::as_mut);
-                let (exported, received) = (None, Vec::new());
-                Circuit { chunk, schedule, own, is_last, accumulators, exported, received }
-                    .run(link, kernel)?;
+            let sums = accumulators.as_mut().map(Option::as_mut);
+            Circuit {
+                chunk,
+                schedule,
+                own,
+                accumulators: sums,
+                exported: None,
+                received: Vec::new(),
             }
+            .run(link, kernel)?;
             counters.computing(|| kernel.end_chunk())?;
             for (accumulator, target) in accumulators.zip(gradients.as_mut()) {
                 let (Some(accumulator), Some(target)) = (accumulator, target) else { continue };
@@ -78,13 +80,11 @@ impl Executor<'_> {
     }
 }
 
-/// One chunk of heads on its way round the ring, by one schedule.
+/// One chunk of heads on its way round the ring.
 struct Circuit<'a, 'c, D: Device> {
     chunk: &'c HeadChunk<'c>,
     schedule: &'c Schedule,
-    own: Kv<View<'a, D::Memory>>,
-    /// Whether the chunk has no further schedule.
-    is_last: bool,
+    own: &'a OwnKeys<'a, D::Memory>,
     accumulators: Kv<Option<&'a mut Accumulator<'c, D>>>,
     /// The rank's own rows that others need, until the last of them has been sent.
     exported: Option<Kv<PackedRows<'c, D::Buffer>>>,
@@ -97,8 +97,7 @@ impl<D: Device> Circuit<'_, '_, D> {
         const SUBJECT: &str = "rows of keys, values or their gradients";
         let (chunk, schedule) = (self.chunk, self.schedule);
         if chunk.count(&schedule.exported) > 0 {
-            self.exported =
-                Some(self.own.try_map(|own| chunk.pack(link, own, &schedule.exported))?);
+            self.exported = Some(chunk.pack(link, self.own, &schedule.exported)?);
         }
 
         // Gradients leave one stage after their step. So that the last of them also travel during
@@ -123,7 +122,7 @@ impl<D: Device> Circuit<'_, '_, D> {
             let spent = self.received.drain(..).chain([spent]).flatten().flatten();
             spent.for_each(|packed| link.reclaim(packed.buffer));
             for next in schedule.borrowed(stage + 1) {
-                let row_types = self.own.map(|own| own.geometry.row_type());
+                let row_types = self.own.arrays.map(|own| own.geometry.row_type());
                 let Kv { k, v } =
                     row_types.try_map(|of| chunk.arrived(link, arrivals, of, &next.block))?;
                 self.received.push(k.zip(v).map(|(k, v)| Kv { k, v }));
@@ -143,7 +142,7 @@ impl<D: Device> Circuit<'_, '_, D> {
             _ => self.received.first().and_then(Option::as_ref),
         };
         for next in self.schedule.borrowed(stage + 1) {
-            for own in self.own {
+            for own in self.own.arrays {
                 chunk.receive(link, own.geometry.row_type(), &next.block, stage)?;
             }
             for (source, transfer) in
@@ -183,7 +182,7 @@ impl<D: Device> Circuit<'_, '_, D> {
                 _ => continue,
             };
             let gradients = self.accumulators.as_mut().map(|of| Some(of.as_mut()?.sums(index)));
-            let last = self.is_last && is_last_stage && index + 1 == steps.len();
+            let last = is_last_stage && index + 1 == steps.len();
             let update = |block: &KvBlock<_>| kernel.update(block, gradients, &monitor);
             counters.computing(|| self.chunk.with_block(&source, step, own_rows, last, update))?;
         }

@@ -9,7 +9,7 @@ use crate::{
     device::{Device, HeadRows, KvBlock, KvRows, View},
     error::Result,
     plan::{Plan, Selection, Step, Transfer},
-    spec::{Interval, Kv, Packed, RowType},
+    spec::{Interval, Kv, Packed, PageTable, RowType},
 };
 
 /// A buffer that holds, for each head of a chunk in order, the selected rows with their gaps closed.
@@ -19,10 +19,28 @@ pub(super) struct PackedRows<'a, B> {
     pub(super) rows: &'a Selection,
 }
 
+/// A rank's whole shard of keys and values, where the caller or a cache has it.
+pub(crate) struct OwnKeys<'a, M: ?Sized> {
+    pub(crate) arrays: Kv<View<'a, M>>,
+    /// If they are a cache's pool, the page table of each batch entry.
+    pub(crate) pages: &'a [Vec<u32>],
+}
+
+impl<'a, M: ?Sized> OwnKeys<'a, M> {
+    pub(crate) fn in_order(k: View<'a, M>, v: View<'a, M>) -> Self {
+        Self { arrays: Kv { k, v }, pages: &[] }
+    }
+
+    /// That of a head which is numbered through the whole batch.
+    fn page_table(&self, head: usize) -> PageTable<'a> {
+        let pages = self.pages.get(head / self.arrays.k.shape()[1]);
+        pages.map_or(PageTable::default(), |pages| PageTable(pages))
+    }
+}
+
 /// Where the keys and values of a step are.
 pub(super) enum BlockSource<'a, D: Device> {
-    /// The rank's whole shard, where the caller has it.
-    Own(Kv<View<'a, D::Memory>>),
+    Own(&'a OwnKeys<'a, D::Memory>),
     Received(&'a Kv<PackedRows<'a, D::Buffer>>),
 }
 
@@ -77,20 +95,23 @@ impl HeadChunk<'_> {
         })
     }
 
-    /// Copies some `rows` of the rank's `own` keys or values, so that they can be sent.
+    /// Copies some `rows` of the rank's `own` keys and values, so that they can be sent.
     pub(super) fn pack<'r, D: Device>(
         &self,
         link: &mut Link<D>,
-        own: View<D::Memory>,
+        own: &OwnKeys<D::Memory>,
         rows: &'r Selection,
-    ) -> Result<PackedRows<'r, D::Buffer>> {
-        let (geometry, row_type) = (own.geometry, own.geometry.row_type());
-        let spans = self.heads(rows).flat_map(|head| {
-            let runs = rows.of(head.variant).iter();
-            runs.flat_map(move |run| geometry.spans(head.number, run.start()..run.end()))
-        });
-        let buffer = link.pack(own.memory, spans, row_type.bytes(self.count(rows)))?;
-        Ok(PackedRows { buffer, row_type, rows })
+    ) -> Result<Kv<PackedRows<'r, D::Buffer>>> {
+        own.arrays.try_map(|View { memory, geometry }| {
+            let spans = self.heads(rows).flat_map(|PackedHead { number, variant, .. }| {
+                let runs = rows.of(variant).iter();
+                runs.flat_map(move |run| own.page_table(number).runs(run.start()..run.end()))
+                    .flat_map(move |run| geometry.spans(number, run))
+            });
+            let row_type = geometry.row_type();
+            let buffer = link.pack(memory, spans, row_type.bytes(self.count(rows)))?;
+            Ok(PackedRows { buffer, row_type, rows })
+        })
     }
 
     /// `None` if the transfer has no rows in this chunk, and so no message.
@@ -166,7 +187,8 @@ impl HeadChunk<'_> {
             (first..=self.variant(self.kv_heads.end - 1)).map(describe).collect::<Result<_>>()?;
         let heads = self.heads(&step.block.rows).map(|head| {
             let (ranges, positions) = &variants[head.variant - first];
-            HeadRows { starts: source.starts(&head), rows: head.rows, ranges, positions }
+            let (starts, pages) = source.locate(&head);
+            HeadRows { starts, pages, rows: head.rows, ranges, positions }
         });
         work(&KvBlock { arrays: source.arrays(), heads: heads.collect(), last })
     }
@@ -175,9 +197,9 @@ impl HeadChunk<'_> {
 impl<D: Device> BlockSource<'_, D> {
     fn arrays(&self) -> Kv<KvRows<'_, D::Memory>> {
         match self {
-            Self::Own(views) => {
-                views.map(|view| KvRows { memory: view.memory, stride: view.geometry.strides[2] })
-            }
+            Self::Own(own) => own
+                .arrays
+                .map(|view| KvRows { memory: view.memory, stride: view.geometry.strides[2] }),
             Self::Received(packed) => packed.as_ref().map(|packed| KvRows {
                 memory: (*packed.buffer).borrow(),
                 stride: packed.row_type.columns,
@@ -185,12 +207,17 @@ impl<D: Device> BlockSource<'_, D> {
         }
     }
 
-    fn starts(&self, head: &PackedHead) -> Kv<usize> {
+    /// Where a head's memory starts, and where its rows lie from there.
+    fn locate(&self, head: &PackedHead) -> (Kv<usize>, PageTable<'_>) {
         match self {
-            Self::Own(views) => views.map(|view| view.geometry.start_in_head(head.number, 0)),
-            Self::Received(packed) => {
-                packed.as_ref().map(|packed| head.rows.start * packed.row_type.columns)
-            }
+            Self::Own(own) => (
+                own.arrays.map(|view| view.geometry.start_in_head(head.number, 0)),
+                own.page_table(head.number),
+            ),
+            Self::Received(packed) => (
+                packed.as_ref().map(|packed| head.rows.start * packed.row_type.columns),
+                PageTable::default(),
+            ),
         }
     }
 }

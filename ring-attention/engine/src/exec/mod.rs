@@ -14,5 +14,6 @@ pub(crate) use buffer_pool::BufferPool;
 pub(crate) use counters::Counters;
 pub use counters::Stats;
 pub(crate) use executor::Executor;
+pub(crate) use head_chunk::OwnKeys;
 pub(crate) use link::{Incoming, Link, Outgoing};
 pub(crate) use pass_q::QueryExchange;

@@ -4,7 +4,7 @@ use comm_core::Communicator;
 
 use super::rank::Rank;
 use crate::{
-    cache::Append,
+    cache::CacheStep,
     error::{Result, require},
     plan::ShardedSequence,
     spec::{Layout, Sequence},
@@ -20,7 +20,9 @@ use crate::{
 pub struct Attention {
     pub(super) rank: Rank,
     pub(super) sharded: Arc<ShardedSequence>,
-    pub(super) append: Option<Arc<Append>>,
+    pub(super) step: Option<Arc<CacheStep>>,
+    /// The layer of the step that its calls are for, if they are not for each in turn.
+    pub(super) layer: Option<usize>,
 }
 
 impl Rank {
@@ -28,7 +30,7 @@ impl Rank {
     /// call for each batch.
     pub fn prepare(&self, sequence: Sequence) -> Result<Attention> {
         let sharded = Arc::new(ShardedSequence::new(sequence, &self.cluster, self.rank())?);
-        Ok(Attention { rank: self.clone(), sharded, append: None })
+        Ok(Attention { rank: self.clone(), sharded, step: None, layer: None })
     }
 }
 
@@ -37,11 +39,19 @@ impl Attention {
     /// shards, whatever layout it names. It serves a model's other layers under any layout, and sends nothing.
     pub fn with_mask(&self, sequence: Sequence) -> Result<Self> {
         require!(
-            self.append.is_none(),
-            "a cache has one mask: give the other layers a cache of their own"
+            self.step.is_none(),
+            "the masks of a cache's step are its own: give each layer its window in the cache's settings"
         );
         let sharded = Arc::new(self.sharded.with_mask(sequence)?);
-        Ok(Self { rank: self.rank.clone(), sharded, append: None })
+        Ok(Self { rank: self.rank.clone(), sharded, step: None, layer: None })
+    }
+
+    /// In a cache's step, the attention of the layer with this `number`. Otherwise each call is that of
+    /// the first layer that has had none. Outside a cache all layers are alike, so this is a clone.
+    pub fn layer(&self, number: usize) -> Result<Self> {
+        let Some(step) = &self.step else { return Ok(self.clone()) };
+        let (rank, sharded) = (self.rank.clone(), step.layer(number)?.sharded().clone());
+        Ok(Self { rank, sharded, step: Some(step.clone()), layer: Some(number) })
     }
 
     /// The rank that it was planned for.

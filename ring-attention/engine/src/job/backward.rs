@@ -17,7 +17,7 @@ use super::{
 use crate::{
     device::{Combine, Device, Geometry, KernelGradients, Strided, Upstream, View, ViewMut},
     error::{Error, Result, require},
-    exec::{AllToAll, Link},
+    exec::{AllToAll, Link, OwnKeys},
     spec::{Kv, Wanted},
 };
 
@@ -200,7 +200,7 @@ fn differentiate<D: Device>(
     let executor = call.executor(&params);
     let own = KernelGradients { q, sinks, bias: bias.map(Strided::into_memory) };
     let mut kernel = link.counters.computing(|| link.device.backward(params, upstream, own))?;
-    executor.run(link, &mut *kernel, &[Kv { k: inputs.k, v: inputs.v }], Kv { k, v })
+    executor.run(link, &mut *kernel, &OwnKeys::in_order(inputs.k, inputs.v), Kv { k, v })
 }
 
 /// The same under Ulysses, whose `inputs` the forward pass has exchanged already.

@@ -10,7 +10,7 @@ use crate::{
     error::{Error, Result, collected, require},
     exec::Executor,
     plan::{CallShape, HeadShare, Lengths, MemberRows, Plan, Shard, ShardedSequence},
-    spec::{Dimensions, Dropout, Mask, Precision, ScoreOptions, Sequence, Wanted},
+    spec::{Dimensions, Dropout, Mask, Precision, Quantization, ScoreOptions, Wanted},
 };
 
 pub(super) struct Call {
@@ -29,6 +29,7 @@ pub(super) struct Call {
     /// other ranks.
     pub(super) bias_rows: Option<DenseRows>,
     pub(super) visible_rows: Option<DenseRows>,
+    quantization: Option<Quantization>,
     chunk_bytes: usize,
     /// The options, the sequence and the method.
     signature: String,
@@ -45,17 +46,18 @@ pub(super) struct DenseRows {
 impl Call {
     pub(super) fn new<D: Device>(
         attention: &Attention,
+        sharded: &Arc<ShardedSequence>,
         device: &D,
         inputs: Inputs<View<D::Memory>>,
         options: &ScoreOptions,
         wanted: Wanted,
     ) -> Result<Self> {
-        let (sharded, rank) = (&attention.sharded, attention.rank.rank());
+        let rank = attention.rank.rank();
         let precision = check_dtypes(inputs.map(|view| view.dtype()))?;
         let dims = Dimensions::new(inputs.q.shape(), inputs.k.shape(), inputs.v.shape())?;
         check_tokens(sharded, &dims, rank)?;
         options.check(&dims)?;
-        let whole = dims.per_query(sharded.sequence.keys);
+        let whole = dims.per_query(sharded.places().map_or(sharded.sequence.keys, |it| it.longest));
         for (name, dense) in [("bias", inputs.bias), ("visible", inputs.visible)] {
             let shape = dense.map_or(whole, |dense| dense.shape());
             require!(
@@ -66,7 +68,7 @@ impl Call {
         }
         let given = check_inputs(device, inputs)?;
         require!(
-            !wanted.any() || attention.append.is_none(),
+            !wanted.any() || attention.step.is_none(),
             "a cache is for inference and has no gradients: use model.valid()"
         );
         require!(!wanted.bias || given.bias.is_some(), "there is no bias to have a gradient");
@@ -98,13 +100,14 @@ impl Call {
             wanted,
             bias_rows: None,
             visible_rows: None,
+            quantization: attention.step.as_ref().and_then(|step| step.quantization),
             chunk_bytes: attention.rank.shared.chunk_bytes * rates.chunk_scale,
         })
     }
 
     /// The sizes of what this rank computes, which under Ulysses and pass-q is not what it holds.
     pub(super) fn computed(&self) -> Dimensions {
-        let keys = self.plan.schedules[0].home().shard.len();
+        let keys = self.plan.schedule.home().shard.len();
         self.share.dims(&self.dims, Lengths { queries: self.plan.queries.len(), keys })
     }
 
@@ -120,6 +123,9 @@ impl Call {
             scores: &self.scores,
             bias: dense(inputs.bias, &self.bias_rows),
             visible: dense(inputs.visible, &self.visible_rows),
+            quantization: self.quantization,
+            is_cached: self.plan.places.is_some(),
+            cuts: &self.plan.cuts,
         }
     }
 
@@ -238,7 +244,7 @@ fn score_tables(
 ) -> Result<ScoreTables> {
     let alibi = |slopes: &Vec<f32>| -> Result<_> {
         let slopes = slopes.chunks(dims.heads).map(|row| row[heads.clone()].to_vec()).collect();
-        Ok(Alibi { slopes, places: key_positions(&sharded.sequence, queries)? })
+        Ok(Alibi { slopes, places: key_positions(sharded, queries)? })
     };
     let dropout = || -> Result<_> {
         Ok(Dropout {
@@ -261,8 +267,14 @@ fn score_tables(
 }
 
 /// For each variant of the mask, where each of the `queries` sits among the keys.
-fn key_positions(sequence: &Sequence, queries: &Shard) -> Result<Vec<Vec<i32>>> {
+fn key_positions(sharded: &ShardedSequence, queries: &Shard) -> Result<Vec<Vec<i32>>> {
     const FARTHEST: i128 = 1 << 30;
+    if let Some(places) = sharded.places() {
+        let own =
+            |all: &Vec<u32>| collected(queries.len(), queries.positions().map(|at| all[at] as i32));
+        return places.queries.iter().map(own).collect();
+    }
+    let sequence = &sharded.sequence;
     for &offset in sequence.query_offset.iter().flatten() {
         require!(
             i128::from(offset).abs() <= FARTHEST,

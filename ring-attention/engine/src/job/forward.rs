@@ -16,7 +16,7 @@ use crate::{
     cache::CacheLayer,
     device::{Combine, Device, Geometry, Goal, Outputs, Strided, View, ViewMut},
     error::Result,
-    exec::{AllToAll, Link, QueryExchange},
+    exec::{AllToAll, Link, OwnKeys, QueryExchange},
     spec::{Kv, Precision, STATE_HEADER, ScoreOptions, Softmax, Strategy, Wanted},
 };
 
@@ -112,13 +112,15 @@ impl Attention {
 
     fn request<D: Device>(&self, arguments: &Forward<D>) -> Result<Request<'_>> {
         let Forward { device, inputs, ref scores, wanted, ref out, ref lse } = *arguments;
-        let call = Call::new(self, device, inputs, scores, wanted)?;
+        let layer = self.step.as_ref().map(|step| step.turn(self.layer, inputs.q.shape()[0]));
+        let layer = layer.transpose()?;
+        let sharded = layer.map_or(&self.sharded, |layer| layer.sharded());
+        let call = Call::new(self, sharded, device, inputs, scores, wanted)?;
         let like = |dtype, columns| Geometry::contiguous(dtype, call.dims.per_query(columns));
         check_output(device, "out", out, like(inputs.q.dtype(), call.dims.value_dim))?;
         check_output(device, "lse", lse, like(ElementType::F32, 1))?;
         let new = Kv { k: call.given.k, v: call.given.v };
-        let layer =
-            self.append.as_ref().map(|append| append.next_layer(device, new)).transpose()?;
+        layer.iter().try_for_each(|layer| layer.admit(device, new))?;
         Ok(Request { call, layer, device: device.signature() })
     }
 
@@ -133,8 +135,8 @@ impl Attention {
         }
         let readable = Readable::inputs(device, inputs)?;
         let inputs = readable.as_ref().map(Readable::view);
-        let given = Kv { k: inputs.k, v: inputs.v };
-        let mut pass = |link: &mut Link<D>, keys: &[Kv<View<D::Memory>>]| {
+        let given = OwnKeys::in_order(inputs.k, inputs.v);
+        let mut pass = |link: &mut Link<D>, keys: &OwnKeys<D::Memory>| {
             let outputs = Outputs::new(out.view_mut(), lse.view_mut());
             let plan = call.plan.clone();
             match &plan.ulysses {
@@ -148,8 +150,8 @@ impl Attention {
             }
         };
         let made = match layer {
-            Some(layer) => layer.append(link, given, pass)?,
-            None => pass(link, &[given])?,
+            Some(layer) => layer.append(link, given.arrays, pass)?,
+            None => pass(link, &given)?,
         };
         device.check_written(out.memory)?;
         device.check_written(lse.memory)?;
@@ -175,7 +177,7 @@ fn run_kernel<D: Device>(
     call: &Call,
     link: &mut Link<D>,
     inputs: Inputs<View<D::Memory>>,
-    keys: &[Kv<View<D::Memory>>],
+    keys: &OwnKeys<D::Memory>,
     goal: Goal,
     outputs: Outputs<ViewMut<D::Memory>>,
 ) -> Result<&'static str> {
@@ -191,7 +193,7 @@ fn attend<D: Device>(
     call: &Call,
     link: &mut Link<D>,
     inputs: Inputs<View<D::Memory>>,
-    keys: &[Kv<View<D::Memory>>],
+    keys: &OwnKeys<D::Memory>,
     Outputs { out, lse, .. }: Outputs<ViewMut<D::Memory>>,
 ) -> Result<Made<D::Buffer>> {
     let (dims, training) = (call.computed(), call.wanted.any());
@@ -225,8 +227,8 @@ fn trade_heads<D: Device>(
     let mut lse = device.array(ElementType::F32, dims.per_query(1))?;
     let views = inputs.as_ref().map(Strided::view);
     let (keys, computed) =
-        (Kv { k: views.k, v: views.v }, Outputs::new(out.view_mut(), lse.view_mut()));
-    let made = attend(call, exchange.link, views, &[keys], computed)?;
+        (OwnKeys::in_order(views.k, views.v), Outputs::new(out.view_mut(), lse.view_mut()));
+    let made = attend(call, exchange.link, views, &keys, computed)?;
     exchange.gather_heads(&of_queries, out.view(), outputs.out, Combine::Replace)?;
     exchange.gather_heads(&of_queries, lse.view(), outputs.lse, Combine::Replace)?;
     Ok(Made { out: made.out.or(Some(out)), inputs: Some(inputs), ..made })
@@ -237,7 +239,7 @@ fn pass_queries<D: Device>(
     call: &mut Call,
     mut exchange: AllToAll<D>,
     given: Inputs<View<D::Memory>>,
-    keys: &[Kv<View<D::Memory>>],
+    keys: &OwnKeys<D::Memory>,
     outputs: Outputs<ViewMut<D::Memory>>,
 ) -> Result<Made<D::Buffer>> {
     let splits = HeadSplits::new(call, exchange.members);

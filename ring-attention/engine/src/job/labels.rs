@@ -14,14 +14,15 @@ impl Attention {
     pub fn has_labels(&self, batch: usize) -> Result<Vec<bool>> {
         let (sequence, length) = (&self.sharded.sequence, self.sharded.lengths().queries);
         self.sharded.batch.check(batch)?;
-        let mask = Mask::new(sequence)?;
-        let own = &self.sharded.queries;
+        let (mask, own) = (Mask::new(sequence)?, &self.sharded.queries);
+        if let Some(step) = &self.step {
+            let of_one = |entry| own.positions().map(move |column| step.has_label(entry, column));
+            return collected(batch.saturating_mul(own.len()), (0..batch).flat_map(of_one));
+        }
         let of_one = |entry: usize| {
-            let earlier = self.append.as_ref().and_then(|append| append.added.get(entry));
             let first = sequence.left_padding.as_ref().map_or(0, |counts| counts[entry]);
-            let end = sequence.key_lengths.as_ref().map_or(length, |lengths| {
-                (lengths[entry] - earlier.map_or(0, |added| added.start)).min(length)
-            });
+            let end =
+                sequence.key_lengths.as_ref().map_or(length, |lengths| lengths[entry].min(length));
             let mut reader = mask.reader(mask.batch().variant(entry));
             own.positions().map(move |position| {
                 let place = reader.place(position);

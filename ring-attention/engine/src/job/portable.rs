@@ -108,7 +108,7 @@ impl Attention {
                 scores.dropout == 0.0 || scores.seed.is_some(),
                 "a call with dropout needs the seed that its forward pass used"
             );
-            let call = Call::new(self, device, inputs, scores, wanted)?;
+            let call = Call::new(self, &self.sharded, device, inputs, scores, wanted)?;
             check_array(device, "softmax", softmax, per_query(&call, SOFTMAX_COLUMNS))?;
             check_array(device, "out", out, per_query(&call, call.dims.value_dim))?;
             Ok(call)

@@ -234,6 +234,7 @@ impl Rank {
             Err(Error::InvalidInput(_) | Error::Unsupported(_)) => {
                 "a call with invalid input".into()
             }
+            Err(Error::CacheFull { .. }) => "a call that its cache has no room for".into(),
             Err(error) => return Err(error.clone()).inspect_err(end),
         };
         let agreed = self.waiting(|| group.agree(&signature));

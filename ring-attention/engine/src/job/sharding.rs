@@ -1,6 +1,6 @@
 //! Which tokens a rank holds, and putting the ranks' parts of a tensor together again.
 
-use std::{ops::Range, sync::atomic::Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use comm_core::{Collectives, CommError, ElementType};
 
@@ -58,24 +58,32 @@ impl Attention {
     }
 
     /// The global position of each of this rank's tokens, in rising order: for rotary embeddings,
-    /// or to load only this rank's tokens. In a cache's step they count on from the earlier tokens.
-    /// Where the entries have had different numbers of those, no one list is right: a step that is asked
+    /// or to load only this rank's tokens. In a cache's step each is within its own sequence.
+    /// Where the entries of a padded step have had different numbers of tokens, no one list is right: a step that is asked
     /// for it, and never for [`positions_in`](Self::positions_in), refuses its calls.
     pub fn positions(&self, side: Side) -> Vec<usize> {
-        // An empty list is right for every entry.
-        let append = self.append.iter().filter(|_| self.own_tokens(side) > 0);
-        append.for_each(|append| append.asked.shared.store(true, Relaxed));
-        self.positions_from(side, self.append.as_ref().map_or(0, |append| append.origin))
+        let origin = match &self.step {
+            Some(step) if !step.is_padded() => return self.position_ids().swap_remove(0),
+            // An empty list is right for every entry.
+            Some(step) if self.own_tokens(side) > 0 => {
+                step.asked.shared.store(true, Relaxed);
+                step.origin
+            }
+            _ => 0,
+        };
+        self.own(side).positions().map(|position| origin + position).collect()
     }
 
     /// The [`positions`](Self::positions) of the queries within one batch entry. They differ only in a
     /// step of a cache whose entries have different lengths.
     pub fn positions_in(&self, entry: usize) -> Result<Vec<usize>> {
-        let Some(append) = &self.append else { return Ok(self.positions(Side::Queries)) };
-        append.asked.by_entry.store(true, Relaxed);
-        let batch = append.added.len();
+        let Some((step, places)) = self.step.as_ref().zip(self.sharded.places()) else {
+            return Ok(self.positions(Side::Queries));
+        };
+        step.asked.by_entry.store(true, Relaxed);
+        let batch = step.batch();
         require!(entry < batch, "there is no entry {entry} in a cache with a batch of {batch}");
-        Ok(self.positions_from(Side::Queries, append.added[entry].start))
+        Ok(self.own_of(&places.queries[entry]))
     }
 
     /// What rotary embeddings should turn each of this rank's queries by, as one list for the whole
@@ -83,9 +91,8 @@ impl Attention {
     /// [tree](crate::Pattern::tree) they count along each path, and in a cache's step from each entry's
     /// own length.
     pub fn position_ids(&self) -> Vec<Vec<usize>> {
-        if let Some(append) = &self.append {
-            let of_entry = |added: &Range<usize>| self.positions_from(Side::Queries, added.start);
-            return append.added.iter().map(of_entry).collect();
+        if let Some(places) = self.sharded.places() {
+            return places.queries.iter().map(|all| self.own_of(all)).collect();
         }
         let positions = || self.own(Side::Queries).positions();
         let along = |pattern: &Pattern| positions().map(|at| at - pattern.skipped(at)).collect();
@@ -93,8 +100,8 @@ impl Attention {
         patterns.map_or_else(|| vec![positions().collect()], |all| all.iter().map(along).collect())
     }
 
-    fn positions_from(&self, side: Side, origin: usize) -> Vec<usize> {
-        self.own(side).positions().map(|position| origin + position).collect()
+    fn own_of(&self, positions: &[u32]) -> Vec<usize> {
+        self.own(Side::Queries).positions().map(|token| positions[token] as usize).collect()
     }
 
     /// This rank's tokens, as slices to be joined in order, of a tensor of `shape` that has all of

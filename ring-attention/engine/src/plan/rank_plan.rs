@@ -10,9 +10,12 @@
 //! | ulysses | all-to-all among all ranks | a single step, on the exchanged keys |
 //! | pass-q | every rank gets all the queries | a single step, on the rank's own keys |
 
+use std::sync::Arc;
+
 use super::{
     method::Method,
     partition::{Lengths, Partition, Shard},
+    places::Places,
     schedule::{Schedule, Step},
     ulysses::{MemberRows, Round, UlyssesGroup},
 };
@@ -30,9 +33,12 @@ pub(crate) struct Plan {
     pub(crate) queries: Shard,
     /// For each variant of the mask, the keys that each of those queries sees.
     ranges: Vec<RangeTable<Global>>,
-    /// One ring schedule for each array that the keys lie in. Only a cache has several: one for
-    /// each page.
-    pub(crate) schedules: Vec<Schedule>,
+    pub(crate) schedule: Schedule,
+    /// In a cache's step, where the tokens are in their own sequences.
+    pub(crate) places: Option<Arc<Places>>,
+    /// The rows of the [`queries`](Self::queries), after the first, at which another sequence of a
+    /// packed step starts.
+    pub(crate) cuts: Vec<usize>,
     /// About how many queries and keys a rank works on in one stage. It sizes the head chunks, so
     /// it is the same on all ranks.
     pub(crate) bulk: Lengths,
@@ -44,12 +50,11 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// Makes the plan of `rank`. `keys` has one partition for each array of keys, and there must be
-    /// exactly one if a Ulysses group exchanges them.
+    /// Makes the plan of `rank`.
     pub(crate) fn new(
         mask: &Mask,
         queries: &Partition,
-        keys: &[Partition],
+        keys: &Partition,
         method: Method,
         rank: usize,
     ) -> Result<Self> {
@@ -72,22 +77,19 @@ impl Plan {
                 .positions()
                 .try_for_each(|query| ranges.push(reader.seen(query), |keys| keys))?;
         }
-        let schedule = |keys: &Partition| match is_pass_q {
+        let schedule = match is_pass_q {
             true => Schedule::at_home(mask, keys.shard(rank), rank),
             false => Schedule::new(mask, queries, keys, method, rank),
         };
-        let schedules: Vec<_> = keys.iter().map(schedule).collect();
         let group = || -> Result<_> {
             Ok(UlyssesGroup {
                 member: rank - members.start,
                 queries: UlyssesGroup::member_rows(queries, members.clone(), &computed)?,
                 keys: match is_pass_q {
                     true => MemberRows::new(),
-                    false => UlyssesGroup::member_rows(
-                        &keys[0],
-                        members.clone(),
-                        &schedules[0].home().shard,
-                    )?,
+                    false => {
+                        UlyssesGroup::member_rows(keys, members.clone(), &schedule.home().shard)?
+                    }
                 },
                 ranks: members.clone(),
             })
@@ -96,17 +98,28 @@ impl Plan {
         let rounds =
             group.as_ref().filter(|_| is_pass_q).map(|group| Round::all(&group.queries, rank));
 
-        let keys = keys.iter().map(Partition::padded_tokens).max().unwrap_or(0);
+        let keys = keys.padded_tokens();
         Ok(Self {
             method,
             batch: mask.batch(),
             ranges,
             queries: computed,
-            schedules,
+            schedule,
+            places: None,
+            cuts: Vec::new(),
             bulk: Self::bulk(method, ranks, Lengths { queries: queries.padded_tokens(), keys }),
             ulysses: group,
             rounds: rounds.unwrap_or_default(),
         })
+    }
+
+    /// Makes it the plan of a cache's step.
+    pub(super) fn with_places(self, places: Arc<Places>) -> Self {
+        let before = |&query: &usize| self.queries.rows(Interval::new(0, query)).len();
+        let mut cuts: Vec<_> = places.starts.iter().map(before).collect();
+        cuts.retain(|row| (1..self.queries.len()).contains(row));
+        cuts.dedup();
+        Self { places: Some(places), cuts, ..self }
     }
 
     /// The value of the field `bulk`, for a sequence of these lengths. The cost model needs it
@@ -173,6 +186,8 @@ impl Plan {
 
     /// The global position of each row of the step's block.
     pub(crate) fn block_positions(&self, step: &Step, variant: usize) -> Result<Vec<u32>> {
-        step.shard.positions_of(step.block.rows.of(variant))
+        let mut keys = step.shard.positions_of(step.block.rows.of(variant))?;
+        self.places.iter().for_each(|places| places.locate_keys(variant, &mut keys));
+        Ok(keys)
     }
 }

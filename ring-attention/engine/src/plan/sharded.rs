@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::{
     cost::{CallShape, Cluster, Model, Rates, choose_layout},
     partition::{Lengths, Partition, Partitions, Shard},
+    places::Places,
     rank_plan::Plan,
     visible::VisibleKeys,
 };
@@ -32,8 +33,7 @@ pub(crate) struct ShardedSequence {
     /// A text that ranks compare before a call. It is the same on all of them if their masks and
     /// shards fit together.
     pub(crate) signature: String,
-    /// How the keys are partitioned, if the queries see those of a cache.
-    pages: Option<Pages>,
+    cached: Option<CachedKeys>,
     rank: usize,
     cluster: Cluster,
     plans: Mutex<Vec<KeptPlan>>,
@@ -46,12 +46,10 @@ struct KeptPlan {
     plan: Arc<Plan>,
 }
 
-/// How the keys of a cache are partitioned.
-pub(crate) struct Pages {
-    /// All the keys that the cache still keeps, as one partition. The cost model works on this.
-    pub(crate) all: Partition,
-    /// A partition for each page, filled or not. Each gets its own ring schedule.
-    pub(crate) each: Vec<Partition>,
+/// The keys that a cache's step attends to, in place of those that are passed to its calls.
+pub(crate) struct CachedKeys {
+    pub(crate) partition: Partition,
+    pub(crate) places: Arc<Places>,
 }
 
 impl ShardedSequence {
@@ -99,17 +97,21 @@ impl ShardedSequence {
             sequence,
             layout,
             partitions,
-            pages: None,
+            cached: None,
             rank,
             cluster: cluster.clone(),
             plans: Mutex::default(),
         })
     }
 
-    /// Makes the queries see the keys in a cache's `pages`, in place of those that are passed to a
-    /// call.
-    pub(crate) fn over_pages(self, pages: Pages) -> Self {
-        Self { pages: Some(pages), ..self }
+    /// Makes it a cache's step. The sequence's keys are then those that are `cached`.
+    pub(crate) fn over(self, cached: CachedKeys, signature: String) -> Self {
+        Self { cached: Some(cached), signature, ..self }
+    }
+
+    /// In a cache's step, where the tokens are in their own sequences.
+    pub(crate) fn places(&self) -> Option<&Places> {
+        self.cached.as_ref().map(|cached| &*cached.places)
     }
 
     /// The tokens that all ranks together pass to a call.
@@ -135,19 +137,22 @@ impl ShardedSequence {
         let _span = tracing::debug_span!("plan", rank = self.rank).entered();
         let (mask, Partitions { queries, keys: given }) =
             (&Mask::new(&self.sequence)?, &self.partitions);
-        let (all, each) = match &self.pages {
-            Some(Pages { all, each }) => (all, &each[..]),
-            None => (given, std::slice::from_ref(given)),
-        };
-        let (strategy, cached) = (self.sequence.strategy, self.pages.is_some());
+        let keys = self.cached.as_ref().map_or(given, |cached| &cached.partition);
+        let (strategy, cached) = (self.sequence.strategy, self.cached.is_some());
         let model = Model { mask, cluster, call, strategy, cached };
         let method =
-            model.choose(&[Partitions { queries: queries.clone(), keys: all.clone() }])?.method;
+            model.choose(&[Partitions { queries: queries.clone(), keys: keys.clone() }])?.method;
         tracing::debug!(rank = self.rank, sequence = self.signature, %method, "planned");
 
         let plan = match plans.iter().find(|kept| kept.plan.method == method) {
             Some(alike) => alike.plan.clone(),
-            None => Arc::new(Plan::new(mask, queries, each, method, self.rank)?),
+            None => {
+                let plan = Plan::new(mask, queries, keys, method, self.rank)?;
+                Arc::new(match &self.cached {
+                    Some(cached) => plan.with_places(cached.places.clone()),
+                    None => plan,
+                })
+            }
         };
         if plans.len() == MAX_PLANS {
             plans.remove(0);

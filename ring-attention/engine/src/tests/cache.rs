@@ -111,7 +111,7 @@ fn token_by_token_equals_the_causal_forward_pass() {
         for (ranks, strategy) in (1..=5).flat_map(|ranks| [(ranks, Way::Auto), (ranks, PassQ)]) {
             let layer =
                 |seed| Case::random(Sequence::new(45).causal(), [2, 4, 2, 24, 16], dtype, seed);
-            let config = CacheConfig { first_page: 2, ..CacheConfig::new(2).strategy(strategy) };
+            let config = CacheConfig::new(2).strategy(strategy);
             let actions = vec![Action::Append(vec![1; 2]); 45];
             decode(vec![layer(1), layer(2)], config, actions, Machine::with_ranks(ranks), cpu);
         }
@@ -142,7 +142,7 @@ proptest! {
         (batch, actions) in (1..=3usize).prop_flat_map(|batch| (Just(batch), actions(batch))),
         window in weighted(0.5, select(&[0, 1, 5, 30][..])),
         strategy in select(&[Way::Auto, Ring, AllGather, PassQ][..]),
-        (first_page, options) in (select(&[1, 4, 512][..]), any::<bool>()),
+        options in any::<bool>(),
         dtype in select(&[ElementType::F32, ElementType::F16, ElementType::BF16][..]),
         machine in machines(),
         orders in [(); 4].map(|()| select(&Order::ALL[..])).boxed(),
@@ -161,7 +161,7 @@ proptest! {
             options.sinks = Some(Array::random([1, 1, 1, 4], ElementType::F32, 2));
         }
         let config = window.into_iter().fold(CacheConfig::new(2), CacheConfig::window);
-        decode(layers.into(), CacheConfig { first_page, ..config.strategy(strategy) }, actions, machine, cpu);
+        decode(layers.into(), config.strategy(strategy), actions, machine, cpu);
     }
 }
 
@@ -216,40 +216,19 @@ fn auto_moves_the_keys_for_a_prompt_and_the_query_for_a_token() {
 }
 
 #[test]
-fn an_append_moves_no_page_and_a_window_drops_old_ones() {
-    on_each_rank(Machine::with_ranks(2).members(), |rank| {
-        let config = CacheConfig { first_page: 8, ..CacheConfig::new(1) };
-        let [mut all, mut recent] =
-            [config.clone(), config.window(64)].map(|c| rank.cache(c).unwrap());
-        let (mut addresses, row) = (Vec::new(), 2 * (8 + 8) * 4usize);
-        for length in (5..=1000usize).step_by(5) {
-            for cache in [&mut all, &mut recent] {
-                call(&cache.append(5).unwrap(), 1, 8).unwrap();
-            }
-            let before = std::mem::replace(&mut addresses, all.state.addresses());
-            assert!(addresses.starts_with(&before));
-            assert!((length / 2..=length + 8).contains(&(all.bytes() / row)));
-            assert!(recent.bytes() / row <= (64 + 5) / 2 + 2 * 8);
-        }
-        all.truncate(&[0]).unwrap();
-        assert_eq!(all.bytes(), 0);
-    });
-}
-
-#[test]
 fn misuse_is_refused_by_name_and_ends_nothing() {
     let rank = &Machine::with_ranks(1).members()[0];
     refused(rank.cache(CacheConfig::new(0)), "0 layers");
     refused(rank.cache(CacheConfig::new(1).batch(usize::MAX)), "batch entries, not 1 to");
     refused(rank.cache(CacheConfig::new(1).strategy(Way::Ulysses)), "would copy the whole cache");
 
-    let mut cache = rank.cache(CacheConfig::new(2).window(3)).unwrap();
+    let mut cache = rank.cache(CacheConfig::new(2).window(3).rollback(0)).unwrap();
     refused(cache.append(0), "at least one token");
     refused(cache.append(usize::MAX), "past the limit");
     refused(cache.append_each(&[1, 1]), "2 counts of tokens, but the cache has a batch of 1");
     let first = cache.append(10).unwrap();
     refused(first.positions_in(1), "no entry 1");
-    refused(call(&first, 2, 8), "q has a batch of 2, but the cache has one of 1");
+    refused(call(&first, 2, 8), "q has a batch of 2, but the cache's step has one of 1");
     let trained = Ones { wanted: Wanted::QKV, ..Ones::new([1, 2, 10, 8]) };
     refused(trained.forward(&first), "a cache is for inference");
     call(&first, 1, 8).unwrap();

@@ -71,10 +71,11 @@ fn open_mut(memory: &mut Opaque) -> &mut [u8] {
 }
 
 fn open_params(params: Params<'_, Opaque>) -> Params<'_, [u8]> {
-    let Params { dims, precision, q, scores, bias, visible } = params;
+    let Params { dims, precision, q, scores, bias, visible, is_cached, quantization, cuts } =
+        params;
     let [bias, visible] = [bias, visible]
         .map(|dense| dense.map(|Dense { view, rows }| Dense { view: view.map(open), rows }));
-    Params { dims, precision, q: q.map(open), scores, bias, visible }
+    Params { dims, precision, q: q.map(open), scores, bias, visible, is_cached, quantization, cuts }
 }
 
 impl Device for Walled {
@@ -143,6 +144,16 @@ impl Device for Walled {
     fn round(&self, target: ViewMut<Opaque>, heads: Range<usize>, source: &Opaque) -> Result<()> {
         (self.hook)("round")?;
         self.cpu.round(target.map(open_mut), heads, open(source))
+    }
+
+    fn quantize(
+        &self,
+        format: crate::Quantization,
+        source: View<Self::Memory>,
+        target: &mut Self::Memory,
+        row_bytes: usize,
+    ) -> Result<()> {
+        self.cpu.quantize(format, source.map(open), open_mut(target), row_bytes)
     }
 
     fn forward<'a>(

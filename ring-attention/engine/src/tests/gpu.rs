@@ -17,6 +17,7 @@ use super::{
     placed::Order,
     random::{cases, machines},
     reference, seeded,
+    server::{Server, Setup},
 };
 use crate::{
     CacheConfig, Device, ElementType, Gpu, Layout, Pattern, Rank, Rates, Sequence, Strategy,
@@ -261,8 +262,27 @@ fn a_cache_decodes_on_the_device() {
     let layer = on_gpu(causal(40, [2, 2, 1, 32, 32], ElementType::F32));
     let steps = [[30, 19], [1, 1], [1, 0]].map(|counts| Action::Append(counts.into()));
     let actions = [&steps[..], &[Action::Draft(3)], &steps[1..]].concat();
-    let config = CacheConfig { first_page: 4, ..CacheConfig::new(1) };
+    let config = CacheConfig::new(1);
     decode(vec![layer], config, actions, Machine::with_ranks(3), gpu);
+}
+
+#[test]
+fn pages_forks_trees_and_8_bits_serve_on_the_device() {
+    use crate::Quantization::{Fp8, Int8};
+    for (ranks, quantization, columns) in [(2, None, 32), (2, Some(Int8), 32), (1, Some(Fp8), 6)] {
+        let setup = Setup::plain(&[None, Some((10, 3))]);
+        let setup =
+            Setup { quantization, columns: [columns; 2], positional: columns < 32, ..setup };
+        on_each_rank(Machine::with_ranks(ranks).members(), move |rank| {
+            let mut server = Server::new(&rank, gpu(&rank), setup.clone());
+            server.run(30);
+            assert!(
+                ["copy", "fork", "keep"].iter().all(|it| server.done.contains_key(it)),
+                "{:?}",
+                server.done
+            );
+        });
+    }
 }
 
 #[test]

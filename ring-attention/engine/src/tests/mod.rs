@@ -20,6 +20,8 @@ mod plans;
 mod portable;
 mod random;
 mod reference;
+mod server;
+mod serving;
 mod units;
 mod views;
 

@@ -17,7 +17,7 @@ fn plans(sequence: &Sequence, ranks: usize) -> Vec<Plan> {
     let mask = Mask::new(sequence).unwrap();
     let Partitions { queries, keys } = Partitions::new(sequence.layout, &mask, ranks).unwrap();
     let strategy = if sequence.strategy == AllGather { AllGather } else { Ring };
-    let (method, keys) = (Method { strategy, ulysses: 1 }, [keys]);
+    let method = Method { strategy, ulysses: 1 };
     (0..ranks).map(|rank| Plan::new(&mask, &queries, &keys, method, rank).unwrap()).collect()
 }
 
@@ -28,7 +28,7 @@ fn rows(selection: &Selection, variant: usize) -> BTreeSet<usize> {
 /// Each transfer that is sent, with its step and its sender.
 fn sends(plans: &[Plan]) -> impl Iterator<Item = (usize, usize, &Transfer)> {
     plans.iter().enumerate().flat_map(|(rank, plan)| {
-        plan.schedules[0].steps.iter().enumerate().flat_map(move |(number, step)| {
+        plan.schedule.steps.iter().enumerate().flat_map(move |(number, step)| {
             step.relay.iter().chain(&step.supply).map(move |transfer| (number, rank, transfer))
         })
     })
@@ -42,11 +42,11 @@ proptest! {
         let plans = plans(&sequence, ranks);
         let mut expected = Vec::new();
         for (rank, plan) in plans.iter().enumerate() {
-            for (number, step) in plan.schedules[0].steps.iter().enumerate().skip(1) {
+            for (number, step) in plan.schedule.steps.iter().enumerate().skip(1) {
                 let owner = &plans[(rank + ranks - number) % ranks];
                 for entry in 0..batch {
                     let seen = |key| plan.queries.positions().any(|query| sees(&sequence, entry, query, key));
-                    let needed = owner.schedules[0].home().shard.positions().enumerate().filter(|&(_, key)| seen(key));
+                    let needed = owner.schedule.home().shard.positions().enumerate().filter(|&(_, key)| seen(key));
                     let needed: BTreeSet<_> = needed.map(|(row, _)| row).collect();
                     prop_assert_eq!(rows(&step.block.rows, plan.batch.variant(entry)), needed);
                 }
@@ -61,7 +61,7 @@ proptest! {
 
         let mut transfers = [Vec::new(), Vec::new()];
         for (rank, plan) in plans.iter().enumerate() {
-            for (number, step) in plan.schedules[0].steps.iter().enumerate() {
+            for (number, step) in plan.schedule.steps.iter().enumerate() {
                 transfers[0].extend(step.grads_to_owner.iter().map(|p| (number, rank, p.peer, &p.rows)));
                 transfers[1].extend(step.grads_from_borrower.iter().map(|p| (number, p.peer, rank, &p.rows)));
             }
@@ -78,7 +78,7 @@ fn a_dense_mask_gives_the_neighbour_ring() {
         assert_eq!(sends(&plans).count(), 5 * 4);
         assert!(sends(&plans).all(|(_, from, transfer)| transfer.peer == (from + 1) % 5));
         assert!(plans.iter().all(|plan| {
-            plan.schedules[0].steps[..4].iter().all(|step| step.grads_to_owner.is_none())
+            plan.schedule.steps[..4].iter().all(|step| step.grads_to_owner.is_none())
         }));
     }
 }
@@ -94,15 +94,15 @@ fn a_window_sends_only_its_overhang() {
 #[test]
 fn an_all_gather_takes_one_stage_and_pass_q_a_logarithm_of_rounds() {
     let sequence = Sequence::new(4096).strategy(AllGather);
-    assert!(plans(&sequence, 9).iter().all(|plan| plan.schedules[0].borrowed(1).len() == 8));
+    assert!(plans(&sequence, 9).iter().all(|plan| plan.schedule.borrowed(1).len() == 8));
 
     let mask = Mask::new(&sequence).unwrap();
     for (ranks, rounds) in [(1, 0), (2, 1), (3, 2), (8, 3), (9, 4), (1024, 10)] {
         let Partitions { queries, keys } =
             Partitions::new(Layout::Contiguous, &mask, ranks).unwrap();
         let method = Method { strategy: PassQ, ulysses: 1 };
-        let plan = Plan::new(&mask, &queries, &[keys], method, ranks / 2).unwrap();
-        assert_eq!((plan.rounds.len(), plan.schedules[0].stages()), (rounds, 1));
+        let plan = Plan::new(&mask, &queries, &keys, method, ranks / 2).unwrap();
+        assert_eq!((plan.rounds.len(), plan.schedule.stages()), (rounds, 1));
     }
 }
 
@@ -127,7 +127,7 @@ fn the_work_on_a_ranks_own_keys_is_cut_in_half() {
     {
         for layout in [Layout::Contiguous, Layout::Zigzag, Layout::Striped] {
             for plan in plans(&sequence.clone().layout(layout), 2) {
-                let middle = plan.middle(plan.schedules[0].home());
+                let middle = plan.middle(plan.schedule.home());
                 assert!(middle.abs_diff(expected) <= 4, "{layout}: {middle}");
             }
         }

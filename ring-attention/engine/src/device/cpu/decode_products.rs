@@ -7,13 +7,29 @@ use super::{
     math::{Blend, apart, store},
     prefetch::StreamPrefetcher,
     simd::{MAX_LEN, Simd, Vector},
-    stored::{Stored, StoredRows},
+    stored::Stored,
 };
 
 /// The most queries that share one read of a key or a value.
 pub(super) const QUERIES: usize = 4;
 /// Vectors of a key that a dot product takes at once.
 const RUN: usize = 4;
+
+/// The keys or the values of a key chunk, each where it lies.
+#[derive(Clone, Copy)]
+pub(super) struct KeyRows<'a, T> {
+    pub(super) elements: &'a [T],
+    /// The element at which each row starts.
+    pub(super) starts: &'a [usize],
+    pub(super) columns: usize,
+}
+
+impl<'a, T> KeyRows<'a, T> {
+    #[inline(always)]
+    pub(super) fn row(&self, index: usize) -> &'a [T] {
+        &self.elements[self.starts[index]..][..self.columns]
+    }
+}
 
 /// Calls `$work::<S, T, Q, N>(simd, first, ..., prefetcher)` for all `$count` queries, `Q` at a
 /// time. `N` is how many keys, or vectors of columns, go with them, so that `Q × N` sums fit in the
@@ -62,7 +78,7 @@ fn widen<S: Simd, T: Stored, const V: usize>(simd: S, row: &[T]) -> [S::Vector; 
 #[inline(always)]
 pub(super) fn scores<S: Simd, T: Stored>(
     simd: S,
-    keys: StoredRows<T>,
+    keys: KeyRows<T>,
     queries: &[f32],
     out: &mut [f32],
     prefetcher: &mut StreamPrefetcher,
@@ -71,7 +87,7 @@ pub(super) fn scores<S: Simd, T: Stored>(
     fn all<S: Simd, T: Stored, const Q: usize, const K: usize>(
         simd: S,
         first: usize,
-        keys: StoredRows<T>,
+        keys: KeyRows<T>,
         queries: &[f32],
         out: &mut [f32],
         mut prefetcher: StreamPrefetcher,
@@ -96,7 +112,7 @@ pub(super) fn scores<S: Simd, T: Stored>(
 #[inline(always)]
 fn dots<S: Simd, T: Stored, const Q: usize, const K: usize>(
     simd: S,
-    keys: StoredRows<T>,
+    keys: KeyRows<T>,
     first_key: usize,
     queries: &[f32],
     out: &mut [f32],
@@ -189,7 +205,7 @@ struct BlendFactors<F> {
 #[inline(always)]
 pub(super) fn weighted<S: Simd, T: Stored>(
     simd: S,
-    values: StoredRows<T>,
+    values: KeyRows<T>,
     weights: &[f32],
     lane: usize,
     sums: &mut [f32],
@@ -200,7 +216,7 @@ pub(super) fn weighted<S: Simd, T: Stored>(
     fn all<S: Simd, T: Stored, const Q: usize, const V: usize>(
         simd: S,
         first: usize,
-        values: StoredRows<T>,
+        values: KeyRows<T>,
         Weights { tile, lane }: Weights,
         sums: &mut [f32],
         factors: &BlendFactors<[f32; MAX_WIDTH]>,
@@ -246,7 +262,7 @@ pub(super) fn weighted<S: Simd, T: Stored>(
 #[inline(always)]
 fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
     simd: S,
-    StoredRows { elements, columns, stride }: StoredRows<T>,
+    KeyRows { elements, starts, columns }: KeyRows<T>,
     column: usize,
     Weights { tile, lane }: Weights,
     out: &mut [f32],
@@ -256,12 +272,12 @@ fn strip<S: Simd, T: Stored, const Q: usize, const V: usize>(
     let (len, zero) = (S::LEN, S::Vector::splat(simd, 0.0));
     let mut sums = [[zero; V]; Q];
     // With this end, one comparison shows that a row's strip is within the memory.
-    let (mut start, strips) = (column, elements[V * len - 1..].len());
-    for weights in tile.chunks_exact(width::<S>()) {
+    let elements = &elements[column..];
+    let strips = elements[V * len - 1..].len();
+    for (weights, &start) in tile.chunks_exact(width::<S>()).zip(starts) {
         prefetcher.follow(simd, V * len * size_of::<T>());
         assert!(start < strips);
         let (weights, row) = (&weights[lane..lane + Q], &elements[start..][..V * len]);
-        start += stride;
         let vectors = widen::<S, T, V>(simd, row);
         for q in 0..Q {
             let weight = S::Vector::splat(simd, weights[q]);

@@ -38,13 +38,19 @@ impl<'a> Target<'a> {
         kv_head: usize,
         tiles: Range<usize>,
     ) -> Epilogue<'a> {
-        let first = kv_head * tiling.heads_per_kv * tiling.rows + tiles.start * tiling.width;
+        let before = (kv_head * tiling.all_rows + tiling.first) * tiling.heads_per_kv;
+        let first = before + tiles.start * tiling.width;
         let rows = self.rows.claim(first..first + tiling.count(tiles));
         Epilogue { rows, precision: self.precision }
     }
 }
 
 impl Epilogue<'_> {
+    /// Rounds and writes the next row.
+    pub(super) fn write_row(&mut self, values: &[f32]) {
+        self.rows.write(1, |bytes| floats::narrow(values, self.precision, bytes));
+    }
+
     /// Transposes the next tile from `lanes[column][lane]` to rows, rounds them and writes them.
     /// `scratch` must be at least as long as `lanes`.
     #[inline(always)]

@@ -1,7 +1,5 @@
 //! Reading and writing the three dtypes as f32.
 
-use std::ops::Range;
-
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use super::{
@@ -67,45 +65,27 @@ impl<'a> Floats<'a> {
         }
     }
 
-    /// Returns the elements in `range`. They are borrowed in place if they are f32, and otherwise
-    /// widened into `scratch`.
-    #[inline(always)]
-    pub(super) fn widen<'s, S: Simd>(
-        self,
-        simd: S,
-        range: Range<usize>,
-        scratch: &'s mut [f32],
-    ) -> &'s [f32]
-    where
-        'a: 's,
-    {
-        if let Self::F32(values) = self {
-            return &values[range];
-        }
-        let scratch = &mut scratch[..range.len()];
-        self.scale(simd, range.start, 1.0, scratch);
-        scratch
-    }
-
     /// Fills `out` with the elements from `first` on, times `factor`.
     #[inline(always)]
     pub(super) fn scale<S: Simd>(self, simd: S, first: usize, factor: f32, out: &mut [f32]) {
-        #[inline(always)]
-        fn scale<S: Simd, T: Stored>(simd: S, values: &[T], factor: f32, out: &mut [f32]) {
-            let mut values = values[..out.len()].chunks_exact(S::LEN);
-            let mut out = out.chunks_exact_mut(S::LEN);
-            for (out, values) in out.by_ref().zip(values.by_ref()) {
-                (T::load(simd, values) * S::Vector::splat(simd, factor)).store_slice(out);
-            }
-            for (out, value) in out.into_remainder().iter_mut().zip(values.remainder()) {
-                *out = value.wide() * factor;
-            }
-        }
         match self {
-            Self::F32(values) => scale(simd, &values[first..], factor, out),
-            Self::F16(values) => scale(simd, &values[first..], factor, out),
-            Self::BF16(values) => scale(simd, &values[first..], factor, out),
+            Self::F32(values) => scale_into(simd, &values[first..], factor, out),
+            Self::F16(values) => scale_into(simd, &values[first..], factor, out),
+            Self::BF16(values) => scale_into(simd, &values[first..], factor, out),
         }
+    }
+}
+
+/// Fills `out` with the first of the `values`, times `factor`.
+#[inline(always)]
+pub(super) fn scale_into<S: Simd, T: Stored>(simd: S, values: &[T], factor: f32, out: &mut [f32]) {
+    let mut values = values[..out.len()].chunks_exact(S::LEN);
+    let mut out = out.chunks_exact_mut(S::LEN);
+    for (out, values) in out.by_ref().zip(values.by_ref()) {
+        (T::load(simd, values) * S::Vector::splat(simd, factor)).store_slice(out);
+    }
+    for (out, value) in out.into_remainder().iter_mut().zip(values.remainder()) {
+        *out = value.wide() * factor;
     }
 }
 

@@ -9,11 +9,12 @@ use std::{
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use comm_core::{ElementType, Memory, Segment};
+use fearless_simd::Fallback;
 
 use super::{
     arithmetic::{Arithmetic, Unit},
     backward::BackwardKernel,
-    decode, floats,
+    floats::{self, FloatView},
     forward::ForwardKernel,
     isa::Isa,
     merge,
@@ -27,7 +28,7 @@ use crate::{
     },
     error::{Result, collected, require, zeroed},
     plan::Rates,
-    spec::Precision,
+    spec::{Precision, Quantization},
 };
 
 const MAX_THREADS: usize = 4096;
@@ -63,7 +64,7 @@ impl Kernels {
         Self { isa: Isa::best(), unit, has_decode: true }
     }
 
-    fn arithmetic(self, precision: Precision) -> Arithmetic {
+    pub(super) fn arithmetic(self, precision: Precision) -> Arithmetic {
         let unit = match self.unit {
             _ if precision != Precision::BF16 => None,
             UnitChoice::Best => Unit::best(),
@@ -221,21 +222,30 @@ impl Device for Cpu {
         Ok(())
     }
 
+    fn quantize(
+        &self,
+        format: Quantization,
+        source: View,
+        target: &mut [u8],
+        row_bytes: usize,
+    ) -> Result<()> {
+        let (source, [batch, heads, tokens, columns]) = (FloatView::new(source)?, source.shape());
+        let mut values = vec![0.0; columns];
+        for (number, row) in (0..batch * heads * tokens).zip(target.chunks_exact_mut(row_bytes)) {
+            let start = source.geometry.start_in_head(number / tokens, number % tokens);
+            source.elements.scale(Fallback::new(), start, 1.0, &mut values);
+            format.encode(&values, row);
+        }
+        Ok(())
+    }
+
     fn forward<'a>(
         &'a self,
         params: Params<'a, [u8]>,
         goal: Goal,
         outputs: Outputs<ViewMut<'a>>,
     ) -> Result<Box<dyn Kernel<[u8]> + 'a>> {
-        let Kernels { isa, has_decode, .. } = self.kernels;
-        let (general, dims) = (self.kernels.arithmetic(params.precision), params.dims);
-        // Training needs both passes to round each score alike, and the decode kernel adds a
-        // score's terms in another order than the backward pass does.
-        let decodes = has_decode && goal != Goal::Training && decode::is_faster(general, &dims);
-        let params =
-            CpuParams::new(params, if decodes { Arithmetic::Widened(isa) } else { general })?;
-        let decodes = decodes.then_some(isa);
-        Ok(Box::new(ForwardKernel::new(self.workspace(), params, goal, outputs, decodes)?))
+        Ok(Box::new(ForwardKernel::new(self.workspace(), self.kernels, params, goal, outputs)?))
     }
 
     fn finalize(

@@ -5,7 +5,7 @@ use std::{hint::select_unpredictable, ops::Range};
 use super::{
     isa::{VECTORS, width},
     simd::{Simd, Vector},
-    stored::{Stored, StoredRows},
+    stored::Stored,
     tile_ranges::TileRanges,
 };
 use crate::spec::{Interval, Packed};
@@ -59,18 +59,17 @@ impl TileMask<'_> {
         }
     }
 
-    /// Whether a weight of 0 is enough to hide the keys' `rows`. It is not if they hold a NaN or an
-    /// infinity, since zero times either is NaN.
+    /// Whether a weight of 0 is enough to hide the keys' rows. It is not if they hold a NaN or an
+    /// infinity, since zero times either is NaN. `rows` gives the elements of some keys, in any parts.
     #[inline(always)]
-    pub(super) fn zero_hides<T: Stored>(&self, rows: StoredRows<T>) -> bool {
+    pub(super) fn zero_hides<'r, T: Stored, R: IntoIterator<Item = &'r [T]>>(
+        &self,
+        rows: impl Fn(Range<usize>) -> R,
+    ) -> bool {
         let mut finite = true;
-        for keys in self.maybe_hidden().into_iter().filter(|keys| !keys.is_empty()) {
-            // Rows with no gaps are checked as one, which is faster where they are short.
-            let together = if rows.stride == rows.columns { keys.len() } else { 1 };
-            for key in keys.step_by(together) {
-                for value in &rows.elements[key * rows.stride..][..together * rows.columns] {
-                    finite &= value.wide().is_finite();
-                }
+        for keys in self.maybe_hidden() {
+            for part in rows(keys) {
+                part.iter().for_each(|value| finite &= value.wide().is_finite());
             }
         }
         finite

@@ -145,9 +145,10 @@ enum Columns<'a> {
 impl<'a> Columns<'a> {
     #[inline(always)]
     fn new(dense: &Dense<[u8]>, positions: &'a [u32]) -> Self {
-        let (first, last) = (positions[0] as usize, positions[positions.len() - 1] as usize);
-        match !dense.is_flat() && last - first + 1 == positions.len() {
-            true => Self::From(first),
+        let in_order =
+            || positions.iter().zip(positions[0]..).fold(true, |all, (&a, b)| all & (a == b));
+        match !dense.is_flat() && in_order() {
+            true => Self::From(positions[0] as usize),
             false => Self::Scattered(positions, dense.key_step()),
         }
     }

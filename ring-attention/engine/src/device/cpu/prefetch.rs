@@ -82,17 +82,13 @@ impl Walk {
     }
 }
 
-/// How many parts of an array are fetched side by side. A core gets more bandwidth from several
-/// streams than from one.
-const STREAMS: usize = 2;
-
-/// The decode kernel's prefetcher. It asks for the next key chunk's keys and values, little by
-/// little, while the current chunk is worked on.
+/// The decode kernel's prefetcher. It asks for the keys and values of two pages of the next key chunk,
+/// little by little, while a product runs. A core gets more bandwidth from several streams than from one.
 #[derive(Clone, Copy)]
 pub(super) struct StreamPrefetcher {
-    /// That of the first stream.
+    /// That of the first page.
     walk: Walk,
-    /// The bytes from one stream to the next, for the keys and for the values.
+    /// The bytes from the first page to the second, for the keys and for the values.
     spacing: [usize; 2],
     /// The bytes that the products read between two bursts of prefetches, and how many of them are
     /// left until the next burst.
@@ -101,19 +97,19 @@ pub(super) struct StreamPrefetcher {
 }
 
 impl StreamPrefetcher {
-    /// Prepares to fetch the `next` key chunk. During the current chunk, the calls of
-    /// [`follow`](Self::follow) will add up to `reads` times that chunk's bytes.
+    /// Prepares to fetch both pages, while the calls of [`follow`](Self::follow) add up to `bytes`.
     #[inline(always)]
-    pub(super) fn new(next: Kv<Region>, reads: f32) -> Self {
-        let walk = Walk::new(next);
-        let bytes_per_line = match walk.has_rows() {
-            true => (next.k.row_bytes + next.v.row_bytes) as f32 / (2 * walk.row_lines) as f32,
-            false => LINE as f32,
+    pub(super) fn new([first, second]: [Kv<Region>; 2], bytes: usize) -> Self {
+        let walk = Walk::new(first);
+        let lines = match walk.has_rows() {
+            true => first.k.rows * walk.row_lines,
+            false => first.k.bytes().max(first.v.bytes()).div_ceil(LINE),
         };
+        let spacing = |from: Region, to: Region| to.start.addr().wrapping_sub(from.start.addr());
         Self {
             walk,
-            spacing: [next.k, next.v].map(|region| region.rows / STREAMS * region.stride),
-            period: (((2 * STREAMS) as f32 * bytes_per_line * reads) as isize).max(1),
+            spacing: [spacing(first.k, second.k), spacing(first.v, second.v)],
+            period: (bytes as u32 / lines as u32).max(1) as isize,
             left: 0,
         }
     }
@@ -125,9 +121,8 @@ impl StreamPrefetcher {
         while self.left < 0 {
             self.left += self.period;
             for (next, spacing) in self.walk.next.into_iter().zip(self.spacing) {
-                for stream in 0..STREAMS {
-                    prefetch(simd, next.wrapping_add(stream * spacing).cast());
-                }
+                prefetch(simd, next.cast());
+                prefetch(simd, next.wrapping_add(spacing).cast());
             }
             self.walk.advance([LINE; 2]);
         }

@@ -1,6 +1,7 @@
-//! Loading vectors of f32 straight from any of the three dtypes.
+//! Loading vectors of f32 straight from any dtype that keys and values are stored in.
 
 use super::simd::{Simd, Vector};
+use crate::spec::{Quantization, from_e4m3};
 use half::{bf16, f16};
 
 /// An element of a key or a value, which widens to f32 on its way into a register.
@@ -8,8 +9,16 @@ pub(super) trait Stored: bytemuck::Pod + Sync {
     /// Whether [`load_two`](Self::load_two) gives the even elements and then the odd ones, and not
     /// the first half and then the second.
     const ALTERNATES: bool = false;
+    /// Whether a row has a [`scale`](Self::scale). Its elements are then all finite.
+    const IS_SCALED: bool = false;
 
     fn wide(self) -> f32;
+
+    /// What the widened elements of a `row` of so many `columns` must be multiplied by.
+    #[inline(always)]
+    fn scale(_row: &[Self], _columns: usize) -> f32 {
+        1.0
+    }
 
     /// Loads and widens as many elements as two vectors have lanes.
     #[inline(always)]
@@ -25,27 +34,6 @@ pub(super) trait Stored: bytemuck::Pod + Sync {
             #[inline(always)]
             |lane| elements[lane].wide(),
         )
-    }
-}
-
-/// Rows of keys or values as they lie in memory.
-#[derive(Clone, Copy)]
-pub(super) struct StoredRows<'a, T> {
-    pub(super) elements: &'a [T],
-    pub(super) columns: usize,
-    /// The elements from one row to the next.
-    pub(super) stride: usize,
-}
-
-impl<'a, T> StoredRows<'a, T> {
-    #[inline(always)]
-    pub(super) fn contiguous(elements: &'a [T], columns: usize) -> Self {
-        Self { elements, columns, stride: columns }
-    }
-
-    #[inline(always)]
-    pub(super) fn row(&self, index: usize) -> &'a [T] {
-        &self.elements[index * self.stride..][..self.columns]
     }
 }
 
@@ -117,6 +105,62 @@ impl Stored for f16 {
     }
 }
 
+impl Stored for i8 {
+    const IS_SCALED: bool = true;
+
+    #[inline(always)]
+    fn wide(self) -> f32 {
+        self.into()
+    }
+
+    #[inline(always)]
+    fn scale(row: &[Self], columns: usize) -> f32 {
+        Quantization::scale(bytemuck::cast_slice(row), columns)
+    }
+}
+
+/// An element in FP8. It widens to its value over [`E4M3_AS_F16`], which its row's scale makes up for.
+pub(super) type E4m3 = u8;
+
+/// The bits of an E4M3 number, moved to those of an f16, make one that is this much smaller.
+const E4M3_AS_F16: f32 = 256.0;
+
+impl Stored for E4m3 {
+    const IS_SCALED: bool = true;
+
+    #[inline(always)]
+    fn wide(self) -> f32 {
+        from_e4m3(self) / E4M3_AS_F16
+    }
+
+    #[inline(always)]
+    fn scale(row: &[Self], columns: usize) -> f32 {
+        Quantization::scale(row, columns) * E4M3_AS_F16
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn load_two<S: Simd>(simd: S, elements: &[Self]) -> [S::Vector; 2] {
+        f16::load_two(simd, &as_f16(&elements[..2 * S::LEN]))
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, elements: &[Self]) -> S::Vector {
+        f16::load(simd, &as_f16(&elements[..S::LEN]))
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn as_f16(codes: &[E4m3]) -> [f16; 2 * super::simd::MAX_LEN] {
+    let mut all = [f16::ZERO; 2 * super::simd::MAX_LEN];
+    for (wide, &code) in all.iter_mut().zip(codes) {
+        *wide = f16::from_bits((i16::from(code as i8) << 7) as u16 & 0xbf80);
+    }
+    all
+}
+
 #[cfg(target_arch = "x86_64")]
 fearless_simd::kernel!(
     #[inline(always)]
@@ -162,5 +206,14 @@ mod tests {
         }
         check(f16::from_bits);
         check(bf16::from_bits);
+    }
+
+    #[test]
+    fn every_fp8_value_widens_exactly() {
+        let all: Vec<E4m3> = (0..=u8::MAX).collect();
+        for isa in Isa::available() {
+            let wide = isa.run(Widen(&all)).into_iter().map(|wide| wide * E4M3_AS_F16);
+            assert!(wide.eq(all.iter().copied().map(from_e4m3)), "{isa:?}");
+        }
     }
 }

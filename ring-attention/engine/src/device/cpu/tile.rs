@@ -12,15 +12,18 @@ use super::{
 };
 use crate::spec::{Dimensions, Interval, Packed, RangeTable};
 
-/// How the queries of each K/V head fall into tiles.
+/// How some neighbouring queries of each K/V head fall into tiles.
 #[derive(Clone, Copy)]
 pub(super) struct QueryTiles {
     /// K/V heads per batch entry.
     kv_heads: usize,
     /// Query heads per K/V head.
     pub(super) heads_per_kv: usize,
-    /// Queries per head.
+    /// The first row of a head that is in a tile, and how many are.
+    pub(super) first: usize,
     pub(super) rows: usize,
+    /// How many a head has in all.
+    pub(super) all_rows: usize,
     /// Lanes per tile.
     pub(super) width: usize,
 }
@@ -55,11 +58,13 @@ impl TileBuffers<'_> {
 }
 
 impl QueryTiles {
-    pub(super) fn new(dims: &Dimensions, width: usize) -> Self {
+    pub(super) fn new(dims: &Dimensions, rows: Range<usize>, width: usize) -> Self {
         Self {
             kv_heads: dims.kv_heads,
             heads_per_kv: dims.heads_per_kv(),
-            rows: dims.queries,
+            first: rows.start,
+            rows: rows.len(),
+            all_rows: dims.queries,
             width,
         }
     }
@@ -85,7 +90,8 @@ impl QueryTiles {
         let next = move |&(head, row): &(usize, usize)| {
             Some(if head + 1 < heads_per_kv { (head + 1, row) } else { (0, row + 1) })
         };
-        std::iter::successors(Some((first % heads_per_kv, first / heads_per_kv)), next).take(count)
+        let first = (first % heads_per_kv, self.first + first / heads_per_kv);
+        std::iter::successors(Some(first), next).take(count)
     }
 
     /// The number of visible query-key pairs between `tiles` and `keys`.
@@ -99,7 +105,8 @@ impl QueryTiles {
             return 0;
         }
         let (heads_per_kv, all) = (self.heads_per_kv, self.heads_per_kv * self.rows);
-        let [start, end] = [tiles.start, tiles.end].map(|tile| (tile * self.width).min(all));
+        let lane = |tile: usize| self.first * heads_per_kv + (tile * self.width).min(all);
+        let (start, end) = (lane(tiles.start), lane(tiles.end));
         let seen = |row: usize| ranges.pairs(row..row + 1, keys);
         // `tiles` may start and end in the middle of a row. So count whole rows, take off the first
         // row's lanes before `start`, and add the last row's lanes before `end`.

@@ -7,7 +7,7 @@ use super::{
     simd::{Simd, Vector},
     tile::QueryTiles,
 };
-use crate::spec::{Interval, Packed, RangeTable, Runs, Union};
+use crate::spec::{Interval, PAGE_ROWS, Packed, RangeTable, Runs, Union};
 
 /// Up to so many keys that no lane sees are masked, because skipping them would cost more.
 const MASKED_GAP: usize = 8;
@@ -113,6 +113,8 @@ pub(super) enum Cuts {
     OnGrid,
     /// With each run of keys, which makes the fewest chunks.
     FromStart,
+    /// With the page in which each run starts, so that chunks are whole pages.
+    FromPage,
 }
 
 /// The keys that some tiles work on, in rising chunks.
@@ -140,6 +142,7 @@ impl KeyChunks {
         let start = match self.cuts {
             Cuts::OnGrid => run.start() / self.size * self.size,
             Cuts::FromStart => run.start(),
+            Cuts::FromPage => run.start() / PAGE_ROWS * PAGE_ROWS,
         };
         Interval::new(start, start + self.size).intersect(run)
     }

@@ -57,14 +57,16 @@ pub(super) struct Workspace {
     pub(super) workers: Workers,
     /// The state of the current head chunk's queries, which lasts from one K/V block to the next.
     pub(super) state: Aligned,
+    /// The same for the queries that go to the decode kernel.
+    pub(super) decode_state: Aligned,
     /// The running states that the decode kernel's tasks produce, before they are merged.
     pub(super) part_states: Aligned,
 }
 
 impl Workspace {
     pub(super) fn new(threads: usize) -> Result<Self> {
-        let (state, part_states) = Default::default();
-        Ok(Self { workers: Workers::new(threads)?, state, part_states })
+        let (state, decode_state, part_states) = Default::default();
+        Ok(Self { workers: Workers::new(threads)?, state, decode_state, part_states })
     }
 }
 

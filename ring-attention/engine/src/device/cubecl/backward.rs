@@ -109,7 +109,7 @@ impl<'a> BackwardKernel<'a> {
             _ => (Owner::Keys, keys, queries, usize::MAX),
         };
         let tiling = &pass.tiling(rows)?;
-        let table = &Table::new(&block.heads, owner, tiling);
+        let table = &Table::new(&block.heads, owner, tiling, tiling.vector);
         let words = &queue.upload(&table.words)?;
         let launch = Launch { block, tiling, table, words, grad_out: Some(grad_out.geometry) };
 

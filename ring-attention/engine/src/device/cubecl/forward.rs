@@ -133,28 +133,39 @@ impl Kernel<GpuBuffer> for ForwardKernel<'_> {
         if pairs == 0 {
             return Ok(());
         }
-        let table = Table::new(&block.heads, Owner::Queries, tiling);
+        let table = Table::new(&block.heads, Owner::Queries, tiling, pass.key_vector(tiling));
         let heads = block.heads.len();
         let splits = (CUBES / (heads * table.tiles)).min(table.sweep / KEYS).max(1);
         let shape = [splits, pass.rows().len(), self.columns()];
         let (parts, words) = (queue.allocate(&shape, 4)?, queue.upload(&table.words)?);
         let launch = Launch { block, tiling, table: &table, words: &words, grad_out: None };
         let (cubes, grid) = pass.grid(&launch, 0..heads, splits);
+        let [k, v] = [&block.arrays.k, &block.arrays.v].map(|rows| match params.quantization {
+            Some(_) => rows.memory.of(4),
+            None => pass.input(rows.memory, tiling),
+        });
+        let (vector, stored) = match params.quantization {
+            Some(_) => (1, queue.word(4)),
+            None => (tiling.vector, float(params.precision)),
+        };
         attend::launch(
             &queue.client,
             cubes,
             CubeDim::new_1d(tiling.threads() as u32),
             tiling.vector,
+            vector,
             pass.input(params.q.memory, tiling),
-            pass.input(block.arrays.k.memory, tiling),
-            pass.input(block.arrays.v.memory, tiling),
+            k,
+            v,
             pass.scoring(),
             grid,
             parts.of(4),
             self.damping(table.sweep),
             if tiling.side > 0 && !params.scores.exact_maxima { SLACK } else { 0.0 },
             *tiling,
+            params.quantization,
             pass.types(tiling)?,
+            stored,
         );
 
         self.state = Some(match (self.state.take(), splits) {

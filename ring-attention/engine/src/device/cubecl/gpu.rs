@@ -8,7 +8,8 @@ use cubecl_environment::stream::StreamId;
 
 use super::{
     backward::BackwardKernel,
-    buffer::GpuBuffer,
+    buffer::{GpuBuffer, strides},
+    code::quantized::quantize,
     dtype::float,
     forward::{ForwardKernel, finalize_rows},
     queue::Queue,
@@ -22,7 +23,7 @@ use crate::{
     },
     error::{Result, require},
     plan::Rates,
-    spec::Precision,
+    spec::{Precision, Quantization},
 };
 
 /// A GPU that CubeCL drives, through Vulkan or Metal. [`Rank::gpu`](crate::Rank::gpu) gives it.
@@ -175,6 +176,33 @@ impl Device for Gpu {
     ) -> Result<()> {
         let rows = target.shape()[2];
         source.round_into(target, heads.start * rows..heads.end * rows)
+    }
+
+    fn quantize(
+        &self,
+        format: Quantization,
+        source: View<GpuBuffer>,
+        target: &mut GpuBuffer,
+        row_bytes: usize,
+    ) -> Result<()> {
+        let [batch, heads, tokens, columns] = source.shape();
+        let (count, dtype) = (batch * heads * tokens, source.dtype());
+        let (cubes, threads) = self.queue.spread(count);
+        quantize::launch(
+            &self.queue.client,
+            cubes,
+            threads,
+            source.memory.of(dtype.size()),
+            target.of(4),
+            strides(source.geometry, 1),
+            columns,
+            row_bytes / 4,
+            count,
+            format.largest(),
+            format,
+            float(Precision::of("k", dtype)?),
+        );
+        Ok(())
     }
 
     fn forward<'a>(

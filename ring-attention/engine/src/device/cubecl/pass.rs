@@ -67,6 +67,11 @@ impl<'a> Pass<'a> {
         memory.of(tiling.vector * self.params.precision.element().size())
     }
 
+    /// The elements of a key or a value that are read at once.
+    pub(super) fn key_vector(&self, tiling: &Tiling) -> usize {
+        if self.params.quantization.is_some() { size_of::<u32>() } else { tiling.vector }
+    }
+
     /// The element types of the inputs, the tiles, the bias and the dense mask.
     pub(super) fn types(&self, tiling: &Tiling) -> Result<[ElemType; 4]> {
         let Params { precision, ref bias, ref visible, .. } = self.params;
@@ -131,9 +136,10 @@ impl<'a> Pass<'a> {
             self.rows().start,
             strides(self.params.q.geometry, vector),
             strides(grad_out.unwrap_or(self.params.q.geometry), vector),
-            block.arrays.k.stride / vector,
-            block.arrays.v.stride / vector,
+            block.arrays.k.stride / self.key_vector(launch.tiling),
+            block.arrays.v.stride / self.key_vector(launch.tiling),
             table.has_gaps,
+            table.is_paged,
         );
         (self.queue.grid(heads.len() * table.tiles * splits), grid)
     }

@@ -32,16 +32,24 @@ pub(super) struct Table {
     pub(super) sweep: usize,
     /// Whether any query sees more than one range.
     pub(super) has_gaps: bool,
+    pub(super) is_paged: bool,
 }
 
 impl Table {
     /// Describes the block for cubes that own so many `rows` each. A query has one row for each of
-    /// the `group` of heads that share its K/V head, and those rows are neighbours.
-    pub(super) fn new(kv_heads: &[HeadRows], owner: Owner, tiling: &Tiling) -> Self {
+    /// the `group` of heads that share its K/V head, and those rows are neighbours. Keys and values
+    /// are read a `vector` of so many elements at a time.
+    pub(super) fn new(kv_heads: &[HeadRows], owner: Owner, tiling: &Tiling, vector: usize) -> Self {
         let has_gaps = kv_heads.iter().any(|kv_head| kv_head.ranges.has_gaps());
-        let mut table =
-            Self { words: vec![0; kv_heads.len() * HEADER], tiles: 0, sweep: 0, has_gaps };
-        let (mut places, mut before) = ([0; 4], None);
+        let is_paged = kv_heads.iter().any(|kv_head| kv_head.pages.is_paged());
+        let mut table = Self {
+            words: vec![0; kv_heads.len() * HEADER],
+            tiles: 0,
+            sweep: 0,
+            has_gaps,
+            is_paged,
+        };
+        let (mut places, mut before) = ([0; 5], None);
         for (number, kv_head) in kv_heads.iter().enumerate() {
             if before.replace(kv_head).is_none_or(|before| !alike(before, kv_head)) {
                 let (ranges, Tiling { rows, span, group, .. }) = (kv_head.ranges, *tiling);
@@ -54,12 +62,22 @@ impl Table {
                     table.append(kv_head.positions.iter().map(|&position| position as usize)),
                     table.append_sweeps(&sweeps),
                     if has_gaps { table.append_lists(ranges) } else { 0 },
+                    table.append(kv_head.pages.0.iter().map(|&page| page as usize)),
                 ];
             }
-            let ([hulls, positions, sweeps, lists], Kv { k, v }) =
-                (places, kv_head.starts.map(|at| at / tiling.vector));
-            let header =
-                [kv_head.rows.start, kv_head.rows.len(), hulls, positions, sweeps, k, v, lists];
+            let ([hulls, positions, sweeps, lists, pages], Kv { k, v }) =
+                (places, kv_head.starts.map(|at| at / vector));
+            let header = [
+                kv_head.rows.start,
+                kv_head.rows.len(),
+                hulls,
+                positions,
+                sweeps,
+                k,
+                v,
+                lists,
+                pages,
+            ];
             table.words[number * HEADER..][..HEADER].copy_from_slice(&header.map(|x| x as u32));
         }
         table

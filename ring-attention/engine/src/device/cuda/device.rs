@@ -93,6 +93,16 @@ impl Device for Cuda {
         kernels::round(self, target, heads, source)
     }
 
+    fn quantize(
+        &self,
+        format: crate::Quantization,
+        _source: View<CudaBuffer>,
+        _target: &mut CudaBuffer,
+        _row_bytes: usize,
+    ) -> Result<()> {
+        Err(crate::Error::Unsupported(format!("this build has no CUDA kernel for {format}")))
+    }
+
     fn forward<'a>(
         &'a self,
         params: Params<'a, CudaBuffer>,

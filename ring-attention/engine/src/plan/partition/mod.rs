@@ -5,14 +5,12 @@ mod shard;
 
 use std::{ops::Range, sync::Arc};
 
-use shard::Run;
-
 use crate::{
     error::{Error, Result, require},
     spec::{Global, Interval, IntervalSet, Layout, Mask, Union, fingerprint},
 };
 
-pub(crate) use shard::Shard;
+pub(crate) use shard::{Run, Shard};
 
 /// How the queries are partitioned, and how the keys are.
 #[derive(Clone, Debug)]
@@ -33,7 +31,7 @@ impl Partitions {
         let rule = match layout {
             Layout::Auto | Layout::Contiguous => Rule::Contiguous,
             Layout::Zigzag => Rule::Zigzag,
-            Layout::Striped => Rule::Striped { first: 0, lead: 0 },
+            Layout::Striped => Rule::Striped { lead: 0 },
             Layout::Balanced => Rule::Listed(balanced::partition(mask, ranks).into()),
             Layout::Assigned => Rule::Listed(assigned(mask, ranks)?),
         };
@@ -91,25 +89,28 @@ pub(crate) struct Partition {
 enum Rule {
     Contiguous,
     Zigzag,
-    /// The tokens start at position `first`, which rank `lead` holds.
+    /// Rank `lead` holds the first token.
     Striped {
-        first: usize,
         lead: usize,
     },
     /// Each rank's tokens, as the balanced layout or the user has chosen them.
     Listed(Arc<[IntervalSet<Global>]>),
+    /// Each rank's shard of a packed step's new tokens.
+    Given(Arc<[Shard]>),
 }
 
 impl Partition {
-    /// Partitions `positions` round-robin, starting with rank `lead`. If that is not 0, only single
+    /// Partitions the `tokens` round-robin, starting with rank `lead`. If that is not 0, only single
     /// ranks have a shard, and [`group_shard`](Self::group_shard) must not be asked for a larger
     /// group.
-    pub(crate) fn striped(positions: Range<usize>, ranks: usize, lead: usize) -> Self {
-        Self {
-            tokens: positions.len(),
-            ranks,
-            rule: Rule::Striped { first: positions.start, lead },
-        }
+    pub(crate) fn striped(tokens: usize, ranks: usize, lead: usize) -> Self {
+        Self { tokens, ranks, rule: Rule::Striped { lead } }
+    }
+
+    /// One shard for each rank. It suits only queries, and only single ranks have a shard.
+    pub(crate) fn given(shards: Arc<[Shard]>) -> Self {
+        let tokens = shards.iter().map(Shard::len).sum();
+        Self { tokens, ranks: shards.len(), rule: Rule::Given(shards) }
     }
 
     /// A fingerprint of where a listed layout cuts, for the signature that ranks compare. It is
@@ -122,8 +123,12 @@ impl Partition {
 
     /// How many tokens there would be if uneven shards were all as long as the longest.
     pub(crate) fn padded_tokens(&self) -> usize {
-        let Rule::Listed(shards) = &self.rule else { return self.tokens };
-        let longest = shards.iter().map(IntervalSet::len).max().unwrap_or(0);
+        let longest = match &self.rule {
+            Rule::Listed(shards) => shards.iter().map(IntervalSet::len).max(),
+            Rule::Given(shards) => shards.iter().map(Shard::len).max(),
+            _ => None,
+        };
+        let longest = longest.unwrap_or(0);
         if longest > self.tokens.div_ceil(self.ranks) { longest * self.ranks } else { self.tokens }
     }
 
@@ -142,7 +147,7 @@ impl Partition {
         let shards: Vec<_> =
             (0..self.ranks / size).map(|group| self.group_shard(group, size)).collect();
         move |tokens, counts| {
-            let Rule::Striped { first, lead } = self.rule else {
+            let Rule::Striped { lead } = self.rule else {
                 for (count, shard) in counts.iter_mut().zip(&shards) {
                     let runs =
                         shard.runs().map(|run| Interval::new(run.start, run.start + run.len));
@@ -157,7 +162,7 @@ impl Partition {
             let (mut held, mut drops) = (0, vec![0; self.ranks]);
             for run in tokens.iter() {
                 for (position, sign) in [(run.end(), 1), (run.start(), -1)] {
-                    let before = position.saturating_sub(first).min(self.tokens);
+                    let before = position.min(self.tokens);
                     held += sign * (before / self.ranks + 1) as i64;
                     drops[before % self.ranks] += sign;
                 }
@@ -188,10 +193,11 @@ impl Partition {
                 let front = dense(before(|share| share.div_ceil(2)));
                 Shard::from_iter([front, Run::dense(tokens - far, tokens - near)])
             }
-            Rule::Striped { first, lead } => {
-                let start = first + (holders.start + ranks - lead) % ranks;
-                Shard::from_iter([Run::strided(start, first + tokens, holders.len(), ranks)])
+            Rule::Striped { lead } => {
+                let start = (holders.start + ranks - lead) % ranks;
+                Shard::from_iter([Run::strided(start, tokens, holders.len(), ranks)])
             }
+            Rule::Given(shards) => shards[holders.start].clone(),
             Rule::Listed(lists) => {
                 let all: IntervalSet<_> =
                     lists[holders.clone()].iter().flat_map(IntervalSet::iter).collect();
@@ -223,8 +229,8 @@ mod tests {
         assert_eq!(seven(Layout::Contiguous), [vec![0, 1, 2], vec![3, 4], vec![5, 6]]);
         assert_eq!(seven(Layout::Zigzag), [vec![0, 1, 6], vec![2, 5], vec![3, 4]]);
         assert_eq!(seven(Layout::Striped), [vec![0, 3, 6], vec![1, 4], vec![2, 5]]);
-        let later = positions(&Partition::striped(10..17, 3, 2), 1);
-        assert_eq!(later, [vec![11, 14], vec![12, 15], vec![10, 13, 16]]);
+        let later = positions(&Partition::striped(7, 3, 2), 1);
+        assert_eq!(later, [vec![1, 4], vec![2, 5], vec![0, 3, 6]]);
     }
 
     #[test]

@@ -21,7 +21,7 @@ impl Run {
     }
 
     /// The run with this pattern that has all its positions before `end`.
-    pub(super) fn strided(start: usize, end: usize, width: usize, step: usize) -> Self {
+    pub(crate) fn strided(start: usize, end: usize, width: usize, step: usize) -> Self {
         let endless = Self { start, step, width, len: usize::MAX };
         Self { len: endless.below(end), ..endless }
     }

@@ -11,10 +11,10 @@ use super::{
 };
 use crate::device::cpu::{
     blocking::Blocking,
+    head_array::HeadArray,
     isa::VECTORS,
     mask::TileMask,
     math::{self, Blend, Lanes, apart, load, splat, store},
-    params::HeadArray,
     prefetch::BlockPrefetcher,
     simd::{PairSimd, Vector},
     tile::{TileBuffers, TileRows},
@@ -136,7 +136,7 @@ impl<S: PairSimd, U: MatrixUnit<S>> Products<S> for Rounded<U> {
         let copies = bytemuck::cast_slice_mut::<_, [u16; WIDTH]>(scratch);
         for (key, copy) in (chunk.start()..chunk.end()).zip(copies.chunks_exact_mut(stride / LANES))
         {
-            let (whole, rest) = source.row(key).as_chunks::<WIDTH>();
+            let (whole, rest) = source(key).as_chunks::<WIDTH>();
             copy.iter_mut().zip(whole).for_each(|(copy, run)| *copy = *run);
             if let Some(last) = copy.get_mut(whole.len()) {
                 *last = [0; WIDTH];
@@ -160,7 +160,7 @@ impl<S: PairSimd, U: MatrixUnit<S>> Products<S> for Rounded<U> {
             carve(scratch, [WIDTH, columns + SPARE_ROWS, columns].map(|rows| rows * stride));
         let (filled, padding) = by_key.split_at_mut(keys.div_ceil(2) * columns);
         // A key beyond either end of the chunk has no weight, so its partner may stand in for it.
-        let row = |key: usize| source.row(key.clamp(chunk.start(), chunk.end() - 1));
+        let row = |key: usize| source(key.clamp(chunk.start(), chunk.end() - 1));
         for (out, key) in filled.chunks_exact_mut(columns).zip((first..).step_by(2)) {
             interleave(row(key), row(key + 1), out);
         }
@@ -312,10 +312,10 @@ fn add_non_finite<S: PairSimd>(
     sums: &mut [[f32; WIDTH]],
 ) {
     for (index, weights) in weights.iter().enumerate() {
-        let (mut seen, start) = ([1.0; WIDTH], (mask.keys.start() + index) * array.stride);
+        let (mut seen, row) = ([1.0; WIDTH], array.bits()(mask.keys.start() + index));
         mask.hide_key(simd, index, &mut seen, 0.0);
-        for (column, sums) in sums.iter_mut().enumerate() {
-            let value = array.elements.get(start + column);
+        for (sums, &bits) in sums.iter_mut().zip(row) {
+            let value = half::bf16::from_bits(bits).to_f32();
             for lane in (0..WIDTH).filter(|&lane| !value.is_finite() && seen[lane] != 0.0) {
                 sums[lane] += weights[lane] * value;
             }

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use crate::device::cpu::{
     blocking::Blocking,
+    head_array::HeadArray,
     mask::TileMask,
     math::{Blend, Lanes},
-    params::HeadArray,
     prefetch::BlockPrefetcher,
     simd::Simd,
     tile::{TileBuffers, TileRows},

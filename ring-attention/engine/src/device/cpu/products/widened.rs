@@ -4,13 +4,12 @@
 use super::{traits::Products, widened_gradient::WidenedGradient};
 use crate::device::cpu::{
     blocking::Blocking,
+    head_array::HeadArray,
     isa::{MAX_WIDTH, VECTORS, width},
     mask::TileMask,
     math::{self, Blend, Lanes, Strips, load, splat},
-    params::HeadArray,
     prefetch::BlockPrefetcher,
     simd::{Simd, Vector},
-    stored::StoredRows,
     tile::{TileBuffers, TileRows},
     transpose::transpose,
 };
@@ -136,7 +135,7 @@ impl<S: Simd, const ROWS: usize> Products<S> for Widened<ROWS> {
         sums: &mut [f32],
     ) {
         let (columns, values) = (rows.columns, rows.get(mask.keys));
-        if mask.zero_hides(StoredRows::contiguous(values, columns)) {
+        if mask.zero_hides(|keys| [&values[keys.start * columns..keys.end * columns]]) {
             let skip = mask.keys.start() - rows.first;
             return math::multiply_transposed::<S, ROWS>(simd, *strips, skip, weights, blend, sums);
         }

@@ -11,7 +11,7 @@ use super::{
     tile::Tile,
 };
 use crate::device::cubecl::tiling::Tiling;
-use crate::spec::STATE_HEADER;
+use crate::spec::{Quantization, STATE_HEADER};
 
 /// Matrix fragments are slow to scale, so a row's weights stay under an earlier maximum until a score
 /// is this much higher. They are then at most e⁵, which f16 holds.
@@ -22,17 +22,19 @@ pub const SLACK: f32 = 5.0;
 /// Weights are multiplied by `damping`, a power of two, so that the sums of values cannot overflow.
 /// The `slack` is [`SLACK`], or 0 where the maxima must be exact or the sums are cheap to scale.
 #[cube(launch)]
-pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
+pub fn attend<E: Float, T: Float, B: Float, V: Int, K: Numeric, N: Size, M: Size>(
     q: &[Vector<E, N>],
-    k: &[Vector<E, N>],
-    v: &[Vector<E, N>],
+    k: &[Vector<K, M>],
+    v: &[Vector<K, M>],
     scoring: &Scoring<B, V>,
     grid: &Grid,
     parts: &mut [f32],
     damping: f32,
     slack: f32,
     #[comptime] tiling: Tiling,
+    #[comptime] quantization: Option<Quantization>,
     #[define(E, T, B, V)] _types: [ElemType; 4],
+    #[define(K)] _stored: ElemType,
 ) {
     if grid.is_spare() {
         terminate!();
@@ -78,8 +80,8 @@ pub fn attend<E: Float, T: Float, B: Float, V: Int, N: Size>(
             is_needed = any_shows(shows, start, &mut shown);
         }
         if is_needed {
-            keys.fill::<E>(k, &work.keys, start, false);
-            values.fill::<E>(v, &work.values, start, true);
+            keys.fill_keys::<K, M>(k, grid, &work, start, false, quantization);
+            values.fill_keys::<K, M>(v, grid, &work, start, true, quantization);
             sync_cube();
 
             let mut scores = own.times::<E>(q, &keys, &mut scratch);

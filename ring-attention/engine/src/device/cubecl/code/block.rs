@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 
 use super::strides::Strides;
-use crate::device::cubecl::tiling::Tiling;
+use crate::{device::cubecl::tiling::Tiling, spec::PAGE_ROWS};
 
 /// The words of a table for each K/V head:
 ///
@@ -13,7 +13,8 @@ use crate::device::cubecl::tiling::Tiling;
 /// | 2, 3, 4 | where the table has its queries' hulls, its keys' positions and its cubes' sweeps |
 /// | 5, 6 | the vector at which its keys start, and its values |
 /// | 7 | where the table has its queries' lists of ranges, if it has gaps |
-pub const HEADER: usize = 8;
+/// | 8 | where it has the head's page table, if it is paged |
+pub const HEADER: usize = 9;
 
 /// A launch over a block. Each K/V head has so many tiles, and each of those so many cubes.
 #[derive(CubeType, CubeLaunch)]
@@ -36,6 +37,8 @@ pub struct Grid {
     /// Whether any query sees more than one range.
     #[cube(comptime)]
     pub has_gaps: bool,
+    #[cube(comptime)]
+    pub is_paged: bool,
 }
 
 /// The keys that one query sees.
@@ -150,6 +153,16 @@ impl Grid {
             token_stride: stride,
             group: 1usize,
         }
+    }
+
+    /// The vector at which a `key` starts among the `rows` of the cube's keys or values.
+    pub fn key_address(&self, work: &CubeWork, rows: &RowMap, key: usize) -> usize {
+        let mut row = rows.within(key);
+        if comptime!(self.is_paged) {
+            let page = self.table[self.table[work.header + 8] as usize + row / PAGE_ROWS];
+            row = page as usize * PAGE_ROWS + row % PAGE_ROWS;
+        }
+        rows.base + row * rows.token_stride
     }
 
     /// Where the table has the runs of rows that the cube sweeps over. Each takes two words.

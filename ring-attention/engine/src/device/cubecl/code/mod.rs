@@ -19,6 +19,7 @@ pub(super) mod attend;
 pub(super) mod block;
 pub(super) mod differentiate;
 mod products;
+pub(super) mod quantized;
 pub(super) mod rows;
 pub(super) mod scores;
 mod squares;

@@ -44,6 +44,7 @@ fn can_take(pass: &Pass) -> bool {
         && matches!([dims.head_dim, dims.value_dim], [64, 64] | [128, 128])
         && SCALES.contains(&scores.scale)
         && !params.use_positions()
+        && !params.is_cached
 }
 
 /// Whether the queries would fill one warpgroup's half of a tile, and with many keys half of the GPU.

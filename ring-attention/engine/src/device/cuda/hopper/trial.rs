@@ -105,7 +105,17 @@ impl Trial {
 
     fn params(&self) -> Params<'_, CudaBuffer> {
         let Self { precision, dims, ref scores, ref q, .. } = *self;
-        Params { dims, precision, q: q.view(), scores, bias: None, visible: None }
+        Params {
+            dims,
+            precision,
+            q: q.view(),
+            scores,
+            bias: None,
+            visible: None,
+            is_cached: false,
+            quantization: None,
+            cuts: &[],
+        }
     }
 
     /// Takes a kernel through the one block.
@@ -119,6 +129,7 @@ impl Trial {
             rows: head * KEYS..(head + 1) * KEYS,
             starts: Kv { k: head * KEYS * stride, v: head * KEYS * stride },
             ranges: &self.ranges,
+            pages: Default::default(),
             positions: &[],
         };
         let arrays = self.kv.as_ref().map(|array| KvRows { memory: &array.memory, stride });
