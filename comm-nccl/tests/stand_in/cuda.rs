@@ -3,6 +3,7 @@
 use std::{cell::Cell, env, ffi::c_char, ptr};
 
 const DEVICES: i32 = 8;
+pub(crate) const NOT_SUPPORTED: i32 = 801;
 
 /// What sets one kind of card apart.
 #[derive(Clone, Copy)]
@@ -57,6 +58,11 @@ export! {
         }.as_ptr()
     }
     fn cuGetErrorName(error: i32, text: *mut *const c_char) { cuGetErrorString(error, text); }
+    // NVRTC asks any driver that it finds for its private functions, and does without them.
+    fn cuGetExportTable(table: *mut usize, _id: usize) {
+        *table = 0;
+        return NOT_SUPPORTED;
+    }
     fn cuDeviceGetCount(count: *mut i32) { *count = DEVICES }
     fn cuDeviceGet(device: *mut i32, ordinal: i32) {
         rule!((0..DEVICES).contains(&ordinal), "there is no device {ordinal}");

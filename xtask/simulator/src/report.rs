@@ -43,6 +43,7 @@ pub(crate) fn append(path: &OsStr, kernel: &Kernel, launch: &Launch, counts: &Co
         "bank_conflicts": counts.conflicts.iter().sum::<u64>(),
         "conflicts": Vec::from_iter(conflicts),
         "loops": loops(kernel, counts),
+        "unordered_sums": counts.unordered_sums,
         "forms": forms,
     });
     // One write keeps the lines of several ranks apart.

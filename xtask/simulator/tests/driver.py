@@ -39,12 +39,12 @@ def made(name: str, *arguments: Any) -> c_uint64:
 
 
 @cache
-def nvrtc(name: str, arch: str = "90a") -> str:
+def nvrtc(name: str) -> str:
     """The PTX of a file in this folder."""
     compiler, program, size = ctypes.CDLL("libnvrtc.so.13"), c_void_p(), c_size_t()
     source = Path(__file__).with_name(name).read_bytes()
     compiler.nvrtcCreateProgram(byref(program), source, name.encode(), 0, None, None)
-    failed = compiler.nvrtcCompileProgram(program, 1, (c_char_p * 1)(f"-arch=compute_{arch}".encode()))
+    failed = compiler.nvrtcCompileProgram(program, 2, (c_char_p * 2)(b"-arch=compute_90a", b"--device-int128"))
     part = "ProgramLog" if failed else "PTX"
     getattr(compiler, f"nvrtcGet{part}Size")(program, byref(size))
     text = ctypes.create_string_buffer(size.value)

@@ -3,9 +3,12 @@
 use std::{array, slice};
 
 use super::{INVALID_VALUE, refuse};
-use crate::{Result, cuda::card, machine::TensorMap, ptx::Type};
-
-const NOT_SUPPORTED: i32 = 801;
+use crate::{
+    Result,
+    cuda::{NOT_SUPPORTED, card},
+    machine::TensorMap,
+    ptx::Type,
+};
 
 /// The type that a `CUtensorMapDataType` stands for.
 fn element(code: u32) -> Result<Type> {

@@ -3,11 +3,12 @@
 use super::{
     decoder::{Decoder, run, unknown},
     formats::{Finish, widen},
+    loads,
     moves::{fetch, store},
 };
 use crate::{
     Result,
-    machine::{Flow, LANES, Run, Space, each},
+    machine::{Flow, LANES, Manner, Run, Space, each},
     ptx::{Kind, Type},
 };
 
@@ -30,6 +31,10 @@ impl Reduction {
         let names = ["add", "min", "max", "and", "or", "xor", "inc", "exch"];
         let mut all = names.into_iter().zip([Add, Min, Max, And, Or, Xor, Increment, Exchange]);
         all.find(|(name, _)| d.flag(name)).map(|found| found.1)
+    }
+
+    pub(super) fn manner(self, kind: Type) -> Manner {
+        if self == Self::Add && kind.is_float() { Manner::Sum } else { Manner::Strong }
     }
 
     #[inline]
@@ -89,7 +94,7 @@ pub(super) fn replace(bytes: &mut [u8], new: impl FnOnce(u64) -> u64) -> u64 {
 
 pub(super) fn decode(d: &mut Decoder) -> Result<Run> {
     let (space, kind, first) = (d.space(), d.kind(0)?, usize::from(d.name == "atom"));
-    d.skip_hints();
+    let order = loads::order(d);
     if d.choice(&["v2", "v4", "v8"]).is_some() {
         d.needs_hopper(false)?;
     }
@@ -100,17 +105,21 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Run> {
         (d.address(first, space)?, d.sources(first + 1 + usize::from(expected.is_some()), kind)?);
     let targets = if d.name == "atom" { d.targets(0)? } else { Vec::new() };
     let (size, is_wide) = (kind.bytes(), kind.bits == 64);
+    let manner = reduction.manner(kind);
     let may_poll = d.name == "atom"
         && !kind.is_float()
         && matches!(reduction, Reduction::Add | Reduction::Exchange);
     run(move |context| {
         let (addresses, mut has_changed) = (address.get(context), false);
+        let is_aligned = |lane: usize| addresses[lane].is_multiple_of((size * values.len()) as u64);
+        ensure!(each(context.lanes).all(is_aligned), "an atomic is misaligned");
         let expected = expected.map(|slot| fetch(context, slot, is_wide));
         for (index, &slot) in values.iter().enumerate() {
             let (new, mut old) = (fetch(context, slot, is_wide), [0; LANES]);
             for lane in each(context.lanes) {
-                let whole = context.update(lane, addresses[lane], size * values.len())?;
-                old[lane] = replace(&mut whole[index * size..][..size], |old| {
+                let bytes =
+                    context.update(addresses[lane] + (index * size) as u64, size, manner)?;
+                old[lane] = replace(bytes, |old| {
                     let is_expected = expected
                         .as_ref()
                         .is_none_or(|expected| kind.extend(expected[lane] ^ old) == 0);
@@ -121,6 +130,9 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Run> {
                 });
             }
             targets.get(index).into_iter().for_each(|&target| store(context, target, is_wide, old));
+        }
+        if manner == Manner::Strong || order.acquires || order.releases {
+            context.synchronise(&addresses, order, true, true);
         }
         if has_changed {
             let first = addresses[context.lanes.trailing_zeros() as usize];

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     Result,
-    machine::{Context, LANES, Piece, Run, Slot, Space, TensorMap, each},
+    machine::{Context, LANES, Manner, Piece, Run, Slot, Space, TensorMap, each},
     ptx::{Operand, Type},
 };
 
@@ -119,7 +119,10 @@ fn bulk(d: &mut Decoder) -> Result<Run> {
                     replace(old, |old| reduction.apply(element, old, new));
                 }
             };
-            context.store_in_bulk(lane, &pieces, Box::new(combine))?;
+            let manner = reduction
+                .zip(element)
+                .map_or(Manner::Plain, |(reduction, kind)| reduction.manner(kind));
+            context.store_in_bulk(lane, &pieces, manner, Box::new(combine))?;
         }
         Ok(())
     })
@@ -156,7 +159,7 @@ impl Far {
                     is_reachable,
                     "a tensor map must be global, constant or a `__grid_constant__`"
                 );
-                let map = TensorMap::decode(context.read(lane, map, 64)?)?;
+                let map = TensorMap::decode(context.read(lane, map, 64, Manner::Plain)?)?;
                 let (size, swizzle) = (map.element.bytes(), map.swizzle);
                 context.note_form([size, swizzle], || {
                     format!("a tensor map of {size}-byte elements, swizzle {swizzle}")

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Result,
-    machine::{Context, Flow, LANES, Run, Space, each, lanewise},
+    machine::{Context, Flow, LANES, Manner, Order, Run, Space, each, lanewise},
     ptx::Type,
 };
 
@@ -18,14 +18,23 @@ struct Transfer {
     address: Address,
     element: Type,
     registers: Vec<Register>,
-    /// Whether a loop around it may be waiting for another warp.
-    polls: bool,
+    order: Order,
+}
+
+/// Takes the modifiers. An order within a block says nothing that its barriers do not.
+pub(super) fn order(d: &mut Decoder) -> Order {
+    let (name, is_wide) =
+        (d.choice(&["volatile", "cv", "relaxed", "acquire", "release", "acq_rel"]), !d.flag("cta"));
+    d.skip_hints();
+    Order {
+        manner: if name.is_some() { Manner::Strong } else { Manner::Plain },
+        acquires: is_wide && matches!(name, Some("acquire" | "acq_rel")),
+        releases: is_wide && matches!(name, Some("release" | "acq_rel")),
+    }
 }
 
 pub(super) fn decode(d: &mut Decoder) -> Result<Run> {
-    let polls = d.choice(&["volatile", "acquire", "relaxed", "cv"]).is_some();
-    let space = d.space();
-    d.skip_hints();
+    let (order, space) = (order(d), d.space());
     if matches!(d.name, "prefetch" | "createpolicy") {
         d.choice(&["L1", "L2", "tensormap", "fractional"]);
         return nothing();
@@ -38,7 +47,7 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Run> {
     let registers = registers.collect::<Result<Vec<_>>>()?;
     let size = registers.len() * element.bytes();
     let transfer =
-        Transfer { address: d.address(usize::from(!stores), space)?, element, registers, polls };
+        Transfer { address: d.address(usize::from(!stores), space)?, element, registers, order };
     macro_rules! by_size {
         ($($size:literal)*) => {
             match size {
@@ -62,6 +71,7 @@ impl Transfer {
                 first,
                 addresses[first],
                 SIZE,
+                self.order.manner,
             )?);
             words = [words[0]; LANES];
         } else {
@@ -70,12 +80,17 @@ impl Transfer {
                     lane,
                     addresses[lane],
                     SIZE,
+                    self.order.manner,
                 )?);
             }
             context.count_conflicts(&addresses, context.lanes, SIZE);
         }
         self.unpack(context, &words);
-        Ok(if self.polls { Flow::Polled } else { Flow::Next })
+        if self.order.manner == Manner::Plain {
+            return Ok(Flow::Next);
+        }
+        context.synchronise(&addresses, self.order, true, false);
+        Ok(Flow::Polled)
     }
 
     #[inline(never)]
@@ -102,9 +117,17 @@ impl Transfer {
     fn store<const SIZE: usize>(&self, context: &mut Context) -> Result<Flow> {
         let (addresses, words) = (self.address.get(context), self.pack(context));
         for lane in each(context.lanes) {
-            context.write(lane, addresses[lane], &words[lane].as_flattened()[..SIZE])?;
+            context.write(
+                lane,
+                addresses[lane],
+                &words[lane].as_flattened()[..SIZE],
+                self.order.manner,
+            )?;
         }
         context.count_conflicts(&addresses, context.lanes, SIZE);
+        if self.order.manner != Manner::Plain {
+            context.synchronise(&addresses, self.order, false, true);
+        }
         match Space::of(addresses[context.lanes.trailing_zeros() as usize]).0 {
             Space::Local => {}
             space => context.note_change(space == Space::Global),

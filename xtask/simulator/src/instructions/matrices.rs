@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Result,
-    machine::{ALL, Context, LANES, Lanes, Run, Slot, Space, lanewise},
+    machine::{ALL, Context, LANES, Lanes, Manner, Run, Slot, Space, lanewise},
     ptx::{Kind, Type},
 };
 
@@ -145,7 +145,7 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Run> {
             }
             let words = turn(*context.warp.registers.row(slot)).map(u32::to_le_bytes);
             for (&row, words) in rows.iter().zip(words.as_chunks::<4>().0) {
-                context.write(0, row, words.as_flattened())?;
+                context.write(0, row, words.as_flattened(), Manner::Plain)?;
             }
         }
         context.count_conflicts(&addresses, ALL >> (LANES - 8 * slots.len()), 16);

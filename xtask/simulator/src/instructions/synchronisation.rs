@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     Result,
-    machine::{Flow, LANES, Run, Space, Tally, each},
+    machine::{Flow, LANES, Manner, Run, Space, Tally, each},
     ptx::Type,
 };
 
@@ -33,8 +33,16 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Run> {
 }
 
 fn fence(d: &mut Decoder) -> Result<Run> {
+    let is_wide = d.choice(&["gl", "gpu", "sys"]).is_some();
     d.skip_hints();
-    if d.flag("proxy") && d.flag("async") {
+    let is_of_proxy = d.flag("proxy");
+    if is_wide && !is_of_proxy {
+        return plain(|context| {
+            context.fence();
+            Ok(())
+        });
+    }
+    if is_of_proxy && d.flag("async") {
         d.needs_hopper(false)?;
         if !d.flag("global") {
             d.space();
@@ -44,7 +52,7 @@ fn fence(d: &mut Decoder) -> Result<Run> {
             });
         }
     }
-    d.choice(&["gl", "mbarrier_init", "tensormap::generic"]);
+    d.choice(&["mbarrier_init", "tensormap::generic"]);
     nothing()
 }
 
@@ -122,7 +130,7 @@ fn mbarrier(d: &mut Decoder) -> Result<Run> {
             let (address, value) = (Space::shared(addresses[lane])?, values[lane]);
             match operation.as_str() {
                 "init" => context.initialise_mbarrier(address, value)?,
-                "inval" => context.write(lane, addresses[lane], &[u8::MAX; 8])?,
+                "inval" => context.write(lane, addresses[lane], &[u8::MAX; 8], Manner::Plain)?,
                 "expect_tx" => drop(context.arrive(address, 0, value)?),
                 _ if announces => states[lane] = context.arrive(address, 1, value)?.into(),
                 _ => states[lane] = context.arrive(address, value, 0)?.into(),

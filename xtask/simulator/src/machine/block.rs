@@ -3,7 +3,7 @@
 use super::{
     Context, LANES, Tally,
     barriers::Barrier,
-    clock::{Agent, Clock, WARPS},
+    clock::{Clock, WARPS},
     copies::BulkLoad,
     grid::{Grid, Stop},
     mbarriers::Mbarrier,
@@ -54,8 +54,7 @@ impl Resident {
             None => (Shared::new(grid.kernel.static_shared + grid.launch.shared), Vec::new()),
         };
         shared.reset();
-        let mut clocks = vec![Clock::START; count];
-        clocks.iter_mut().enumerate().for_each(|(warp, clock)| clock.tick(Agent::warp(warp)));
+        let clocks = (0..count).map(|warp| Clock::new(number as u32, warp)).collect();
         let warp = |index| Warp::new(index, old.pop().map(|old| old.registers), corner, grid);
         let block = Block {
             shared,
@@ -97,7 +96,7 @@ impl Resident {
                 return Ok(false);
             }
         }
-        if !self.block.loads.is_empty() {
+        if !self.block.has_awaited_loads() {
             return Err(Stop::Fault("a block ends before the wait for a bulk load".into()));
         }
         self.with_each_warp(grid, |context| context.finish_stores().map_err(Stop::Fault))?;

@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::{
-    Access, Agent, Context, LANES, Lanes, block::Block, each, global::Global, grid::Grid,
+    Access, Agent, Context, LANES, Lanes, Manner, block::Block, each, global::Global, grid::Grid,
     shared::Shared, spaces::check_alignment,
 };
 use crate::Result;
@@ -106,8 +106,8 @@ impl Context<'_> {
             self.block.shared.begin(piece.shared, size, access)?;
             if piece.valid > 0 {
                 check_alignment(piece.global, size)?;
-                // A bad address is reported here, whenever the bytes move.
-                self.grid.global.bytes(piece.global, piece.valid, false)?;
+                // A bad address or a race is reported here, whenever the bytes move.
+                self.grid.global.read(piece.global, piece.valid, Manner::Plain, access)?;
             }
             if is_copied {
                 piece.load(size, &mut self.block.shared, &mut self.grid.global)?;
@@ -142,7 +142,13 @@ impl Context<'_> {
         let load = BulkLoad { pieces, mbarrier: self.mbarrier(mbarrier)? };
         let block = &mut *self.block;
         let access = block.mbarriers[load.mbarrier].access(&block.clocks[self.warp.index]);
-        load.pieces.iter().try_for_each(|piece| block.shared.begin(piece.shared, 16, access))?;
+        let own = block.clocks[self.warp.index].now(self.warp.index);
+        for piece in &load.pieces {
+            block.shared.begin(piece.shared, 16, access)?;
+            if piece.valid > 0 {
+                self.grid.global.read(piece.global, piece.valid, Manner::Plain, own)?;
+            }
+        }
         if self.grid.settings.is_early() {
             return block.land(&load, &mut self.grid.global);
         }
@@ -154,6 +160,7 @@ impl Context<'_> {
         &mut self,
         lane: usize,
         pieces: &[Piece],
+        manner: Manner,
         combine: Combine,
     ) -> Result<()> {
         let (copies, clock) = (&mut self.warp.copies, &self.block.clocks[self.warp.index]);
@@ -161,7 +168,11 @@ impl Context<'_> {
         (copies.last_store, copies.storing_lanes) = (group, copies.storing_lanes | 1 << lane);
         let access = Access { agent: Agent::stores(self.warp.index), time: group, clock };
         let mut store = BulkStore { pieces: Vec::with_capacity(pieces.len()), combine, group };
+        let landing = Access { agent: Agent::landings(self.warp.index), ..access };
         for &piece in pieces {
+            if piece.valid > 0 {
+                self.grid.global.claim(piece.global, piece.valid, None, manner, landing)?;
+            }
             store.pieces.push((
                 piece,
                 self.block.shared.read(piece.shared, 16, access)?.try_into().unwrap(),
@@ -189,6 +200,7 @@ impl Context<'_> {
         }
         let (warp, done) = (self.warp.index, self.warp.copies.bulk_groups.saturating_sub(open));
         self.block.clocks[warp].learn(Agent::stores(warp), done);
+        self.block.clocks[warp].learn(Agent::landings(warp), if landed { done } else { 0 });
         let mut due = self.warp.copies.stores.extract_if(.., |store| landed && store.group <= done);
         due.try_for_each(|store| store.land(self.grid))
     }

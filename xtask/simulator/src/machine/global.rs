@@ -3,6 +3,7 @@
 
 use std::{ops::Range, slice, sync::Arc};
 
+use super::{Access, Manner, history::History};
 use crate::{
     Result,
     memory::{self, Allocation},
@@ -14,12 +15,14 @@ pub(crate) struct Global {
     views: Vec<View>,
     /// The view that was used last.
     recent: usize,
+    pub(super) unordered_sums: u64,
 }
 
 struct View {
     allocation: Arc<Allocation>,
     /// A bit for each byte that was read, and for each that was written.
     used: [Vec<u64>; 2],
+    history: History,
 }
 
 impl View {
@@ -32,10 +35,10 @@ impl View {
 
 impl Global {
     pub(super) fn new(operation: Arc<Operation>) -> Self {
-        Self { operation, views: Vec::new(), recent: 0 }
+        Self { operation, views: Vec::new(), recent: 0, unordered_sums: 0 }
     }
 
-    /// At most 64 bytes, which do not cross a multiple of 64.
+    /// At most 64 bytes, which do not cross a multiple of 64. This looks for no race.
     #[inline(always)]
     pub(super) fn bytes(&mut self, address: u64, size: usize, writes: bool) -> Result<&mut [u8]> {
         if !self.views.get(self.recent).is_some_and(|view| view.holds(address, size)) {
@@ -47,6 +50,49 @@ impl Global {
         // SAFETY: the bytes lie in the allocation, which the view keeps alive. `finish` ends the process
         // if another stream has used them meanwhile.
         Ok(unsafe { slice::from_raw_parts_mut(view.allocation.data.add(offset), size) })
+    }
+
+    #[inline(always)]
+    pub(super) fn read(
+        &mut self,
+        address: u64,
+        size: usize,
+        manner: Manner,
+        access: Access,
+    ) -> Result<&[u8]> {
+        self.bytes(address, size, false)?;
+        self.note(address, size, None, manner, access)?;
+        Ok(self.bytes(address, size, false)?)
+    }
+
+    /// The bytes for a write. With `data`, it is no race with a write that has left the same.
+    #[inline(always)]
+    pub(super) fn claim(
+        &mut self,
+        address: u64,
+        size: usize,
+        data: Option<&[u8]>,
+        manner: Manner,
+        access: Access,
+    ) -> Result<&mut [u8]> {
+        let changes = Some(&*self.bytes(address, size, true)?) != data;
+        self.note(address, size, Some(changes), manner, access)?;
+        self.bytes(address, size, true)
+    }
+
+    #[inline(always)]
+    fn note(
+        &mut self,
+        address: u64,
+        size: usize,
+        writes: Option<bool>,
+        manner: Manner,
+        access: Access,
+    ) -> Result<()> {
+        let view = &mut self.views[self.recent];
+        let offset = (address - view.allocation.start) as usize;
+        self.unordered_sums += u64::from(view.history.note(offset, size, writes, manner, access)?);
+        Ok(())
     }
 
     #[inline(never)]
@@ -62,13 +108,13 @@ impl Global {
             format!("{size} bytes at {address:#x} are out of bounds{}", near.unwrap_or_default())
         })?;
         let used = [0, 1].map(|_| vec![0; allocation.size.div_ceil(64)]);
-        self.views.push(View { allocation, used });
+        self.views.push(View { history: History::new(allocation.size), allocation, used });
         Ok(self.views.len() - 1)
     }
 
     /// Compares what the launch has used with what other streams have.
     pub(super) fn finish(&self) {
-        for View { allocation, used } in &self.views {
+        for View { allocation, used, .. } in &self.views {
             for writes in [false, true] {
                 allocation.note(&self.operation, writes, ranges(&used[usize::from(writes)]));
             }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Kernel, Settings, block::Resident, global::Global};
+use super::{Kernel, Settings, block::Resident, clock::Tidings, global::Global};
 use crate::streams::Operation;
 
 /// The next block is any of so many that come first among those that have not started.
@@ -27,6 +27,8 @@ pub(crate) struct Counts {
     pub(crate) executed: Vec<u64>,
     /// By step, the passes through shared memory that bank conflicts added.
     pub(crate) conflicts: Vec<u64>,
+    /// The atomic sums of floats whose order is left to chance.
+    pub(crate) unordered_sums: u64,
     pub(crate) forms: BTreeMap<(usize, [usize; 2]), String>,
 }
 
@@ -47,6 +49,8 @@ pub(super) struct Grid {
     pub(super) launch: Launch,
     pub(super) settings: Settings,
     pub(super) global: Global,
+    /// By address, what an acquire there learns.
+    pub(super) releases: BTreeMap<u64, Tidings>,
     pub(super) counts: Counts,
     /// Counts what a block that only spins does not do.
     pub(super) progress: u64,
@@ -63,7 +67,13 @@ pub(crate) fn run(kernel: &'static Kernel, launch: &Launch, operation: &Arc<Oper
         launch: launch.clone(),
         settings: launch.settings,
         global: Global::new(operation.clone()),
-        counts: Counts { executed: zeros.clone(), conflicts: zeros, forms: BTreeMap::new() },
+        counts: Counts {
+            executed: zeros.clone(),
+            conflicts: zeros,
+            unordered_sums: 0,
+            forms: BTreeMap::new(),
+        },
+        releases: BTreeMap::new(),
         progress: 0,
         time: 1 << 40,
         is_stuck: false,
@@ -77,7 +87,9 @@ pub(crate) fn run(kernel: &'static Kernel, launch: &Launch, operation: &Arc<Oper
     let stuck: String = stuck.map(|block| block.describe(&grid)).collect();
     let tell = |what: &str| format!("{}: {what}{}{stuck}", kernel.name, grid.culprit);
     match outcome {
-        Ok(()) => Outcome::Done(grid.counts),
+        Ok(()) => {
+            Outcome::Done(Counts { unordered_sums: grid.global.unordered_sums, ..grid.counts })
+        }
         Err(Stop::Trap) => Outcome::Trap(tell("a trap")),
         Err(Stop::Fault(fault)) => Outcome::Fault(tell(&fault)),
     }

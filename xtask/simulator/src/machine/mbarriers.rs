@@ -21,6 +21,8 @@ pub(super) struct Mbarrier {
     phase: u32,
     /// Unlike the phase, it goes on counting when the barrier is initialised again.
     time: u32,
+    /// The time at which a copy last landed.
+    last_landing: u32,
     /// Of all arrivals so far.
     arrivals: Clock,
     /// Of those up to the end of the last phase.
@@ -48,8 +50,17 @@ impl Mbarrier {
 
 impl Block {
     pub(super) fn count_landed(&mut self, mbarrier: usize, bytes: usize) -> Result<()> {
-        self.changes += 1;
-        self.mbarriers[mbarrier].add(0, -(bytes as i64))
+        let mbarrier = &mut self.mbarriers[mbarrier];
+        (self.changes, mbarrier.last_landing) = (self.changes + 1, mbarrier.time);
+        mbarrier.add(0, -(bytes as i64))
+    }
+
+    /// Whether some warp has waited for each bulk load.
+    pub(super) fn has_awaited_loads(&self) -> bool {
+        let is_awaited = |mbarrier: &Mbarrier| {
+            self.clocks.iter().any(|clock| mbarrier.last_landing <= clock.time(mbarrier.agent))
+        };
+        self.loads.is_empty() && self.mbarriers.iter().all(is_awaited)
     }
 
     /// What each mbarrier still waits for.
@@ -82,6 +93,7 @@ impl Context<'_> {
             bytes,
             phase,
             time,
+            last_landing: 0,
             arrivals,
             released,
         });

@@ -1,6 +1,6 @@
 //! Loads and stores. Every address is first made generic, and then says which space it is in.
 
-use super::{Access, Agent, Context, LANES, Lanes, each, shared::conflicts};
+use super::{Access, Agent, Context, LANES, Lanes, Manner, each, shared::conflicts};
 use crate::Result;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,14 +54,18 @@ fn beyond(offset: usize, size: usize, space: &str) -> String {
 
 impl Context<'_> {
     #[inline(always)]
-    pub(crate) fn read(&mut self, lane: usize, address: u64, size: usize) -> Result<&[u8]> {
+    pub(crate) fn read(
+        &mut self,
+        lane: usize,
+        address: u64,
+        size: usize,
+        manner: Manner,
+    ) -> Result<&[u8]> {
         check_alignment(address, size)?;
+        let access = self.block.clocks[self.warp.index].now(self.warp.index);
         let (table, offset) = match Space::of(address) {
-            (Space::Global, _) => return Ok(self.grid.global.bytes(address, size, false)?),
-            (Space::Shared, offset) => {
-                let access = self.block.clocks[self.warp.index].now(self.warp.index);
-                return self.block.shared.read(offset, size, access);
-            }
+            (Space::Global, _) => return self.grid.global.read(address, size, manner, access),
+            (Space::Shared, offset) => return self.block.shared.read(offset, size, access),
             (Space::Local, offset) => return Ok(self.local(lane, offset, size)?),
             (Space::Parameters, offset) => (&self.grid.launch.parameters, offset),
             (Space::Constants, offset) => (&self.grid.kernel.constants, offset),
@@ -72,27 +76,40 @@ impl Context<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn write(&mut self, lane: usize, address: u64, data: &[u8]) -> Result<()> {
-        if let (Space::Shared, offset) = Space::of(address) {
-            let access = self.block.clocks[self.warp.index].now(self.warp.index);
-            return self.block.shared.write(offset, data, access);
-        }
-        self.update(lane, address, data.len())?.copy_from_slice(data);
+    pub(crate) fn write(
+        &mut self,
+        lane: usize,
+        address: u64,
+        data: &[u8],
+        manner: Manner,
+    ) -> Result<()> {
+        check_alignment(address, data.len())?;
+        let access = self.block.clocks[self.warp.index].now(self.warp.index);
+        let bytes = match Space::of(address) {
+            (Space::Global, _) => {
+                self.grid.global.claim(address, data.len(), Some(data), manner, access)?
+            }
+            (Space::Shared, offset) => return self.block.shared.write(offset, data, access),
+            (Space::Local, offset) => self.local(lane, offset, data.len())?,
+            _ => return Err("a write to a parameter or to a module's variable".into()),
+        };
+        bytes.copy_from_slice(data);
         Ok(())
     }
 
-    /// Bytes to change in place. In shared memory, that counts as atomic.
-    #[inline(always)]
-    pub(crate) fn update(&mut self, lane: usize, address: u64, size: usize) -> Result<&mut [u8]> {
+    /// The bytes for an atomic operation.
+    pub(crate) fn update(
+        &mut self,
+        address: u64,
+        size: usize,
+        manner: Manner,
+    ) -> Result<&mut [u8]> {
         check_alignment(address, size)?;
+        let access = self.block.clocks[self.warp.index].now(self.warp.index);
         match Space::of(address) {
-            (Space::Global, _) => self.grid.global.bytes(address, size, true),
-            (Space::Shared, offset) => {
-                let access = self.block.clocks[self.warp.index].now(self.warp.index);
-                self.block.shared.update(offset, size, access)
-            }
-            (Space::Local, offset) => self.local(lane, offset, size),
-            _ => Err("a write to a parameter or to a module's variable".into()),
+            (Space::Global, _) => self.grid.global.claim(address, size, None, manner, access),
+            (Space::Shared, offset) => self.block.shared.update(offset, size, access),
+            _ => Err("an atomic is neither in global nor in shared memory".into()),
         }
     }
 

@@ -7,6 +7,7 @@ use super::{
     each,
     grid::{Grid, Stop},
     lanewise,
+    ordering::Fences,
     products::Products,
     registers::Registers,
 };
@@ -25,6 +26,7 @@ pub(crate) struct Warp {
     pub(super) register_count: Option<u32>,
     pub(super) copies: Copies,
     pub(super) products: Products,
+    pub(super) fences: Fences,
 }
 
 /// Lanes that are at the same step.
@@ -98,6 +100,7 @@ impl Warp {
             register_count: *register_count,
             copies: Copies::default(),
             products: Products::default(),
+            fences: Fences::default(),
         }
     }
 
