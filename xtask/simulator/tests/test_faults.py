@@ -34,7 +34,7 @@ FAULTS = {
         "too few bytes expected": f"{EARLY}|a deadlock",
         "no wait": f"{EARLY}|{RACE}",
         "stale parity": f"{EARLY}|{RACE}|a deadlock",
-        "stage refilled too soon": f"{RACE}|a deadlock",
+        "stage refilled too soon": f"{EARLY}|{RACE}|a deadlock",
         "ends in flight": "ends before the wait for a bulk load",
     },
     "bulk_stores": {
@@ -116,7 +116,7 @@ def test_bank_conflicts_are_counted(step: int, passes: int, tmp_path: Path, monk
     assert (loop["iterations"], loop["conflicts"]) == (40, 40 * (passes - 1))
 
 
-@pytest.mark.parametrize(("fault", "unordered"), [(0, 0), (1, 19 * 128)])
+@pytest.mark.parametrize(("fault", "unordered"), [(0, 0), (1, 19 * 32)])
 def test_sums_in_no_fixed_order_are_counted(
     fault: int, unordered: int, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:

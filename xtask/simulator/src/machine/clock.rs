@@ -24,6 +24,8 @@ pub(crate) struct Clock {
     /// By warp, the latest whose writes a proxy fence has since shown to TMA and `wgmma`.
     fenced: [u32; WARPS],
     heard: Tidings,
+    /// What earlier fences have made visible to other blocks, which a strong store then tells them.
+    pub(super) published: Tidings,
 }
 
 /// By block, what is known through global memory. Clocks share it, so that a barrier seldom copies it.
@@ -134,8 +136,13 @@ impl Tidings {
 }
 
 impl Clock {
-    pub(super) const START: Self =
-        Self { block: 0, seen: [0; LANDINGS + WARPS], fenced: [0; WARPS], heard: Tidings(None) };
+    pub(super) const START: Self = Self {
+        block: 0,
+        seen: [0; LANDINGS + WARPS],
+        fenced: [0; WARPS],
+        heard: Tidings(None),
+        published: Tidings(None),
+    };
 
     pub(super) fn new(block: u32, warp: usize) -> Self {
         let mut clock = Self { block, ..Self::START };
@@ -160,6 +167,7 @@ impl Clock {
         raise(&mut self.seen, &other.seen);
         raise(&mut self.fenced, &other.fenced);
         self.hear(&other.heard);
+        self.published.join(&other.published);
     }
 
     pub(super) fn hear(&mut self, tidings: &Tidings) {

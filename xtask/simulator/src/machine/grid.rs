@@ -27,7 +27,7 @@ pub(crate) struct Counts {
     pub(crate) executed: Vec<u64>,
     /// By step, the passes through shared memory that bank conflicts added.
     pub(crate) conflicts: Vec<u64>,
-    /// The atomic sums of floats whose order is left to chance.
+    /// The atomic sums of floats whose order is left to chance, counted once for each 16 bytes.
     pub(crate) unordered_sums: u64,
     pub(crate) forms: BTreeMap<(usize, [usize; 2]), String>,
 }

@@ -16,15 +16,6 @@ pub(crate) struct Order {
     pub(crate) releases: bool,
 }
 
-/// A warp's own. With a fence, a strong store is a release and a strong load an acquire.
-#[derive(Default)]
-pub(super) struct Fences {
-    /// What it knew at its last fence.
-    released: Tidings,
-    /// What it will know at its next.
-    observed: Tidings,
-}
-
 impl Context<'_> {
     fn tidings(&mut self) -> Tidings {
         let clock = &mut self.block.clocks[self.warp.index];
@@ -33,10 +24,10 @@ impl Context<'_> {
         tidings
     }
 
-    /// One that other blocks can rely on.
+    /// One that other blocks can rely on. With it, a strong load acquires and a strong store releases.
     pub(crate) fn fence(&mut self) {
-        self.block.clocks[self.warp.index].hear(&mem::take(&mut self.warp.fences.observed));
-        self.warp.fences.released = self.tidings();
+        self.block.clocks[self.warp.index].hear(&mem::take(&mut self.warp.observed));
+        self.block.clocks[self.warp.index].published = self.tidings();
     }
 
     /// Follows a strong access that reads, writes, or does both.
@@ -54,13 +45,16 @@ impl Context<'_> {
             for heard in places.iter().filter_map(|place| self.grid.releases.get(place)) {
                 match order.acquires {
                     true => self.block.clocks[self.warp.index].hear(heard),
-                    false => self.warp.fences.observed.join(heard),
+                    false => self.warp.observed.join(heard),
                 }
             }
         }
         if writes {
-            let told =
-                if order.releases { self.tidings() } else { self.warp.fences.released.clone() };
+            let told = if order.releases {
+                self.tidings()
+            } else {
+                self.block.clocks[self.warp.index].published.clone()
+            };
             for place in places {
                 // An atomic passes on what earlier releases have left there, and a store does not.
                 let mut all =

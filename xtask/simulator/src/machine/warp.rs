@@ -3,11 +3,11 @@
 use super::{
     ALL, Flow, Kernel, LANES, Preset,
     block::Block,
+    clock::Tidings,
     copies::Copies,
     each,
     grid::{Grid, Stop},
     lanewise,
-    ordering::Fences,
     products::Products,
     registers::Registers,
 };
@@ -26,7 +26,8 @@ pub(crate) struct Warp {
     pub(super) register_count: Option<u32>,
     pub(super) copies: Copies,
     pub(super) products: Products,
-    pub(super) fences: Fences,
+    /// What its strong loads have seen, and its next fence acquires.
+    pub(super) observed: Tidings,
 }
 
 /// Lanes that are at the same step.
@@ -100,7 +101,7 @@ impl Warp {
             register_count: *register_count,
             copies: Copies::default(),
             products: Products::default(),
-            fences: Fences::default(),
+            observed: Tidings::default(),
         }
     }
 
