@@ -53,7 +53,7 @@ extern "C" __global__ void round_rows(const __grid_constant__ Convert p) {
     const float* source = p.source.floats(p.row());
     char* target = p.target.row(p.row());
     for (int column = 2 * lane(); column < p.columns; column += 64) {
-        store_pair<ELEMENT>(target, column, p.columns, source[column], source[min(column + 1, p.columns - 1)]);
+        store_pairs<ELEMENT, 1>(target, column, p.columns, {{source[column], source[min(column + 1, p.columns - 1)]}}, 1.0f);
     }
 }
 

@@ -37,7 +37,8 @@ struct RowWriter {
     DEVICE RowWriter(const Results& results, Query query, Header header, bool leader)
         : results(results), query(query) {
         if (!results.is_last) {
-            if (leader) store_pair<F32>(results.state.row(query), 0, 2, header.max, header.total);
+            float* state = results.state.floats(query);
+            if (leader) state[0] = header.max, state[1] = header.total;
             return;
         }
         // This is `Softmax::finalize` of spec/softmax.rs.
@@ -57,17 +58,12 @@ struct RowWriter {
         }
     }
 
-    // Takes the mean of the values in an even `column` and the next.
-    DEVICE void write(int column, int columns, float first, float second) const {
-        if (!results.is_last) {
-            return store_pair<F32>(results.state.row(query) + 4 * STATE_HEADER, column, columns, first, second);
-        }
-        first *= share;
-        second *= share;
-        store_pair<ELEMENT>(results.out.row(query), column, columns, first, second);
-        if (results.unrounded.start) {
-            store_pair<F32>(results.unrounded.row(query), column, columns, first, second);
-        }
+    // Takes the means of the values, in pairs that are 8 columns apart, from an even `column`.
+    template <int N> DEVICE void write(int column, int columns, const float (&means)[N][2]) const {
+        // The state, or else the unrounded output.
+        char* wide = results.is_last ? results.unrounded.row(query) : results.state.row(query) + 4 * STATE_HEADER;
+        if (!results.is_last || results.unrounded.start) store_pairs<F32>(wide, column, columns, means, share);
+        if (results.is_last) store_pairs<ELEMENT>(results.out.row(query), column, columns, means, share);
     }
 };
 
@@ -92,7 +88,5 @@ DEVICE void end_row(const Results& results, Query query, bool real, Header own,
         const float before = results.has_prior && column < COLUMNS ? earlier[column] : 0.0f;
         means[i / 2][i % 2] = fmaf(before, prior_share, __fmul_rn(sums[i / 2][2 * half + i % 2], own_share));
     }
-    const RowWriter writer(results, query, {max, total}, lane() % 4 == 0);
-#pragma unroll
-    for (int n = 0; n < N; ++n) writer.write(n * 8 + fragment_column(0), COLUMNS, means[n][0], means[n][1]);
+    RowWriter(results, query, {max, total}, lane() % 4 == 0).write(fragment_column(0), COLUMNS, means);
 }

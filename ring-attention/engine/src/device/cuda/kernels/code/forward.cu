@@ -38,8 +38,11 @@ struct Attention {
     OnlineSoftmax softmax[M];
     Sums<M, OUT> sums;
     // The first sweep assumes that all values are finite, and that their sums stay so. If one is not, the
-    // sweep is repeated with care: see `weigh`. Wherever the first was right, the second gives its bits.
+    // sweep is repeated with care: it scrubs the values and damps the weights. Wherever the first was
+    // right, the second gives its bits.
     bool is_careful = false;
+    // A bit for each of this thread's rows that has seen a value which was scrubbed.
+    u32 spoiled = 0;
 
     DEVICE Attention(const Forward& p, const Work& work, const Task& task)
         : p(p), work(work), task(task),
@@ -67,14 +70,18 @@ struct Attention {
         return USES_POSITIONS ? p.block.table[work.head->positions + min(key, run.end - 1)] : 0;
     }
 
-    // Turns products into scores, and returns in `seen` which of them count.
-    template <bool MASKED> DEVICE void score(Sums<M, N>& scores, const Run& run, u32 (&seen)[2 * M]) const {
+    // For each of this thread's rows, a bit for each of its keys in the tile that the row sees.
+    DEVICE void mask(const Run& run, u32 (&seen)[2 * M]) const {
         const u32 first = run.first + key_warp() * WARP_KEYS;
 #pragma unroll
-        for (int i = 0; MASKED && i < 2 * M; ++i) {
+        for (int i = 0; i < 2 * M; ++i) {
             const KeyRanges ranges(p.block.table, *work.head, folded_row(i) / GROUP);
             seen[i] = ranges.fragment_bits(first, min(first + WARP_KEYS, run.end));
         }
+    }
+
+    // Turns products into scores. It takes from `seen` the keys that a dense mask or the bias hides.
+    template <bool MASKED> DEVICE void score(Sums<M, N>& scores, const Run& run, u32 (&seen)[2 * M]) const {
 #pragma unroll
         for (int j = 0; j < 2 * N; ++j) {
             const u32 key = position(run, j);
@@ -88,26 +95,27 @@ struct Attention {
         }
     }
 
-    // Applies dropout. With care, it also damps the weights, and gives NaN to those of values that were
-    // not finite and have been scrubbed.
-    template <bool MASKED> DEVICE void weigh(Sums<M, N>& weights, const Run& run, const u32 (&seen)[2 * M]) const {
+    // Replaces the values that are not finite with zeros, and notes which rows see one.
+    DEVICE void scrub_values(const u32 (&seen)[2 * M]) {
+        const u8* flags = &shared_at<u8>(SPOILED_AT + key_warp() * WARP_KEYS);
+        if (!scrub<KEYS>(values, &shared_at<u8>(SPOILED_AT))) return;
+        u32 keys = 0;
+#pragma unroll 1
+        for (int j = 0; j < 2 * N; ++j) keys |= u32(flags[j / 2 * 8 + fragment_column(j)]) << j;
 #pragma unroll
-        for (int j = 0; DROPOUT && j < 2 * N; ++j) {
+        for (int i = 0; i < 2 * M; ++i) spoiled |= u32((seen[i] & keys) != 0) << i;
+    }
+
+    // Applies dropout and damping.
+    template <bool MASKED> DEVICE void weigh(Sums<M, N>& weights, const Run& run) const {
+        const float factor = MASKED ? damping() : 1.0f;
+#pragma unroll
+        for (int j = 0; j < 2 * N; ++j) {
             const u32 key = position(run, j);
 #pragma unroll
             for (int i = 0; i < 2 * M; ++i) {
-                if (p.scoring.drops(facts[i], key)) weights[i / 2][j / 2][i % 2 * 2 + j % 2] = 0.0f;
-            }
-        }
-        if (!MASKED || !is_careful) return;
-        const float factor = damping();
-#pragma unroll
-        for (int j = 0; j < 2 * N; ++j) {
-            const bool spoiled = shared_at<u8>(SPOILED_AT + key_warp() * WARP_KEYS + j / 2 * 8 + fragment_column(j));
-#pragma unroll
-            for (int i = 0; i < 2 * M; ++i) {
                 float& weight = weights[i / 2][j / 2][i % 2 * 2 + j % 2];
-                weight = spoiled && seen[i] >> j & 1 ? not_a_number() : __fmul_rn(weight, factor);
+                weight = p.scoring.drops(facts[i], key) ? 0.0f : weight * factor;
             }
         }
     }
@@ -117,6 +125,8 @@ struct Attention {
     template <bool MASKED> DEVICE void step(const OwnQueries& queries, Sweep<KEYS>& sweep) {
         const Run run = sweep.run;
         const int first_key = key_warp() * WARP_KEYS;
+        u32 seen[2 * M];
+        if (MASKED) mask(run, seen);
         await_copies();
         keys.land();
         __syncthreads();
@@ -136,17 +146,15 @@ struct Attention {
         values.land();
         __syncthreads();
         if (sweep.left > 0) keys.fetch(sweep.run.first, sweep.run.end);
-        if (MASKED && is_careful) scrub<KEYS>(values, &shared_at<u8>(SPOILED_AT));
-
-        u32 seen[2 * M];
         score<MASKED>(scores, run, seen);
+        if (MASKED && is_careful) scrub_values(seen);
 #pragma unroll
         for (int m = 0; m < M; ++m) {
             float factors[2];
             softmax[m].update(scores[m], factors);
             rescale(sums[m], factors);
         }
-        weigh<MASKED>(scores, run, seen);
+        weigh<MASKED>(scores, run);
         add_weighted(sums, scores, values, first_key, 0);
     }
 
@@ -169,9 +177,9 @@ struct Attention {
     }
 
     DEVICE void write() const {
-        const float gain = p.scoring.boost / damping();
 #pragma unroll
         for (int i = 0; i < 2 * M; ++i) {
+            const float gain = row_sum(spoiled >> i & 1) > 0.0f ? not_a_number() : p.scoring.boost / damping();
             const Header header = softmax[i / 2].header(i % 2);
             const bool real = own_row(i) < task.rows;
             if constexpr (!HAS_PARTS) {
@@ -179,13 +187,11 @@ struct Attention {
             } else if (real) {
                 float* state = p.parts.state(blockIdx.x, blockIdx.y * KEY_WARPS + key_warp(), own_row(i));
                 if (first_column() == 0 && lane() % 4 == 0) state[0] = header.max, state[1] = header.total;
-                const float factor = gain / divisor(header.total);
+                float pairs[OUT][2];
 #pragma unroll
-                for (int n = 0; n < OUT; ++n) {
-                    const float* pair = &sums[i / 2][n][i % 2 * 2];
-                    store_pair<F32>(reinterpret_cast<char*>(state + STATE_HEADER), first_column() + 8 * n + fragment_column(0),
-                                    VALUE_DIM, pair[0] * factor, pair[1] * factor);
-                }
+                for (int j = 0; j < 2 * OUT; ++j) pairs[j / 2][j % 2] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+                store_pairs<F32>(reinterpret_cast<char*>(state + STATE_HEADER), first_column() + fragment_column(0),
+                                 VALUE_DIM, pairs, gain / divisor(header.total));
             }
         }
     }

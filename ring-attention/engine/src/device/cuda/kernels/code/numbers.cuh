@@ -68,19 +68,25 @@ template <int TYPE = ELEMENT> DEVICE Bits<TYPE> narrow(float x) {
     return TYPE == F32 ? __float_as_uint(x) : pack(x, 0.0f);
 }
 
-// Writes an even `column` and the next, as far as the row has them. It may have any alignment.
-template <int TYPE>
-DEVICE void store_pair(char* row, int column, int columns, float first, float second) {
+// Writes `pairs` of neighbours times a `factor`, 8 columns apart from an even `column`, as far as the
+// row has `columns`. It may have any alignment.
+template <int TYPE, int N>
+DEVICE void store_pairs(char* row, int column, int columns, const float (&pairs)[N][2], float factor) {
     Bits<TYPE>* at = reinterpret_cast<Bits<TYPE>*>(row) + column;
-    if (column + 1 < columns && u64(row) % (2 * sizeof(*at)) == 0) {
-        if constexpr (TYPE == F32) {
-            *reinterpret_cast<float2*>(at) = float2{first, second};
-        } else {
-            *reinterpret_cast<u32*>(at) = pack(first, second);
+    if (columns % 2 == 0 && u64(row) % (2 * sizeof(*at)) == 0) {
+#pragma unroll
+        for (int n = 0; n < N; ++n) {
+            const float2 pair = {pairs[n][0] * factor, pairs[n][1] * factor};
+            if (column + 8 * n >= columns) continue;
+            if constexpr (TYPE == F32) *reinterpret_cast<float2*>(at + 8 * n) = pair;
+            else *reinterpret_cast<u32*>(at + 8 * n) = pack(pair.x, pair.y);
         }
     } else {
-        if (column < columns) at[0] = narrow<TYPE>(first);
-        if (column + 1 < columns) at[1] = narrow<TYPE>(second);
+#pragma unroll
+        for (int i = 0; i < 2 * N; ++i) {
+            const int step = i / 2 * 8 + i % 2;
+            if (column + step < columns) at[step] = narrow<TYPE>(pairs[i / 2][i % 2] * factor);
+        }
     }
 }
 

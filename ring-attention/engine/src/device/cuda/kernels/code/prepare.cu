@@ -101,8 +101,7 @@ extern "C" __global__ void round_queries(const __grid_constant__ RoundQueries p)
 #pragma unroll 8
         for (int column = 0; column < HEAD_DIM; column += 8) {
             const float* sums = made.grad_q_fragment(first, column) + 2 * half * SUM_STRIDE;
-            store_pair<ELEMENT>(target, column + fragment_column(0), HEAD_DIM, sums[0] * p.scale,
-                                sums[SUM_STRIDE] * p.scale);
+            store_pairs<ELEMENT, 1>(target, column + fragment_column(0), HEAD_DIM, {{sums[0], sums[SUM_STRIDE]}}, p.scale);
         }
     }
 }

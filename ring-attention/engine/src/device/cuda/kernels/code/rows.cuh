@@ -16,6 +16,9 @@ template <int TYPE> DEVICE float widen_byte(u32 word, int i) {
 // Rows that are whole chunks start at multiples of 16 bytes. Others are read an element at a time.
 template <int COLUMNS> constexpr bool IS_WHOLE = COLUMNS % Chunk::ELEMENTS == 0;
 
+// Each kind has `row(first, more, end)`, the address of row `first` + `more`. For a row from `end` on it
+// is some address that must not be read. `more` is mostly a constant, so rows with a stride add it last.
+
 // The folded rows of q that share a K/V head.
 template <int COLUMNS, int FOLD> struct QueryRows {
     static constexpr bool IS_ALIGNED = IS_WHOLE<COLUMNS>, IS_BYTES = false;
@@ -23,7 +26,7 @@ template <int COLUMNS, int FOLD> struct QueryRows {
     Queries queries;
     u32 kv_head;
 
-    DEVICE const char* row(u32 number) const { return q.row(queries.folded(kv_head, number, FOLD)); }
+    DEVICE const char* row(u32 first, u32 more, u32) const { return q.row(queries.folded(kv_head, first + more, FOLD)); }
     DEVICE int columns() const { return COLUMNS; }
 };
 
@@ -32,7 +35,7 @@ template <int COLUMNS> struct PackedRows {
     static constexpr bool IS_ALIGNED = true, IS_BYTES = false;
     const char* start;
 
-    DEVICE const char* row(u32 number) const { return start + u64(number) * (COLUMNS * ELEMENT_BYTES); }
+    DEVICE const char* row(u32 first, u32 more, u32) const { return start + (u64(first) + more) * (COLUMNS * ELEMENT_BYTES); }
     DEVICE int columns() const { return COLUMNS; }
 };
 
@@ -47,10 +50,14 @@ template <int COLUMNS, int TYPE, int PAGE, bool SCALES> struct KvRows {
     const u32* pages;
     int first_column;
 
-    DEVICE const char* row(u32 number) const {
-        u64 place = number;
-        if constexpr (PAGE > 0) place = u64(pages[number / PAGE]) * PAGE + number % PAGE;
-        return start + place * stride + first_column * (IS_BYTES ? 1 : ELEMENT_BYTES);
+    DEVICE const char* row(u32 first, u32 more, u32 end) const {
+        const char* origin = start + first_column * (IS_BYTES ? 1 : ELEMENT_BYTES);
+        if constexpr (PAGE == 0) {
+            return origin + first * stride + more * stride;
+        } else {
+            const u32 number = min(first + more, end - 1);
+            return origin + (u64(pages[number / PAGE]) * PAGE + number % PAGE) * stride;
+        }
     }
 
     DEVICE int columns() const { return COLUMNS - first_column; }

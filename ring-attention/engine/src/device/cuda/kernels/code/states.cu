@@ -29,7 +29,7 @@ DEVICE void merge_row(const Results& results, Query query, const float* parts, u
         if (results.has_prior) add(results.state.floats(query), prior);
 #pragma unroll 8
         for (u32 part = 0; part < count; ++part) add(parts + part * stride, header(part));
-        writer.write(column, columns, first, second);
+        writer.write<1>(column, columns, {{first, second}});
     }
 }
 

@@ -92,9 +92,10 @@ template <int ROWS, int COLUMNS, class Rows> struct Staged : Swizzled<ROWS, COLU
 
     // Starts to load the rows from `first`. Those from `end` on are zeros, and their memory is not read.
     DEVICE void fetch(u32 first, u32 end) {
-        for_each_pass([&](int pass, u32 number, u32 offset) {
-            const bool exists = first + number < end;
-            const char* row = rows.row(min(first + number, end - 1));
+        const u32 own_first = first + threadIdx.x / ACROSS;
+        for_each_pass([&](int pass, u32, u32 offset) {
+            const bool exists = pass * PASS < int(end - own_first);
+            const char* row = rows.row(own_first, pass * PASS, end);
             if constexpr (Rows::IS_BYTES) scales[pass] = exists ? rows.scale(row) : 0.0f;
 #pragma unroll(Rows::IS_ALIGNED || Rows::IS_BYTES ? PANELS : 1)
             for (int panel = 0; panel < PANELS; ++panel) {
@@ -150,11 +151,11 @@ template <int ROWS, int COLUMNS, class Rows> struct Unstaged {
     DEVICE void clear_row(int) const {}
     DEVICE void heed(const u8* flags) { cleared = flags; }
 
-    DEVICE float scale(int row) const { return first + row < end ? rows.scale(rows.row(first + row)) : 0.0f; }
+    DEVICE float scale(int row) const { return first + row < end ? rows.scale(rows.row(first, row, end)) : 0.0f; }
 
     DEVICE Chunk chunk(int row, int number) const {
         if (first + row >= end || (cleared && cleared[row])) return {};
-        return read_chunk(rows, rows.row(first + row), number * Chunk::ELEMENTS);
+        return read_chunk(rows, rows.row(first, row, end), number * Chunk::ELEMENTS);
     }
 
     template <class T> DEVICE T at(int row, int column) const {
