@@ -11,6 +11,8 @@ use crate::{
 /// A warp keeps sums for at most so many columns of the output, or of each of dK and dV.
 const FORWARD_COLUMNS: usize = 256;
 const BACKWARD_COLUMNS: usize = 128;
+/// The bytes of `Assignment` in `code/table.cuh`.
+const ASSIGNMENT: usize = 96;
 /// Sequences with no more folded rows than this take the decoding shape.
 pub(super) const DECODE_ROWS: usize = 32;
 
@@ -169,7 +171,7 @@ impl ForwardShape {
         let (rows, keys) = (self.rows(), self.keys());
         let elements = (rows + keys) * self.head_columns + keys * self.slice_columns;
         let scales = if needs.has_scales { 2 * (4 * keys).next_multiple_of(128) } else { 0 };
-        usize::from(self.staged) * (elements * needs.element() + scales) + keys
+        usize::from(self.staged) * (elements * needs.element() + scales) + keys + ASSIGNMENT + 2 * self.threads()
     }
 }
 
@@ -194,7 +196,9 @@ impl BackwardShape {
         let slices = needs.columns.k.max(needs.columns.v).div_ceil(BACKWARD_COLUMNS);
         let columns = needs.columns.map(|columns| slices * padded(columns.div_ceil(slices)));
         let [warps, queries] = match needs.has_tensor_cores() {
-            true => [8, if needs.is_crowded { 32 } else { 64 }],
+            true if needs.is_crowded => [8, 32],
+            // Sums for narrow heads leave registers for twice the scores.
+            true => [8, if columns.k.max(columns.v) <= 64 { 128 } else { 64 }],
             false => [4, 32],
         };
         let best = Self { warps, queries, stages: 2, columns, slices, staged: true, grad_bias };
@@ -232,6 +236,6 @@ impl BackwardShape {
         let (keys, row) = (self.keys(), usize::from(self.staged) * (columns.k + columns.v));
         let elements = (keys + stages * queries) * row + keys * queries;
         let of_bias = if self.grad_bias { 4 * queries * (keys + 4) } else { 0 };
-        elements * needs.element() + stages * 16 * queries + of_bias + keys + 4
+        elements * needs.element() + stages * 16 * queries + of_bias + keys + ASSIGNMENT + 4 + 32 * self.warps
     }
 }

@@ -49,9 +49,9 @@ using ValueTile = Tile<KEYS, VALUE_COLUMNS, KvRows<VALUE_DIM, ELEMENT, 0, false>
 using QueryTile = Tile<QUERIES, HEAD_COLUMNS, PackedRows<HEAD_COLUMNS>>;
 using GradOutTile = Tile<QUERIES, VALUE_COLUMNS, PackedRows<VALUE_COLUMNS>>;
 using SlopeTile = Swizzled<KEYS, QUERIES>;
-constexpr int HELD = HEAD_COLUMNS + VALUE_COLUMNS + QUERIES <= 192 ? 16 : 0;
-using OwnKeys = OwnRows<1, ELEMENT == F32 ? HEAD_DIM : HEAD_COLUMNS, HELD, KeyTile>;
-using OwnValues = OwnRows<1, ELEMENT == F32 ? VALUE_DIM : VALUE_COLUMNS, HELD, ValueTile>;
+constexpr int BUDGET = HEAD_COLUMNS + VALUE_COLUMNS + QUERIES <= 192 ? 16 : 0;
+using OwnKeys = OwnRows<1, ELEMENT == F32 ? HEAD_DIM : HEAD_COLUMNS, BUDGET, KeyTile>;
+using OwnValues = OwnRows<1, ELEMENT == F32 ? VALUE_DIM : VALUE_COLUMNS, BUDGET, ValueTile>;
 
 // A stage holds a tile of q, one of dO, and their maxima, factors and deltas.
 constexpr u32 STATISTICS_IN_STAGE = QueryTile::BYTES + GradOutTile::BYTES;
@@ -59,8 +59,11 @@ constexpr u32 STAGE_BYTES = STATISTICS_IN_STAGE + 16 * QUERIES;
 constexpr u32 VALUES_AT = KeyTile::BYTES, SLOPES_AT = VALUES_AT + ValueTile::BYTES;
 constexpr u32 STAGES_AT = SLOPES_AT + SlopeTile::BYTES, BIAS_AT = STAGES_AT + STAGES * STAGE_BYTES;
 constexpr u32 BIAS_PITCH = KEYS + 4, SPOILED_AT = BIAS_AT + (GRAD_BIAS ? 4 * QUERIES * BIAS_PITCH : 0);
-constexpr u32 TICKET_AT = SPOILED_AT + KEYS;
-static_assert(TICKET_AT + 4 == SHARED_BYTES && sizeof(Backward) == ARGUMENT_BYTES, "the host disagrees");
+constexpr u32 WORK_AT = SPOILED_AT + KEYS, HELD_AT = WORK_AT + sizeof(Assignment), MASKS_ALL_AT = HELD_AT + 4;
+static_assert(MASKS_ALL_AT + THREADS == SHARED_BYTES && sizeof(Backward) == ARGUMENT_BYTES, "the host disagrees");
+
+// Passing a turn and waiting for one both stall a warp, so they fall to different warps.
+constexpr u32 PASSER = THREADS - 1, NONE = ~0u;
 
 DEVICE int warp() { return threadIdx.x / 32; }
 
@@ -85,13 +88,12 @@ struct BiasSum {
 
 struct Gradients {
     const Backward& p;
-    const Work& work;
-    const Task& task;
-    int slice;
-    KeyTile keys;
-    ValueTile values;
-    QueryTile queries;
-    GradOutTile grad_out;
+    const Assignment& work = shared_at<Assignment>(WORK_AT);
+    const Task& task = work.task;
+    KeyTile keys = {0};
+    ValueTile values = {VALUES_AT};
+    QueryTile queries = {0};
+    GradOutTile grad_out = {0};
     SlopeTile slopes = {SLOPES_AT};
     Sums<1, K_SLICE / 8> grad_k;
     Sums<1, V_SLICE / 8> grad_v;
@@ -99,15 +101,11 @@ struct Gradients {
     // The global positions of this thread's two keys.
     u32 positions[2];
     u32 stage = STAGES_AT;
-    // The first row of the tile whose turn this block still holds.
-    u32 held = ~0u;
+    // The tile of queries whose turn this block still holds. Only the `PASSER` uses it.
+    u32& held = shared_at<u32>(HELD_AT);
 
-    DEVICE Gradients(const Backward& p, const Work& work, const Task& task, int slice)
-        : p(p), work(work), task(task), slice(slice),
-          keys(0, {p.block.k + work.head->k, p.block.k_stride, nullptr, 0}),
-          values(VALUES_AT, {p.block.v + work.head->v, p.block.v_stride, nullptr, 0}),
-          queries(0, {p.prepared.q + prepared_row(0) * (HEAD_COLUMNS * ELEMENT_BYTES)}),
-          grad_out(0, {p.prepared.grad_out + prepared_row(0) * (VALUE_COLUMNS * ELEMENT_BYTES)}) {
+    DEVICE Gradients(const Backward& p) : p(p) {
+        if (threadIdx.x == PASSER) held = NONE;
         clear(grad_k);
         clear(grad_v);
 #pragma unroll
@@ -116,20 +114,24 @@ struct Gradients {
 
     static DEVICE u32 own_key(int half) { return 16 * warp() + fragment_row(2 * half); }
     DEVICE u64 prepared_row(u32 row) const { return u64(work.head_number) * p.prepared.rows + row; }
+    DEVICE int slice() const { return SLICES == 1 ? 0 : work.slice; }
     DEVICE u32 real_rows() const { return p.block.queries.rows * GROUP; }
     DEVICE u32 mark() const { return work.task_number + 1; }
 
     DEVICE u32 position(u32 key) const {
-        return USES_POSITIONS ? p.block.table[work.head->positions + task.first + min(key, task.rows - 1)] : 0;
+        return USES_POSITIONS ? p.block.table[work.head.positions + task.first + min(key, task.rows - 1)] : 0;
     }
 
     DEVICE Turn turn(u32 number) const {
-        const u64 list = (work.head_number - p.block.first_head) * SLICES + slice;
+        const u64 list = (work.head_number - p.block.first_head) * SLICES + slice();
         return {p.counters + 1 + list * (p.query_tiles + p.key_tiles) + number};
     }
 
-    DEVICE void pass_turn() const {
-        if (ORDERED && threadIdx.x == 0 && held != ~0u) turn(held / QUERIES).pass(mark());
+    // Passes on the turn that it holds, and notes the one that it will have by the next call.
+    DEVICE void pass_turn(u32 next) const {
+        if (!ORDERED || threadIdx.x != PASSER) return;
+        if (held != NONE) turn(held).pass(mark());
+        held = next;
     }
 
     static DEVICE void place(QueryTile& q, GradOutTile& grad_out, u32 stage) {
@@ -140,10 +142,13 @@ struct Gradients {
     // Starts to load the tile of queries from `first`.
     DEVICE void fetch(u32 first, u32 stage) {
         place(queries, grad_out, stage);
-        queries.fetch(first, first + QUERIES);
-        grad_out.fetch(first, first + QUERIES);
+        queries.fetch<false>({p.prepared.q + prepared_row(first) * (HEAD_COLUMNS * ELEMENT_BYTES)}, 0, QUERIES);
+        grad_out.fetch<false>({p.prepared.grad_out + prepared_row(first) * (VALUE_COLUMNS * ELEMENT_BYTES)}, 0, QUERIES);
         // The three arrays of statistics are equally far apart.
-        for (u32 chunk = threadIdx.x; chunk < 3 * QUERIES / 4; chunk += THREADS) {
+#pragma unroll
+        for (u32 pass = 0; pass < 3 * QUERIES / 4; pass += THREADS) {
+            const u32 chunk = pass + threadIdx.x;
+            if (chunk >= 3 * QUERIES / 4) break;
             const float* array = p.prepared.maxima + chunk / (QUERIES / 4) * (p.prepared.factors - p.prepared.maxima);
             copy_async(stage + STATISTICS_IN_STAGE + 16 * chunk, array + prepared_row(first) + chunk % (QUERIES / 4) * 4, true);
         }
@@ -156,7 +161,7 @@ struct Gradients {
         for (int j = 0; j < 2 * N; ++j) {
             const u32 row = first + j / 2 * 8 + fragment_column(j);
             if (row >= real_rows()) break;
-            const u32 bits = KeyRanges(p.block.table, *work.head, row / GROUP).bits(task.first + own_key(0));
+            const u32 bits = KeyRanges(p.block.table, work.head, row / GROUP).bits(task.first + own_key(0));
             seen[0] |= (bits & 1) << j;
             seen[1] |= (bits >> 8 & 1) << j;
         }
@@ -194,7 +199,7 @@ struct Gradients {
     DEVICE void add_to_queries(u32 first) const {
         constexpr int ROWS = QUERIES / DOWN, COLUMNS = K_SLICE / ACROSS;
         if (DOWN * ACROSS < WARPS && warp() >= DOWN * ACROSS) return;
-        const int row = warp() / ACROSS * ROWS, column = slice * K_SLICE + warp() % ACROSS * COLUMNS;
+        const int row = warp() / ACROSS * ROWS, column = slice() * K_SLICE + warp() % ACROSS * COLUMNS;
         Sums<ROWS / 16, COLUMNS / 8> sums;
         clear(sums);
 #pragma unroll(HAS_PLAIN_LOOP ? WARPS : 1)
@@ -214,7 +219,7 @@ struct Gradients {
 
     // Several queries may share an element, so one thread does all the additions for its key.
     DEVICE void add_to_bias(u32 first) {
-        if (slice != 0 || threadIdx.x >= task.rows) return;
+        if (slice() != 0 || threadIdx.x >= task.rows) return;
         const u32 key = position(threadIdx.x);
 #pragma unroll 1
         for (u32 row = first; row < min(first + QUERIES, real_rows()); ++row) {
@@ -233,9 +238,9 @@ struct Gradients {
         await_copies();
         __syncthreads();
         const u32 next_stage = STAGES == 1 ? stage : 2 * STAGES_AT + STAGE_BYTES - stage;
+        pass_turn(run.first / QUERIES);
         if (STAGES == 2 && sweep.left > 0) fetch(sweep.run.first, next_stage);
         place(queries, grad_out, stage);
-        pass_turn();
 
         Sums<1, N> weights, gradients;
         own_keys.dot(weights, queries, 0);
@@ -243,12 +248,12 @@ struct Gradients {
         differentiate<MASKED>(weights, gradients, run.first, seen);
 #pragma unroll
         for (int n = 0; n < N; n += 2) Weights::of(gradients[0][n], gradients[0][n + 1]).store(slopes, 16 * warp(), 8 * n);
-        add_weighted(grad_v, weights, grad_out, 0, slice * V_SLICE);
-        add_weighted(grad_k, gradients, queries, 0, slice * K_SLICE);
+        add_weighted(grad_v, weights, grad_out, 0, slice() * V_SLICE);
+        add_weighted(grad_k, gradients, queries, 0, slice() * K_SLICE);
 
         if (ORDERED && threadIdx.x == 0) turn(run.first / QUERIES).await(run.after);
         __syncthreads();
-        held = run.first, stage = next_stage;
+        stage = next_stage;
         if (STAGES == 1 && sweep.left > 0) fetch(sweep.run.first, stage);
         if (p.prepared.grad_q) add_to_queries(run.first);
         if (GRAD_BIAS) add_to_bias(run.first);
@@ -258,10 +263,10 @@ struct Gradients {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             if (!target || own_key(half) >= task.rows) continue;
-            float* row = target + (u64(work.head->first_row) + task.first + own_key(half)) * COLUMNS;
+            float* row = target + (u64(work.head.first_row) + task.first + own_key(half)) * COLUMNS;
 #pragma unroll
             for (int j = 0; j < 2 * FRAGMENTS; ++j) {
-                const int column = (slice * FRAGMENTS + j / 2) * 8 + fragment_column(j);
+                const int column = (slice() * FRAGMENTS + j / 2) * 8 + fragment_column(j);
                 if (column < COLUMNS) add_to(row + column, sums[0][j / 2][2 * half + j % 2] * factor);
             }
         }
@@ -271,7 +276,7 @@ struct Gradients {
     DEVICE void write() const {
         const Turn own = turn(p.query_tiles + task.first / KEYS);
         __syncthreads();
-        pass_turn();
+        pass_turn(NONE);
         if (threadIdx.x == 0) own.await(task.after);
         __syncthreads();
         add_sums<HEAD_DIM>(p.grad_k, grad_k, p.scoring.scale);
@@ -283,26 +288,29 @@ struct Gradients {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) differentiate(const __grid_constant__ Backward p) {
-    if (threadIdx.x == 0) shared_at<u32>(TICKET_AT) = atomicAdd(p.counters, 1);
+    Assignment& work = shared_at<Assignment>(WORK_AT);
+    if (threadIdx.x == 0) {
+        const u32 ticket = atomicAdd(p.counters, 1);
+        work = {p.block, Work(p.block, ticket / SLICES), ticket % SLICES};
+    }
     __syncthreads();
-    const u32 ticket = shared_at<u32>(TICKET_AT);
-    const Work work(p.block, ticket / SLICES);
-    if (!work.exists()) return;
-    const Task& task = work.task(p.block);
+    const Task& task = work.task;
+    if (!work.exists) return;
 
-    Gradients gradients(p, work, task, ticket % SLICES);
+    Gradients gradients(p);
     Sweep<-QUERIES> sweep(p.block.table, task, 0, task.steps);
-    gradients.keys.fetch(task.first, task.first + task.rows);
-    gradients.values.fetch(task.first, task.first + task.rows);
+    gradients.keys.fetch({p.block.k + work.head.k, p.block.k_stride}, task.first, task.first + task.rows);
+    gradients.values.fetch({p.block.v + work.head.v, p.block.v_stride}, task.first, task.first + task.rows);
     gradients.fetch(sweep.run.first, gradients.stage);
     await_copies();
     __syncthreads();
     // The masked step gives NaN to the queries that do see a key which was scrubbed.
-    const bool always_masked = scrub<KEYS>(gradients.keys, &shared_at<u8>(SPOILED_AT)) || !HAS_PLAIN_LOOP;
+    bool& masks_all = shared_at<bool>(MASKS_ALL_AT + threadIdx.x);
+    masks_all = scrub<KEYS>(gradients.keys, &shared_at<u8>(SPOILED_AT));
     const OwnKeys keys(gradients.keys, 16 * warp());
     const OwnValues values(gradients.values, 16 * warp());
     while (sweep.left > 0) {
-        while (sweep.left > 0 && (sweep.run.is_partial || always_masked)) gradients.step<true>(keys, values, sweep);
+        while (sweep.left > 0 && (!HAS_PLAIN_LOOP || sweep.run.is_partial || masks_all)) gradients.step<true>(keys, values, sweep);
         if constexpr (HAS_PLAIN_LOOP) {
             while (sweep.left > 0 && !sweep.run.is_partial) gradients.step<false>(keys, values, sweep);
         }

@@ -18,8 +18,9 @@ using ValueTile = Tile<KEYS, SLICE_COLUMNS, KvRows<VALUE_DIM, STORAGE, PAGE_ROWS
 using OwnQueries = OwnRows<M, ELEMENT == F32 ? HEAD_DIM : HEAD_COLUMNS, SLICE_COLUMNS <= 128 ? 32 : 0, QueryTile>;
 
 constexpr u32 KEYS_AT = QueryTile::BYTES, VALUES_AT = KEYS_AT + KeyTile::BYTES;
-constexpr u32 SPOILED_AT = VALUES_AT + ValueTile::BYTES;
-static_assert(SPOILED_AT + KEYS == SHARED_BYTES && sizeof(Forward) == ARGUMENT_BYTES, "the host disagrees");
+constexpr u32 SPOILED_AT = VALUES_AT + ValueTile::BYTES, WORK_AT = SPOILED_AT + KEYS;
+constexpr u32 CARE_AT = WORK_AT + sizeof(Assignment);
+static_assert(CARE_AT + 2 * THREADS == SHARED_BYTES && sizeof(Forward) == ARGUMENT_BYTES, "the host disagrees");
 
 DEVICE int first_own_row() { return threadIdx.x / 32 / KEY_WARPS * WARP_ROWS; }
 DEVICE int key_warp() { return threadIdx.x / 32 % KEY_WARPS; }
@@ -30,29 +31,36 @@ DEVICE u32 own_row(int i) { return first_own_row() + 8 * i + fragment_row(0); }
 
 struct Attention {
     const Forward& p;
-    const Work& work;
-    const Task& task;
-    KeyTile keys;
-    ValueTile values;
+    const Assignment& work = shared_at<Assignment>(WORK_AT);
+    const Task& task = work.task;
+    KeyTile keys = {KEYS_AT};
+    ValueTile values = {VALUES_AT};
     Facts facts[2 * M];
     OnlineSoftmax softmax[M];
     Sums<M, OUT> sums;
     // The first sweep assumes that all values are finite, and that their sums stay so. If one is not, the
     // sweep is repeated with care: it scrubs the values and damps the weights. Wherever the first was
     // right, the second gives its bits.
-    bool is_careful = false;
+    bool& is_careful = shared_at<bool>(CARE_AT + threadIdx.x);
     // A bit for each of this thread's rows that has seen a value which was scrubbed.
-    u32 spoiled = 0;
+    u8& spoiled = shared_at<u8>(CARE_AT + THREADS + threadIdx.x);
 
-    DEVICE Attention(const Forward& p, const Work& work, const Task& task)
-        : p(p), work(work), task(task),
-          keys(KEYS_AT, {p.block.k + work.head->k, p.block.k_stride, pages(), 0}),
-          values(VALUES_AT, {p.block.v + work.head->v, p.block.v_stride, pages(), first_column()}) {
+    DEVICE Attention(const Forward& p) : p(p) {
+        is_careful = false, spoiled = 0;
 #pragma unroll
         for (int i = 0; i < 2 * M; ++i) facts[i] = USES_POSITIONS ? p.scoring.facts(query(i)) : Facts{};
     }
 
-    DEVICE const u32* pages() const { return p.block.table + work.head->pages; }
+    DEVICE const u32* pages() const { return p.block.table + work.head.pages; }
+
+    template <bool MASKED> DEVICE void fetch_keys(const Run& run) {
+        keys.fetch<MASKED>({p.block.k + work.head.k, p.block.k_stride, pages(), 0}, run.first, run.end);
+    }
+
+    template <bool MASKED> DEVICE void fetch_values(const Run& run) {
+        values.fetch<MASKED>({p.block.v + work.head.v, p.block.v_stride, pages(), first_column()}, run.first, run.end);
+    }
+
     DEVICE u32 folded_row(int i) const { return task.first + min(own_row(i), task.rows - 1); }
 
     DEVICE Query query(int i) const {
@@ -62,12 +70,12 @@ struct Attention {
     // A power of two under which all the weights of a sweep add up to 1 at most. No sum of f16 values
     // comes near the end of f32, and weights in f16 have no range to spare.
     DEVICE float damping() const {
-        return ELEMENT == F16 || !is_careful ? 1.0f : __uint_as_float((95 + __clz(work.head->keys)) << 23);
+        return ELEMENT == F16 || !is_careful ? 1.0f : __uint_as_float((95 + __clz(work.head.keys)) << 23);
     }
 
-    DEVICE u32 position(const Run& run, int j) const {
+    template <bool MASKED> DEVICE u32 position(const Run& run, int j) const {
         const u32 key = run.first + key_warp() * WARP_KEYS + j / 2 * 8 + fragment_column(j);
-        return USES_POSITIONS ? p.block.table[work.head->positions + min(key, run.end - 1)] : 0;
+        return USES_POSITIONS ? p.block.table[work.head.positions + (MASKED ? min(key, run.end - 1) : key)] : 0;
     }
 
     // For each of this thread's rows, a bit for each of its keys in the tile that the row sees.
@@ -75,7 +83,7 @@ struct Attention {
         const u32 first = run.first + key_warp() * WARP_KEYS;
 #pragma unroll
         for (int i = 0; i < 2 * M; ++i) {
-            const KeyRanges ranges(p.block.table, *work.head, folded_row(i) / GROUP);
+            const KeyRanges ranges(p.block.table, work.head, folded_row(i) / GROUP);
             seen[i] = ranges.fragment_bits(first, min(first + WARP_KEYS, run.end));
         }
     }
@@ -84,7 +92,7 @@ struct Attention {
     template <bool MASKED> DEVICE void score(Sums<M, N>& scores, const Run& run, u32 (&seen)[2 * M]) const {
 #pragma unroll
         for (int j = 0; j < 2 * N; ++j) {
-            const u32 key = position(run, j);
+            const u32 key = position<MASKED>(run, j);
 #pragma unroll
             for (int i = 0; i < 2 * M; ++i) {
                 float& product = scores[i / 2][j / 2][i % 2 * 2 + j % 2];
@@ -111,7 +119,7 @@ struct Attention {
         const float factor = MASKED ? damping() : 1.0f;
 #pragma unroll
         for (int j = 0; j < 2 * N; ++j) {
-            const u32 key = position(run, j);
+            const u32 key = position<MASKED>(run, j);
 #pragma unroll
             for (int i = 0; i < 2 * M; ++i) {
                 float& weight = weights[i / 2][j / 2][i % 2 * 2 + j % 2];
@@ -130,7 +138,7 @@ struct Attention {
         await_copies();
         keys.land();
         __syncthreads();
-        values.fetch(run.first, run.end);
+        fetch_values<MASKED>(run);
         sweep.advance(p.block.table);
 
         Sums<M, N> scores;
@@ -145,20 +153,26 @@ struct Attention {
         await_copies();
         values.land();
         __syncthreads();
-        if (sweep.left > 0) keys.fetch(sweep.run.first, sweep.run.end);
+        if (sweep.left > 0) fetch_keys<MASKED>(sweep.run);
         score<MASKED>(scores, run, seen);
         if (MASKED && is_careful) scrub_values(seen);
+        float factors[M][2];
+        bool has_risen = false;
 #pragma unroll
         for (int m = 0; m < M; ++m) {
-            float factors[2];
-            softmax[m].update(scores[m], factors);
-            rescale(sums[m], factors);
+            softmax[m].update(scores[m], factors[m]);
+            has_risen |= factors[m][0] != 1.0f || factors[m][1] != 1.0f;
+        }
+        // Late in a long sweep, few tiles raise a maximum.
+        if (__any_sync(ALL_LANES, has_risen)) {
+#pragma unroll
+            for (int m = 0; m < M; ++m) rescale(sums[m], factors[m]);
         }
         weigh<MASKED>(scores, run);
         add_weighted(sums, scores, values, first_key, 0);
     }
 
-    // The host lists the partial tiles first.
+    // The host lists the partial tiles first, so a whole tile is followed only by others.
     DEVICE void run(const OwnQueries& queries, Sweep<KEYS> sweep) {
         clear(sums);
 #pragma unroll
@@ -199,19 +213,21 @@ struct Attention {
 
 // The grid is tasks × splits × slices.
 extern "C" __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Forward p) {
-    const Work work(p.block, blockIdx.x);
-    if (!work.exists()) return;
-    const Task& task = work.task(p.block);
+    Assignment& work = shared_at<Assignment>(WORK_AT);
+    if (threadIdx.x == 0) work = {p.block, Work(p.block, blockIdx.x), blockIdx.z};
+    __syncthreads();
+    const Task& task = work.task;
+    if (!work.exists) return;
     if (HAS_PARTS ? blockIdx.y >= p.parts.splits_of(task) : task.steps == 0 && p.results.has_prior && !p.results.is_last) {
         return;
     }
 
-    QueryTile tile(0, {p.q, p.block.queries, p.block.first_kv_head + work.head_number});
-    tile.fetch(task.first, task.first + task.rows);
-    Attention attention(p, work, task);
+    QueryTile tile = {0};
+    tile.fetch({p.q, p.block.queries, p.block.first_kv_head + work.head_number}, task.first, task.first + task.rows);
+    Attention attention(p);
     const auto start = [&] {
         const Sweep<KEYS> sweep(p.block.table, task, blockIdx.y * p.parts.span, p.parts.span);
-        if (sweep.left > 0) attention.keys.fetch(sweep.run.first, sweep.run.end);
+        if (sweep.left > 0) attention.fetch_keys<true>(sweep.run);
         return sweep;
     };
     Sweep<KEYS> sweep = start();

@@ -13,16 +13,24 @@ template <int TYPE> DEVICE float widen_byte(u32 word, int i) {
     }
 }
 
+// Keeps the compiler from taking an address apart. It would otherwise hold a term of each of a tile's
+// addresses in registers of its own, where one address and some constants will do.
+DEVICE const char* opaque(const char* address) {
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+    return address;
+}
+
 // Rows that are whole chunks start at multiples of 16 bytes. Others are read an element at a time.
 template <int COLUMNS> constexpr bool IS_WHOLE = COLUMNS % Chunk::ELEMENTS == 0;
 
 // Each kind has `row(first, more, end)`, the address of row `first` + `more`. For a row from `end` on it
-// is some address that must not be read. `more` is mostly a constant, so rows with a stride add it last.
+// is some address that must not be read. An `end` of 0 is none. `more` is mostly a constant, so rows with a stride add it last.
 
 // The folded rows of q that share a K/V head.
 template <int COLUMNS, int FOLD> struct QueryRows {
     static constexpr bool IS_ALIGNED = IS_WHOLE<COLUMNS>, IS_BYTES = false;
-    const Array& q;
+    Array q;
     Queries queries;
     u32 kv_head;
 
@@ -35,7 +43,9 @@ template <int COLUMNS> struct PackedRows {
     static constexpr bool IS_ALIGNED = true, IS_BYTES = false;
     const char* start;
 
-    DEVICE const char* row(u32 first, u32 more, u32) const { return start + (u64(first) + more) * (COLUMNS * ELEMENT_BYTES); }
+    DEVICE const char* row(u32 first, u32 more, u32) const { 
+        return opaque(start + u64(first) * (COLUMNS * ELEMENT_BYTES)) + more * (COLUMNS * ELEMENT_BYTES);
+    }
     DEVICE int columns() const { return COLUMNS; }
 };
 
@@ -53,7 +63,7 @@ template <int COLUMNS, int TYPE, int PAGE, bool SCALES> struct KvRows {
     DEVICE const char* row(u32 first, u32 more, u32 end) const {
         const char* origin = start + first_column * (IS_BYTES ? 1 : ELEMENT_BYTES);
         if constexpr (PAGE == 0) {
-            return origin + first * stride + more * stride;
+            return opaque(origin + first * stride) + more * stride;
         } else {
             const u32 number = min(first + more, end - 1);
             return origin + (u64(pages[number / PAGE]) * PAGE + number % PAGE) * stride;

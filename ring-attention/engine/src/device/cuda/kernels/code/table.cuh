@@ -162,3 +162,15 @@ struct Work {
         return reinterpret_cast<const Task*>(block.table + head->tasks)[task_number];
     }
 };
+
+// A copy of a block's work, for shared memory. The main loops need every register, and seldom need this.
+struct Assignment {
+    Head head;
+    Task task;
+    u32 head_number, task_number, slice;
+    bool exists;
+
+    DEVICE Assignment(const Block& block, const Work& work, u32 slice)
+        : head(*work.head), task(work.exists() ? work.task(block) : Task{}), head_number(work.head_number),
+          task_number(work.task_number), slice(slice), exists(work.exists()) {}
+};

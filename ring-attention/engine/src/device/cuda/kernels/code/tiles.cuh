@@ -74,7 +74,7 @@ template <int ROWS, int COLUMNS, class Rows> struct Staged : Swizzled<ROWS, COLU
     uint2 bytes[PASSES][PANELS];
     float scales[PASSES];
 
-    DEVICE Staged(u32 start, Rows rows) : Layout{start}, rows(rows) {}
+    DEVICE Staged(u32 start) : Layout{start} {}
 
     // Calls `each` with the number of every pass, this thread's row in it, and that row's first chunk.
     template <class Each> DEVICE void for_each_pass(Each each) const {
@@ -90,12 +90,15 @@ template <int ROWS, int COLUMNS, class Rows> struct Staged : Swizzled<ROWS, COLU
 
     static DEVICE int column(int panel) { return (panel * ACROSS + threadIdx.x % ACROSS) * Chunk::ELEMENTS; }
 
-    // Starts to load the rows from `first`. Those from `end` on are zeros, and their memory is not read.
-    DEVICE void fetch(u32 first, u32 end) {
+    // Starts to load the rows of `source` from `first`. If it is `BOUNDED`, those from `end` on are zeros,
+    // and their memory is not read.
+    template <bool BOUNDED = true> DEVICE void fetch(Rows source, u32 first, u32 end) {
+        rows = source;
         const u32 own_first = first + threadIdx.x / ACROSS;
         for_each_pass([&](int pass, u32, u32 offset) {
-            const bool exists = pass * PASS < int(end - own_first);
-            const char* row = rows.row(own_first, pass * PASS, end);
+            const bool exists = !BOUNDED || pass * PASS < int(end - own_first);
+            const char* row = rows.row(own_first, pass * PASS, BOUNDED ? end : 0);
+            const char* chunks = opaque(row + column(0) * ELEMENT_BYTES);
             if constexpr (Rows::IS_BYTES) scales[pass] = exists ? rows.scale(row) : 0.0f;
 #pragma unroll(Rows::IS_ALIGNED || Rows::IS_BYTES ? PANELS : 1)
             for (int panel = 0; panel < PANELS; ++panel) {
@@ -104,7 +107,7 @@ template <int ROWS, int COLUMNS, class Rows> struct Staged : Swizzled<ROWS, COLU
                 if constexpr (Rows::IS_BYTES) {
                     bytes[pass][panel] = within ? rows.bytes(row, column(panel)) : uint2{0, 0};
                 } else if constexpr (Rows::IS_ALIGNED) {
-                    copy_async(target, row + column(panel) * ELEMENT_BYTES, within);
+                    copy_async(target, chunks + panel * ACROSS * 16, within);
                 } else {
                     shared_at<Chunk>(target) = Chunk::gather(row, column(panel), exists ? rows.columns() : 0);
                 }
@@ -144,9 +147,12 @@ template <int ROWS, int COLUMNS, class Rows> struct Unstaged {
     // Which rows read as zeros, or null.
     const u8* cleared = nullptr;
 
-    DEVICE Unstaged(u32 start, Rows rows) : start(start), rows(rows) {}
+    DEVICE Unstaged(u32 start) : start(start) {}
 
-    DEVICE void fetch(u32 from, u32 to) { first = from, end = to, cleared = nullptr; }
+    template <bool BOUNDED = true> DEVICE void fetch(Rows source, u32 from, u32 to) {
+        rows = source, first = from, end = to, cleared = nullptr;
+    }
+
     DEVICE void land() const {}
     DEVICE void clear_row(int) const {}
     DEVICE void heed(const u8* flags) { cleared = flags; }
