@@ -6,6 +6,8 @@ mod backward;
 mod cache;
 mod case;
 mod choices;
+#[cfg(feature = "cuda-kernels")]
+mod cuda;
 mod defaults;
 mod device;
 mod dropout;
@@ -13,12 +15,14 @@ mod edges;
 mod forecasts;
 #[cfg(feature = "wgpu")]
 mod gpu;
+#[cfg(any(feature = "cuda-kernels", feature = "wgpu"))]
+mod gpu_suite;
 mod masks;
 mod numbers;
 mod placed;
 mod plans;
 mod portable;
-mod random;
+pub(crate) mod random;
 mod reference;
 mod server;
 mod serving;
@@ -28,7 +32,7 @@ mod views;
 use proptest::{prelude::ProptestConfig, test_runner::RngSeed};
 
 /// So many seeded cases, unless `PROPTEST_CASES` or `PROPTEST_RNG_SEED` ask for others.
-fn seeded(cases: u32) -> ProptestConfig {
+pub(crate) fn seeded(cases: u32) -> ProptestConfig {
     let mut config = ProptestConfig { failure_persistence: None, ..Default::default() };
     if std::env::var_os("PROPTEST_CASES").is_none() {
         config.cases = cases;

@@ -4,7 +4,7 @@ use proptest::{collection::vec, option::weighted, prelude::*, sample::select};
 
 use super::{
     array::Array,
-    case::{Case, Machine, Options, Training},
+    case::{Case, Machine, Options, Results, Training},
     placed::Order,
     reference, seeded,
 };
@@ -82,7 +82,7 @@ fn patterns(queries: usize, keys: usize) -> impl Strategy<Value = Pattern> {
 
 /// A sequence, and a batch size that fits it. Half have some of the options that leave gaps, or that
 /// differ by entry.
-pub(super) fn sequences() -> impl Strategy<Value = (Sequence, usize)> {
+pub(crate) fn sequences() -> impl Strategy<Value = (Sequence, usize)> {
     plain_sequences().boxed().prop_flat_map(|(plain, batch)| {
         let (queries, keys, entries) = (plain.queries, plain.keys, || select(vec![1, batch]));
         let spans =
@@ -229,29 +229,38 @@ pub(super) fn assert_poison_stays_hidden(
     poison: f64,
     machines: impl Iterator<Item = Machine>,
 ) {
+    for machine in machines {
+        assert_poison_stays_hidden_on(case, key, poison, |case| case.run(machine.members()));
+    }
+}
+
+/// The same, wherever `run` runs a case.
+pub(super) fn assert_poison_stays_hidden_on(
+    case: &Case,
+    key: usize,
+    poison: f64,
+    run: impl Fn(&Case) -> Results,
+) {
     let mut poisoned = case.clone();
     for at in case.k.indices().filter(|at| at[2] == key) {
         poisoned.k.row_mut(at).fill(f64::NAN);
         poisoned.v.row_mut(at).fill(poison);
     }
-    for machine in machines {
-        let [clean, got] = [case, &poisoned].map(|case| case.run(machine.members()));
-        let of_q = clean.gradients[0].iter().zip(&got.gradients[0]);
-        for (clean, got) in [(&clean.out, &got.out), (&clean.lse, &got.lse)].into_iter().chain(of_q)
-        {
-            for at @ [entry, head, query] in clean.indices() {
-                let holds = |array: &Option<Array>, value| {
-                    array
-                        .as_ref()
-                        .is_some_and(|a| a.values[a.offset([entry, head, query, key])] == value)
-                };
-                let Options { visible, bias, .. } = &case.options;
-                let dense = holds(visible, 0.0) || holds(bias, f64::NEG_INFINITY);
-                if dense || !reference::sees(&case.sequence, entry, query, key) {
-                    assert_eq!(got.row(at), clean.row(at));
-                } else {
-                    assert!(got.row(at).iter().all(|value| value.is_nan()), "{at:?}");
-                }
+    let [clean, got] = [case, &poisoned].map(run);
+    let of_q = clean.gradients[0].iter().zip(&got.gradients[0]);
+    for (clean, got) in [(&clean.out, &got.out), (&clean.lse, &got.lse)].into_iter().chain(of_q) {
+        for at @ [entry, head, query] in clean.indices() {
+            let holds = |array: &Option<Array>, value| {
+                array
+                    .as_ref()
+                    .is_some_and(|a| a.values[a.offset([entry, head, query, key])] == value)
+            };
+            let Options { visible, bias, .. } = &case.options;
+            let dense = holds(visible, 0.0) || holds(bias, f64::NEG_INFINITY);
+            if dense || !reference::sees(&case.sequence, entry, query, key) {
+                assert_eq!(got.row(at), clean.row(at));
+            } else {
+                assert!(got.row(at).iter().all(|value| value.is_nan()), "{at:?}");
             }
         }
     }

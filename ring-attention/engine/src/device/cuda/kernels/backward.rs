@@ -103,7 +103,7 @@ impl<'a> BackwardKernel<'a> {
     ) -> Result<()> {
         let (pass @ Pass { cuda, params, .. }, shape) = (&self.pass, &self.shape);
         // Two tasks with the same keys would race for the elements of the bias.
-        let shares = self.grad_bias.is_none().then(|| SHARES * cuda.properties().multiprocessors);
+        let shares = self.grad_bias.is_none().then(|| SHARES * pass.multiprocessors());
         let owner = Owner::Keys { ordered: self.is_ordered(), shares };
         let tiling = Tiling { rows: shape.queries, keys: shape.keys(), group: pass.group(), owner };
         let table = pass.table(block, &tiling)?;

@@ -113,7 +113,7 @@ impl<'a> ForwardKernel<'a> {
     /// After how many tiles a sweep is split. That is done only where the blocks would not fill the card,
     /// or where they only stream keys, as in decoding, so that the longest sweep sets the time.
     fn span(&self, shape: &ForwardShape, sizes: &Sizes, tasks: usize, part_bytes: usize) -> usize {
-        let multiprocessors = self.pass.cuda.properties().multiprocessors;
+        let multiprocessors = self.pass.multiprocessors();
         let blocks = match shape.key_warps {
             1 if tasks * shape.slices >= multiprocessors => return sizes.longest.max(1),
             1 => 2 * multiprocessors,

@@ -95,6 +95,12 @@ impl<'a> Pass<'a> {
         Ok(array)
     }
 
+    /// How many the work is divided for.
+    pub(super) fn multiprocessors(&self) -> usize {
+        let all = self.cuda.properties().multiprocessors;
+        self.cuda.tuning("multiprocessors").unwrap_or(all).clamp(1, u16::MAX.into())
+    }
+
     /// The heads of q that share a K/V head.
     pub(crate) fn group(&self) -> usize {
         self.params.dims.heads_per_kv()

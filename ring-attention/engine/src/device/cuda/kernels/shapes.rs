@@ -30,13 +30,13 @@ pub(super) struct Needs {
 
 impl Needs {
     pub(super) fn of(pass: &Pass) -> Self {
-        let params = &pass.params;
+        let (params, limit) = (&pass.params, pass.cuda.properties().shared_memory);
         Self {
             precision: params.precision,
             columns: params.dims.kv_columns(),
             is_crowded: params.use_positions(),
             has_scales: false,
-            shared_memory: pass.cuda.properties().shared_memory,
+            shared_memory: limit.min(pass.cuda.tuning("shared_memory").unwrap_or(limit)),
         }
     }
 
@@ -171,7 +171,10 @@ impl ForwardShape {
         let (rows, keys) = (self.rows(), self.keys());
         let elements = (rows + keys) * self.head_columns + keys * self.slice_columns;
         let scales = if needs.has_scales { 2 * (4 * keys).next_multiple_of(128) } else { 0 };
-        usize::from(self.staged) * (elements * needs.element() + scales) + keys + ASSIGNMENT + 2 * self.threads()
+        usize::from(self.staged) * (elements * needs.element() + scales)
+            + keys
+            + ASSIGNMENT
+            + 2 * self.threads()
     }
 }
 
@@ -236,6 +239,46 @@ impl BackwardShape {
         let (keys, row) = (self.keys(), usize::from(self.staged) * (columns.k + columns.v));
         let elements = (keys + stages * queries) * row + keys * queries;
         let of_bias = if self.grad_bias { 4 * queries * (keys + 4) } else { 0 };
-        elements * needs.element() + stages * 16 * queries + of_bias + keys + ASSIGNMENT + 4 + 32 * self.warps
+        elements * needs.element()
+            + stages * 16 * queries
+            + of_bias
+            + keys
+            + ASSIGNMENT
+            + 4
+            + 32 * self.warps
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The shared memory of a block on compute capabilities 8.6, 8.0 and 9.0.
+    const LIMITS: [usize; 3] = [99 << 10, 163 << 10, 227 << 10];
+
+    #[test]
+    fn every_head_fits_every_card_and_only_the_widest_are_unstaged() {
+        let sizes = [1, 17, 64, 80, 128, 129, 192, 256, 257, 576, 1024];
+        let heads = sizes.into_iter().flat_map(|k| sizes.map(|v| Kv { k, v }));
+        for (columns, shared_memory) in heads.flat_map(|columns| LIMITS.map(|it| (columns, it))) {
+            for (precision, widest) in [(Precision::BF16, 576), (Precision::F32, 257)] {
+                let needs = Needs {
+                    precision,
+                    columns,
+                    is_crowded: false,
+                    has_scales: true,
+                    shared_memory,
+                };
+                let may_be_unstaged = columns.k.max(columns.v) > widest;
+                for shape in [1, 64, 1000].map(|rows| ForwardShape::new(&needs, rows)) {
+                    assert!(shape.shared(&needs) <= shared_memory, "{needs:?}");
+                    assert!(shape.slices * shape.slice_columns >= columns.v, "{needs:?}");
+                    assert!(shape.staged || may_be_unstaged, "{needs:?}");
+                }
+                let shape = BackwardShape::new(&needs, true);
+                assert!(shape.shared(&needs) <= shared_memory, "{needs:?}");
+                assert!(shape.staged || may_be_unstaged, "{needs:?}");
+            }
+        }
     }
 }

@@ -224,3 +224,109 @@ fn seen_by_all(ranges: &RangeTable<Packed>, queries: Range<usize>) -> Runs<Packe
     }
     all
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, sample::select};
+
+    use super::*;
+    use crate::{
+        spec::{Mask, Sequence},
+        tests::{random::sequences, seeded},
+    };
+
+    fn ranges_of(sequence: &Sequence) -> RangeTable<Packed> {
+        let mut reader = Mask::new(sequence).unwrap().reader(0);
+        let mut ranges = RangeTable::new(sequence.queries).unwrap();
+        for query in 0..sequence.queries {
+            ranges
+                .push(reader.seen(query), |keys| Interval::new(keys.start(), keys.end()))
+                .unwrap();
+        }
+        ranges
+    }
+
+    /// Each tile of a task, as its rows of queries and its keys, with its run.
+    fn tiles(tiling: &Tiling, task: &Task, rows: usize) -> Vec<([Range<usize>; 2], Run)> {
+        let tile = |run: &Run, step: usize| match tiling.owner {
+            Owner::Queries(_) => {
+                let first = run.first + step * tiling.keys;
+                [task.rows.clone(), first..run.bound.min(first + tiling.keys)]
+            }
+            Owner::Keys { .. } => {
+                let first = run.first - step * tiling.rows;
+                [first..rows.min(first + tiling.rows), task.rows.clone()]
+            }
+        };
+        let of_run = |&run: &Run| (0..run.steps).map(move |step| (tile(&run, step), run));
+        task.runs.iter().flat_map(of_run).collect()
+    }
+
+    proptest! {
+        #![proptest_config(seeded(60))]
+
+        #[test]
+        fn tiles_cover_each_visible_pair_once_and_are_whole_exactly_if_they_hide_nothing(
+            (sequence, _) in sequences().prop_filter("no entry", |(_, batch)| *batch > 0),
+            [rows, keys] in [select(&[4usize, 16][..]), select(&[4usize, 16][..])],
+            group in 1..=3usize,
+            cut in 0..=400usize,
+        ) {
+            let (ranges, queries) = (ranges_of(&sequence), sequence.queries);
+            let sees = |row: usize, key| ranges.get(row / group).within(Interval::new(key, key + 1)).len() == 1;
+            let spans = vec![0..cut.min(queries), cut.min(queries)..queries];
+            for owner in [Owner::Queries(spans), Owner::Keys { ordered: true, shares: Some(1000) }] {
+                let tiling = Tiling { rows, keys, group, owner };
+                let mut visits = vec![vec![0; sequence.keys]; queries * group];
+                for task in tiling.tasks(&ranges, sequence.keys, 1) {
+                    for ([rows, own], run) in tiles(&tiling, &task, queries * group) {
+                        let pairs = || rows.clone().flat_map(|row| own.clone().map(move |key| (row, key)));
+                        pairs().for_each(|(row, key)| visits[row][key] += 1);
+                        prop_assert_eq!(run.is_partial, own.len() < keys || pairs().any(|(row, key)| !sees(row, key)));
+                    }
+                }
+                for (row, visits) in visits.iter().enumerate() {
+                    prop_assert!(visits.iter().enumerate().all(|(key, &n)| n == 1 || (n == 0 && !sees(row, key))));
+                }
+            }
+        }
+
+        /// Tasks that run one at a time, in their order, find each turn ready. So none waits for a later one.
+        #[test]
+        fn each_turn_follows_the_last_task_that_had_it(
+            (sequence, _) in sequences().prop_filter("no entry", |(_, batch)| *batch > 0),
+        ) {
+            let owner = Owner::Keys { ordered: true, shares: Some(1000) };
+            let tiling = Tiling { rows: 4, keys: 8, group: 2, owner };
+            let (mut of_rows, mut of_keys) = (vec![0; 2 * sequence.queries], vec![0; sequence.keys]);
+            for (mark, task) in (1..).zip(tiling.tasks(&ranges_of(&sequence), sequence.keys, 1)) {
+                for ([rows, _], run) in tiles(&tiling, &task, of_rows.len()) {
+                    prop_assert_eq!(std::mem::replace(&mut of_rows[rows.start], mark), run.bound);
+                }
+                prop_assert_eq!(std::mem::replace(&mut of_keys[task.rows.start], mark), task.after);
+            }
+        }
+    }
+
+    #[test]
+    fn a_causal_mask_takes_two_runs_a_task_and_starts_with_the_longest() {
+        let ranges = ranges_of(&Sequence::new(4096).causal());
+        let everything = 0..4096;
+        for owner in [Owner::Queries(vec![everything]), Owner::Keys { ordered: true, shares: None }]
+        {
+            let tasks = Tiling { rows: 64, keys: 64, group: 1, owner }.tasks(&ranges, 4096, 1);
+            assert!(tasks.iter().map(Task::steps).eq((1..=64).rev()));
+            assert!(tasks.iter().all(|task| task.runs.len() <= 2));
+        }
+    }
+
+    #[test]
+    fn long_sweeps_are_cut_only_where_there_are_too_few_to_fill_the_card() {
+        let ranges = ranges_of(&Sequence::new(4096).causal());
+        let owner = Owner::Keys { ordered: true, shares: Some(400) };
+        let tiling = Tiling { rows: 64, keys: 128, group: 8, owner };
+        let longest = |heads| tiling.tasks(&ranges, 4096, heads).iter().map(Task::steps).max();
+        // One head has 8,448 steps.
+        assert_eq!([1, 4, 32].map(longest), [LEAST_STEPS, 84, 512].map(Some));
+    }
+}

@@ -102,7 +102,7 @@ struct Loader {
         const Swizzled<ROWS, HEAD_DIM> tile = shared.q.swizzled();
 #pragma unroll 1
         for (u32 row = threadIdx.x / 8; task.steps > 0 && row < ROWS; row += WARPGROUP / 8) {
-            const char* source = rows.row(task.first + min(row, task.rows - 1));
+            const char* source = rows.row(task.first, min(row, task.rows - 1), 0);
 #pragma unroll
             for (int panel = 0; panel < tile.PANELS; ++panel) {
                 const u32 chunk = 8 * panel + threadIdx.x % 8;
