@@ -13,11 +13,12 @@ use super::{
     placed::Order,
     random::{assert_poison_stays_hidden_on, cases, machines},
     seeded,
+    server::Setup,
 };
 use crate::{
     Cuda, ElementType,
     ElementType::{BF16, F16, F32},
-    Pattern, Rank, Sequence, Strategy,
+    Pattern, Quantization, Rank, Sequence, Strategy,
 };
 
 const SUITE: Suite<Cuda> =
@@ -44,6 +45,10 @@ fn right_with(tuning: &str, case: &Case, ranks: usize) -> Results {
 /// ragged end.
 fn typical(head: usize) -> Case {
     causal(200, [1, 2, 1, head, head], BF16).trained()
+}
+
+fn serving(dtype: ElementType, quantization: Option<Quantization>, columns: [usize; 2]) -> Setup {
+    Setup { dtype, weights: dtype, quantization, columns, ..Setup::plain(&[Some((40, 3))]) }
 }
 
 mod short {
@@ -86,6 +91,21 @@ mod short {
         case.options.sinks = Some(Array::random([1, 1, 1, 4], F32, 2));
         right_with("multiprocessors=100", &case, 2);
     }
+
+    #[test]
+    #[ignore = "needs an NVIDIA GPU or the simulator"]
+    fn packed_steps_read_pages_of_8_bit_rows() {
+        SUITE.serve(serving(F16, Some(Quantization::Int8), [32, 32]), 1);
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU or the simulator"]
+fn pages_serve_in_sixteen_bits() {
+    SUITE.serve(serving(BF16, None, [64, 64]), 2);
+    SUITE.serve(serving(BF16, Some(Quantization::Fp8), [21, 264]), 1);
+    let small = Suite { open: |rank| tuned(rank, "shared_memory=1024"), ..SUITE };
+    small.serve(serving(F16, Some(Quantization::Int8), [12, 8]), 1);
 }
 
 #[test]

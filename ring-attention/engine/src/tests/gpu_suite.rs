@@ -2,6 +2,7 @@
 //!
 //! Each head size, dtype and set of options is a kernel to compile, so the cases are few.
 
+use comm_core::testing::on_each_rank;
 use proptest::prelude::*;
 
 use super::{
@@ -12,6 +13,7 @@ use super::{
     numbers,
     random::{cases, machines},
     reference, seeded,
+    server::{Server, Setup},
 };
 use crate::{CacheConfig, Device, ElementType, Layout, Pattern, Rank, Sequence, Strategy};
 
@@ -37,6 +39,7 @@ macro_rules! declare {
             a_pattern_and_the_same_dense_mask_hide_whole_tiles
             a_decode_step_splits_the_keys
             a_cache_decodes_on_the_device
+            pages_forks_trees_and_8_bits_serve_on_the_device
             what_a_hidden_key_holds_changes_no_bit
             extreme_scores_and_sizes_work
         );
@@ -219,8 +222,32 @@ impl<D: Device> Suite<D> {
         let layer = self.on_gpu(causal(40, [2, 2, 1, 32, 32], ElementType::F32));
         let steps = [[30, 19], [1, 1], [1, 0]].map(|counts| Action::Append(counts.into()));
         let actions = [&steps[..], &[Action::Draft(3)], &steps[1..]].concat();
-        let config = CacheConfig { first_page: 4, ..CacheConfig::new(1) };
+        let config = CacheConfig::new(1);
         decode(vec![layer], config, actions, Machine::with_ranks(3), self.open);
+    }
+
+    /// Takes a cache through a server's random actions.
+    pub(super) fn serve(&self, setup: Setup, ranks: usize) {
+        let open = self.open;
+        on_each_rank(Machine::with_ranks(ranks).members(), move |rank| {
+            let mut server = Server::new(&rank, open(&rank), setup.clone());
+            server.run(30);
+            let done = &server.done;
+            assert!(["copy", "fork", "keep"].iter().all(|it| done.contains_key(it)), "{done:?}");
+        });
+    }
+
+    pub(super) fn pages_forks_trees_and_8_bits_serve_on_the_device(&self) {
+        use crate::Quantization::{Fp8, Int8};
+        for (ranks, quantization, columns) in
+            [(2, None, 32), (2, Some(Int8), 32), (1, Some(Fp8), 6)]
+        {
+            let plain = Setup::plain(&[None, Some((10, 3))]);
+            self.serve(
+                Setup { quantization, columns: [columns; 2], positional: columns < 32, ..plain },
+                ranks,
+            );
+        }
     }
 
     pub(super) fn what_a_hidden_key_holds_changes_no_bit(&self) {

@@ -25,6 +25,8 @@ pub(super) struct Setup {
     /// Of a key, and of a value.
     pub(super) columns: [usize; 2],
     pub(super) dtype: ElementType,
+    /// What the kernel rounds weights to.
+    pub(super) weights: ElementType,
     pub(super) order: Order,
     pub(super) quantization: Option<Quantization>,
     pub(super) strategy: Strategy,
@@ -67,6 +69,7 @@ impl Setup {
             rollback: 5,
             columns: [32, 32],
             dtype: ElementType::F32,
+            weights: ElementType::F32,
             order: Order::Contiguous,
             quantization: None,
             strategy: Strategy::Auto,
@@ -390,9 +393,12 @@ impl<D: Device> Server<D> {
                 }
             }
         }
-        out.read().assert_near(
+        // No value is larger.
+        let terms = exact.clone().map(|_| 2.0);
+        out.read().assert_near_weighted(
             &exact,
-            setup.dtype,
+            [&exact, &terms],
+            [setup.dtype, setup.weights],
             &format!("layer {layer} after {:?}", self.done),
         );
         Ok(())

@@ -46,7 +46,7 @@ proptest! {
         (positional, seed) in any::<(bool, u64)>(),
         machine in machines(),
     ) {
-        let setup = Setup { windows, rollback, columns, dtype, order, quantization, strategy, budget, positional, seed };
+        let setup = Setup { windows, rollback, columns, dtype, weights: ElementType::F32, order, quantization, strategy, budget, positional, seed };
         serve(setup, machine, 40);
     }
 }

@@ -12,13 +12,15 @@ use crate::{
     },
     error::Result,
     plan::Rates,
-    spec::Precision,
+    spec::{Precision, Quantization},
 };
 
 #[expect(private_interfaces, reason = "the trait is sealed by these types")]
 impl Device for Cuda {
     type Memory = CudaBuffer;
     type Buffer = CudaBuffer;
+
+    const QUANTIZED_ALIGNMENT: usize = 16;
 
     fn supports(&self, dtype: ElementType) -> bool {
         use ElementType::{Bool, BoolU8, BoolU32, U8};
@@ -95,12 +97,12 @@ impl Device for Cuda {
 
     fn quantize(
         &self,
-        format: crate::Quantization,
-        _source: View<CudaBuffer>,
-        _target: &mut CudaBuffer,
-        _row_bytes: usize,
+        format: Quantization,
+        source: View<CudaBuffer>,
+        target: &mut CudaBuffer,
+        row_bytes: usize,
     ) -> Result<()> {
-        Err(crate::Error::Unsupported(format!("this build has no CUDA kernel for {format}")))
+        kernels::quantize(self, format, source, target, row_bytes)
     }
 
     fn forward<'a>(

@@ -4,7 +4,7 @@
 use super::super::CudaBuffer;
 use crate::{
     device::{Geometry, Strided},
-    spec::{Dimensions, Precision},
+    spec::{Dimensions, Precision, Quantization},
 };
 
 /// The numbers that the kernels have for dtypes.
@@ -13,6 +13,17 @@ pub(crate) enum Dtype {
     F32 = 1,
     F16 = 2,
     BF16 = 3,
+    Int8 = 4,
+    Fp8 = 5,
+}
+
+impl From<Quantization> for Dtype {
+    fn from(format: Quantization) -> Self {
+        match format {
+            Quantization::Int8 => Self::Int8,
+            Quantization::Fp8 => Self::Fp8,
+        }
+    }
 }
 
 impl From<Precision> for Dtype {

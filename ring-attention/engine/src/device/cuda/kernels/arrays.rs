@@ -3,19 +3,19 @@
 
 use std::ops::Range;
 
-use comm_core::Segment;
+use comm_core::{ElementType, Segment};
 
 use super::{
     super::{Cuda, CudaBuffer, Launch},
-    arguments::{Array, Convert, Queries, Segments},
+    arguments::{Array, Convert, Dtype, Queries, Segments},
     sources::{ARRAYS, source, without_options},
     states::launch_on_rows,
     table::constant,
 };
 use crate::{
-    device::{Combine, ViewMut},
+    device::{Combine, Geometry, View, ViewMut},
     error::{Result, require},
-    spec::{Precision, STATE_HEADER},
+    spec::{Precision, Quantization, STATE_HEADER},
 };
 
 const THREADS: usize = 256;
@@ -133,4 +133,30 @@ pub(crate) fn round(
     };
     // SAFETY: the target has been checked against its memory, and the source just now.
     unsafe { launch(cuda, precision, "round_rows", 32 * count, &arguments) }
+}
+
+pub(crate) fn quantize(
+    cuda: &Cuda,
+    format: Quantization,
+    source: View<CudaBuffer>,
+    target: &mut CudaBuffer,
+    row_bytes: usize,
+) -> Result<()> {
+    let shape @ [batch, heads, rows, columns] = source.shape();
+    let count = batch * heads * rows;
+    target.span(0, count * row_bytes)?;
+    let packed = Geometry::contiguous(ElementType::U8, [batch, heads, rows, row_bytes]);
+    let arguments = Convert {
+        source: Array::of(&source),
+        target: Array::new(target, packed),
+        shape: Queries::in_shape(shape),
+        count: count as u64,
+        first_head: 0,
+        columns: columns as u32,
+        storage: Dtype::from(format) as u32,
+        row_bytes: row_bytes as u32,
+    };
+    let precision = Precision::of("keys or values", source.dtype())?;
+    // SAFETY: the source has been checked against its memory, and the target just now.
+    unsafe { launch(cuda, precision, "quantize_rows", 32 * count, &arguments) }
 }

@@ -19,7 +19,7 @@ use crate::{
         Goal, Kernel, KvBlock, KvGradients, Monitor, Outputs, Params, ViewMut, sweeps::pairs,
     },
     error::Result,
-    spec::STATE_HEADER,
+    spec::{PAGE_ROWS, STATE_HEADER},
 };
 
 /// A sweep is not split into fewer keys than this.
@@ -66,7 +66,7 @@ impl<'a> ForwardKernel<'a> {
         let sinks = pass.params.scores.sinks.as_ref().map(|sinks| pass.keep(sinks, [1; 4]));
         let sinks = sinks.transpose()?.unwrap_or_default().start;
         let (needs, group) = (Needs::of(&pass), pass.group());
-        let ends = [pass.params.dims.queries].into_iter();
+        let ends = pass.params.cuts.iter().copied().chain([pass.params.dims.queries]);
         let spans = ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end));
         let (short, long) = spans.partition(|span| span.len() * group <= DECODE_ROWS);
         let (mut launches, hopper) = (Vec::new(), Hopper::choose(&pass, goal)?);
@@ -143,7 +143,7 @@ impl<'a> ForwardKernel<'a> {
         let has_parts = splits * shape.key_warps * shape.slices > 1;
         let parts = has_parts.then(|| cuda.scratch(&[tasks, splits], part_bytes)).transpose()?;
 
-        let row_bytes = (params.dims.head_dim + columns) * params.precision.element().size();
+        let row_bytes = (params.dims.head_dim + columns) * pass.stored_size();
         let arguments = Forward {
             block: pass.block(block, &table, sizes.longest * shape.keys() * row_bytes)?,
             q: Array::of(&params.q),
@@ -160,9 +160,10 @@ impl<'a> ForwardKernel<'a> {
             },
         };
         let (threads, shared) = (shape.threads(), shape.shared(&needs));
+        let storage = params.quantization.map_or(params.precision.into(), Dtype::from);
         let macros = [
-            ("STORAGE", Dtype::from(params.precision) as usize),
-            ("PAGE_ROWS", 0),
+            ("STORAGE", storage as usize),
+            ("PAGE_ROWS", if block.heads[0].pages.is_paged() { PAGE_ROWS } else { 0 }),
             ("ROW_WARPS", shape.row_warps),
             ("KEY_WARPS", shape.key_warps),
             ("WARP_ROWS", shape.warp_rows),

@@ -13,7 +13,7 @@ mod states;
 pub(super) mod table;
 pub(super) mod tasks;
 
-pub(super) use arrays::{combine, round};
+pub(super) use arrays::{combine, quantize, round};
 pub(super) use pass::{Pass, row_alignment};
 pub(super) use states::finalize;
 

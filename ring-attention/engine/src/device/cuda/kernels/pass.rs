@@ -133,8 +133,8 @@ impl<'a> Pass<'a> {
     }
 
     /// The bytes of an element of keys or values.
-    fn stored_size(&self) -> usize {
-        self.params.precision.element().size()
+    pub(super) fn stored_size(&self) -> usize {
+        if self.params.quantization.is_some() { 1 } else { self.params.precision.element().size() }
     }
 
     pub(crate) fn table(&self, block: &KvBlock<CudaBuffer>, tiling: &Tiling) -> Result<Table> {
@@ -156,7 +156,8 @@ impl<'a> Pass<'a> {
         };
         for ((rows, starts), columns) in block.arrays.as_ref().zip(starts).zip(columns) {
             let is_aligned = ((rows.stride | starts) * size).is_multiple_of(16);
-            let is_whole = (columns * size).is_multiple_of(16);
+            let is_whole =
+                self.params.quantization.is_some() || (columns * size).is_multiple_of(16);
             require!(
                 is_aligned || !is_whole,
                 "keys or values do not start at multiples of 16 bytes"

@@ -34,8 +34,8 @@ impl Needs {
         Self {
             precision: params.precision,
             columns: params.dims.kv_columns(),
-            is_crowded: params.use_positions(),
-            has_scales: false,
+            is_crowded: params.use_positions() || params.quantization.is_some(),
+            has_scales: params.quantization.is_some(),
             shared_memory: limit.min(pass.cuda.tuning("shared_memory").unwrap_or(limit)),
         }
     }

@@ -115,8 +115,13 @@ impl Words {
             }
             let positions =
                 words.append(positions.len(), positions.iter().map(|&it| it as usize))?;
+            let (mut latest, mut pages): (&[u32], _) = (&[], 0);
             for head in same {
-                let pages = 0;
+                // The heads of a batch entry share their pages.
+                if !std::ptr::eq(latest, head.pages.0) {
+                    latest = head.pages.0;
+                    pages = words.append(latest.len(), latest.iter().map(|&it| it as usize))?;
+                }
                 let offset = |(own, first): (usize, usize)| {
                     let bytes =
                         (own as u64).wrapping_sub(first as u64).wrapping_mul(element as u64);
