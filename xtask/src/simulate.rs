@@ -1,6 +1,7 @@
 //! `simulate`: any command, on a simulated NVIDIA GPU.
 
 use std::{
+    collections::BTreeSet,
     env,
     ffi::{OsStr, OsString},
     fs,
@@ -9,9 +10,22 @@ use std::{
     process::{self, Command},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tempfile::TempDir;
 
-use crate::shell::{self, cargo};
+use crate::{
+    python,
+    shell::{self, cargo},
+    ci::UNOPTIMISED,
+};
+
+/// With the whole workspace selected, Burn's dependencies keep their features, and are not built again.
+const TEST: &str = "test --locked --workspace --exclude simulator --lib --test cuda \
+                    --features ring-attention/cuda-kernels,ring-attention/nccl";
+
+/// The tests that CI has time for, by the card that they run on.
+const SHORT_RUNS: [(&str, &str); 2] = [("sm_80", "cuda::short"), ("sm_90", "::quick_")];
 
 /// CI's environment has NVRTC already, from PyTorch. Without that, a small one gets it.
 const ENVIRONMENTS: [&str; 2] = ["peers-venv", "nvrtc-venv"];
@@ -21,8 +35,8 @@ pub(crate) struct Flags {
     /// The kind of card
     #[arg(long, default_value = "sm_90", value_parser = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"])]
     arch: String,
-    /// The program and its arguments
-    #[arg(last = true, required = true, value_name = "COMMAND")]
+    /// The program and its arguments [default: what `ci --gpu` runs on the simulator]
+    #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
 
@@ -34,10 +48,58 @@ pub(crate) struct Simulator {
 }
 
 pub(crate) fn run(flags: &Flags) -> Result<()> {
-    let mut command = shell::builder(&flags.command[0], "");
-    command.args(&flags.command[1..]).current_dir(env::current_dir()?);
+    let Some((program, arguments)) = flags.command.split_first() else { return check() };
+    let mut command = shell::builder(program, "");
+    command.args(arguments).current_dir(env::current_dir()?);
     let error = Simulator::build()?.lend(&mut command, &flags.arch)?.exec();
-    Err(error).with_context(|| format!("cannot start {}", flags.command[0].display()))
+    Err(error).with_context(|| format!("cannot start {}", program.display()))
+}
+
+/// Builds and installs all that [`check`] needs.
+pub(crate) fn prepare() -> Result<()> {
+    python::environment(None)?;
+    Simulator::build()?;
+    shell::run(&mut cargo(&format!("{UNOPTIMISED} {TEST} --no-run")))
+}
+
+/// Tests the simulator, and then the kernels on it.
+pub(crate) fn check() -> Result<()> {
+    let (python, simulator, logs) = (python::environment(None)?, Simulator::build()?, TempDir::new()?);
+    let [calibration, kernels] = ["calibration", "kernels"].map(|name| logs.path().join(name));
+    let own = |words: &str| {
+        let mut command = shell::command(&python, &format!("-B -m {words}"));
+        command.current_dir(shell::root().join("xtask/simulator"));
+        command
+    };
+    for lint in ["ruff check", "ruff format --check", "mypy tests"] {
+        shell::run(&mut own(lint))?;
+    }
+    let mut triton = own("pytest --quiet tests/test_calibration.py");
+    triton.env("TRITON_CACHE_DIR", shell::target().join("cuda/triton"));
+    shell::run(simulator.lend(&mut triton, "sm_90")?.env("SIMULATOR_LOG", &calibration))?;
+    shell::run(simulator.lend(&mut own("pytest --quiet --ignore tests/test_calibration.py"), "sm_90")?)?;
+
+    for (arch, filters) in SHORT_RUNS {
+        let mut test = cargo(&format!("{UNOPTIMISED} {TEST} -- --include-ignored {filters}"));
+        shell::run(simulator.lend(&mut test, arch)?.env("SIMULATOR_LOG", &kernels))?;
+    }
+    let (calibrated, used) = (forms(&calibration)?, forms(&kernels)?);
+    for family in ["mma.sync", "wgmma.mma_async"] {
+        ensure!(used.iter().any(|form| form.starts_with(family)), "no test has run `{family}`");
+    }
+    let unproven = Vec::from_iter(used.difference(&calibrated));
+    ensure!(unproven.is_empty(), "the kernels use forms that no PTX of Triton's has calibrated: {unproven:#?}");
+    println!("All {} forms that the kernels use are calibrated.", used.len());
+    Ok(())
+}
+
+/// Those of all the launches in one of the simulator's logs.
+fn forms(log: &Path) -> Result<BTreeSet<String>> {
+    let mut all = BTreeSet::new();
+    for line in fs::read_to_string(log).context("no kernel has run")?.lines() {
+        all.extend(serde_json::from_value::<Vec<String>>(serde_json::from_str::<Value>(line)?["forms"].take())?);
+    }
+    Ok(all)
 }
 
 impl Simulator {

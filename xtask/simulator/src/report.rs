@@ -14,9 +14,18 @@ use crate::{
     machine::{Counts, Kernel, Launch},
 };
 
-/// Instructions with a layout of their own, which could be misread.
-const SHAPED: [&str; 7] =
-    ["mma.", "ldmatrix.", "stmatrix.", "wgmma.", "cp.async.", "cp.reduce.", "mbarrier."];
+/// Whether a layout or a protocol of the instruction could be misread. A bulk copy with no tensor map
+/// has none: it takes bytes in their order.
+fn has_form(opcode: &str) -> bool {
+    let is_plain = opcode.starts_with("cp.")
+        && opcode.contains(".bulk.")
+        && opcode.contains("shared")
+        && !opcode.contains("tensor");
+    !is_plain
+        && ["mma.", "ldmatrix.", "stmatrix.", "movmatrix.", "wgmma.", "cp.", "mbarrier."]
+            .iter()
+            .any(|start| opcode.starts_with(start))
+}
 
 pub(crate) fn append(path: &OsStr, kernel: &Kernel, launch: &Launch, counts: &Counts) {
     let mut opcodes = BTreeMap::<&str, u64>::new();
@@ -25,10 +34,12 @@ pub(crate) fn append(path: &OsStr, kernel: &Kernel, launch: &Launch, counts: &Co
     {
         *opcodes.entry(&source.opcode).or_default() += count;
     }
-    let shaped =
-        opcodes.keys().filter(|opcode| SHAPED.iter().any(|start| opcode.starts_with(start)));
-    let forms: BTreeSet<_> =
-        shaped.copied().chain(counts.forms.values().map(String::as_str)).collect();
+    // With no clusters, the three names of shared memory are one.
+    let forms = opcodes
+        .keys()
+        .filter(|opcode| has_form(opcode))
+        .map(|opcode| opcode.replace("::cta", "").replace("::cluster", ""));
+    let forms: BTreeSet<_> = forms.chain(counts.forms.values().cloned()).collect();
     let conflicts = (0..kernel.steps.len()).filter(|&step| counts.conflicts[step] > 0).map(|step| {
         let (source, executed) = (&kernel.sources[step], counts.executed[step]);
         json!({"line": source.line, "text": source.text, "executed": executed, "conflicts": counts.conflicts[step]})

@@ -44,7 +44,9 @@ def nvrtc(name: str) -> str:
     compiler, program, size = ctypes.CDLL("libnvrtc.so.13"), c_void_p(), c_size_t()
     source = Path(__file__).with_name(name).read_bytes()
     compiler.nvrtcCreateProgram(byref(program), source, name.encode(), 0, None, None)
-    failed = compiler.nvrtcCompileProgram(program, 2, (c_char_p * 2)(b"-arch=compute_90a", b"--device-int128"))
+    failed = compiler.nvrtcCompileProgram(
+        program, 2, (c_char_p * 2)(b"-arch=compute_90a", b"--device-int128")
+    )
     part = "ProgramLog" if failed else "PTX"
     getattr(compiler, f"nvrtcGet{part}Size")(program, byref(size))
     text = ctypes.create_string_buffer(size.value)
@@ -54,7 +56,12 @@ def nvrtc(name: str) -> str:
 
 
 def tensor_map(
-    address: c_uint64, dtype: str, shape: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: int
+    address: c_uint64,
+    dtype: str,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    box: Sequence[int],
+    swizzle: int,
 ) -> "ctypes.Array[ctypes.c_char]":
     """Axes are outermost first, as in NumPy, and strides are in bytes. `swizzle` is the driver's code."""
     room = ctypes.create_string_buffer(192)
@@ -81,7 +88,9 @@ class Stream:
 
     def download(self, address: c_uint64, shape: Sequence[int], dtype: Any = np.float32) -> Array:
         array = np.empty(shape, dtype)
-        call("cuMemcpyDtoHAsync_v2", c_void_p(array.ctypes.data), address, c_size_t(array.nbytes), self.handle)
+        call(
+            "cuMemcpyDtoHAsync_v2", c_void_p(array.ctypes.data), address, c_size_t(array.nbytes), self.handle
+        )
         return array
 
     def launch(

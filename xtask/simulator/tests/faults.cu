@@ -23,6 +23,8 @@ KERNEL(exchange) {
     if (fault != 2) __syncthreads();
     words[threadIdx.x] = 2;
     if (fault == 3) words[threadIdx.x % 32] = threadIdx.x;
+    if (fault != 4) __syncwarp();
+    out[threadIdx.x] *= words[threadIdx.x ^ 16] - 1;
 }
 
 KERNEL(addresses) {

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import triton
 import triton_kernels as kernels
-from driver import Array, Stream, tensor_map
 from triton.backends.compiler import GPUTarget
 from triton.experimental.gluon import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
+
+from driver import Array, Stream, tensor_map
 
 HALVES = ["fp16", "bf16"]
 SWIZZLES = [0, 32, 64, 128]
@@ -44,18 +45,10 @@ class Tensor:
         return f"tensordesc<{self.dtype}{list(self.box)},{layout!r}>"
 
 
-class WithoutAssembly:
-    """Ends Triton's work at the PTX."""
-
-    def __call__(self, *arguments: Any) -> tuple[str, str]:
-        if arguments:
-            arguments[1]["cubin"] = lambda *_: b""
-        return "no cubin", "no cubin"
-
-
-def run(kernel: Any, *arguments: Any, arch: int = 90, warps: int = 4, blocks: int = 1) -> tuple[list[Array], str]:
+def run(
+    kernel: Any, *arguments: Any, arch: int = 90, warps: int = 4, blocks: int = 1
+) -> tuple[list[Array], str]:
     """Gives what the tensors hold afterwards, in f64, and the PTX."""
-    triton.knobs.runtime.add_stages_inspection_hook = WithoutAssembly()
     signature, constants, hints = {}, {}, {}
     for index, (parameter, argument) in enumerate(zip(kernel.params, arguments, strict=True)):
         if parameter.is_constexpr:
@@ -64,7 +57,9 @@ def run(kernel: Any, *arguments: Any, arch: int = 90, warps: int = 4, blocks: in
         signature[parameter.name] = argument.kind() if isinstance(argument, Tensor) else "i32"
         if not argument.box if isinstance(argument, Tensor) else argument % 16 == 0:
             hints[index,] = [["tt.divisibility", 16]]
-    source = (GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource)(kernel, signature, constants, hints)
+    source = (GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource)(
+        kernel, signature, constants, hints
+    )
     compiled = triton.compile(source, GPUTarget("cuda", arch, 32), {"num_warps": warps, "num_stages": 3})
 
     stream, maps, tensors = Stream(), iter(compiled.metadata.tensordesc_meta or []), []
@@ -83,7 +78,10 @@ def run(kernel: Any, *arguments: Any, arch: int = 90, warps: int = 4, blocks: in
         wanted = next(maps)
         box, swizzle = wanted["block_size"], wanted["swizzle"]
         passed.append(tensor_map(address, argument.dtype, stored.shape, stored.strides, box, swizzle))
-        passed += [*map(c_int32, stored.shape), *(c_int64(step // stored.itemsize) for step in stored.strides)]
+        passed += [
+            *map(c_int32, stored.shape),
+            *(c_int64(step // stored.itemsize) for step in stored.strides),
+        ]
     # Every kernel of Triton's also takes two scratch buffers.
     passed += [c_uint64(), c_uint64()]
     ptx, metadata = compiled.asm["ptx"], compiled.metadata
@@ -99,7 +97,9 @@ def run(kernel: Any, *arguments: Any, arch: int = 90, warps: int = 4, blocks: in
 def test_mma_ldmatrix_and_cp_async(dtype: str, flip_a: bool, flip_b: bool) -> None:
     a, b, depth = numbers(64, 128), numbers(128, 64), 112
     factors = Tensor(a.T if flip_a else a, dtype), Tensor(b.T if flip_b else b, dtype)
-    (*_, c), ptx = run(kernels.pipelined_product, *factors, Tensor(np.zeros((64, 64))), depth, flip_a, flip_b, arch=80)
+    (*_, c), ptx = run(
+        kernels.pipelined_product, *factors, Tensor(np.zeros((64, 64))), depth, flip_a, flip_b, arch=80
+    )
     assert "mma.sync" in ptx and "ldmatrix" in ptx and "cp.async.cg" in ptx
     np.testing.assert_array_equal(c, a[:, :depth] @ b[:depth])
 
@@ -161,9 +161,13 @@ def test_tma_loads_fill_with_zeros_beyond_the_tensor(
     shape: tuple[int, ...], box: tuple[int, ...], corner: tuple[int, ...], swizzle: int
 ) -> None:
     x, flat = numbers(*shape), (int(np.prod(box[:-1])), box[-1])
-    (_, out), _ = run(kernels.loaded_box, Tensor(x, "fp16", box, swizzle), Tensor(np.ones(flat)), corner, *flat)
+    (_, out), _ = run(
+        kernels.loaded_box, Tensor(x, "fp16", box, swizzle), Tensor(np.ones(flat)), corner, *flat
+    )
     padded = np.pad(x, [(8, size) for size in box])
-    wanted = padded[tuple(slice(8 + start, 8 + start + size) for start, size in zip(corner, box, strict=True))]
+    wanted = padded[
+        tuple(slice(8 + start, 8 + start + size) for start, size in zip(corner, box, strict=True))
+    ]
     np.testing.assert_array_equal(out, wanted.reshape(flat))
 
 

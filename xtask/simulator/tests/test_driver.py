@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pytest
+
 from driver import DriverError, Stream, call, made, nvrtc, tensor_map
 
 LastWords = Callable[[Callable[[], object]], str]
@@ -26,7 +27,9 @@ def module(body: str = "", target: str = "sm_80") -> str:
         ("elect.sync r|_, -1;", "sm_80 does not have this instruction"),
     ],
 )
-def test_an_unknown_instruction_fails_at_load(instruction: str, complaint: str, last_words: LastWords) -> None:
+def test_an_unknown_instruction_fails_at_load(
+    instruction: str, complaint: str, last_words: LastWords
+) -> None:
     def load() -> None:
         Stream()
         made("cuModuleLoadData", module(instruction).encode())
@@ -45,7 +48,8 @@ def test_a_module_for_another_card_is_refused(
 
 
 @pytest.mark.parametrize(
-    ("arch", "most", "asks"), [("sm_90", 48, False), ("sm_90", 227, True), ("sm_80", 163, True), ("sm_86", 99, True)]
+    ("arch", "most", "asks"),
+    [("sm_90", 48, False), ("sm_90", 227, True), ("sm_80", 163, True), ("sm_86", 99, True)],
 )
 def test_shared_memory_has_limits(
     arch: str, most: int, asks: bool, stream: Stream, monkeypatch: pytest.MonkeyPatch
@@ -69,7 +73,13 @@ def test_shared_memory_has_limits(
     ids=str,
 )
 def test_a_tensor_map_is_checked(change: dict[str, Any], stream: Stream) -> None:
-    layout = {"address": stream.allocate(KIB), "shape": (8, 64), "strides": (128, 2), "box": (8, 64), "swizzle": 3}
+    layout = {
+        "address": stream.allocate(KIB),
+        "shape": (8, 64),
+        "strides": (128, 2),
+        "box": (8, 64),
+        "swizzle": 3,
+    }
     valid: dict[str, Any] = {"dtype": "fp16", **layout}
     tensor_map(**valid)
     with pytest.raises(DriverError, match=INVALID_VALUE):
@@ -101,7 +111,7 @@ def test_another_stream_needs_an_event(use: str, last_words: LastWords) -> None:
     ptx = nvrtc("faults.cu")
     work(waits=True)
     message = last_words(lambda: work(waits=False))
-    assert "no event orders two streams" in message or use == "free" and "out of bounds" in message
+    assert "no event orders two streams" in message or (use == "free" and "out of bounds" in message)
 
 
 def test_a_copy_into_pinned_memory_comes_when_its_stream_gets_there(stream: Stream) -> None:

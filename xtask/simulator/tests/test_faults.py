@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from driver import Array, Stream, nvrtc
 
 LastWords = Callable[[Callable[[], object]], str]
@@ -17,7 +18,12 @@ EARLY = "before the wait for its copy"
 # By kernel, what each fault is, from number 1 on, and a pattern for the message that reports it.
 # Which of its effects comes first may depend on the schedule.
 FAULTS = {
-    "exchange": {"read before barrier": RACE, "write before barrier": RACE, "two writers": RACE},
+    "exchange": {
+        "read before barrier": RACE,
+        "write before barrier": RACE,
+        "two writers": RACE,
+        "lanes": "__syncwarp",
+    },
     "addresses": {
         "global beyond the end": "are out of bounds",
         "global misaligned": "are misaligned",
@@ -25,7 +31,12 @@ FAULTS = {
         "shared misaligned": "are misaligned",
         "local beyond the end": "out of bounds in local memory",
     },
-    "thread_copies": {"no commit": EARLY, "no wait": EARLY, "no barrier": f"{EARLY}|{RACE}", "later group": EARLY},
+    "thread_copies": {
+        "no commit": EARLY,
+        "no wait": EARLY,
+        "no barrier": f"{EARLY}|{RACE}",
+        "later group": EARLY,
+    },
     "barriers": {"no arrival": "a deadlock", "two counts": "warps disagree"},
     "matrices": {"half a warp": "only the lanes 0xffff", "misaligned row": "misaligned in shared memory"},
     "bulk_loads": {
@@ -77,10 +88,14 @@ def run(kernel: str, fault: int) -> Array:
 def schedules(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     # The processes that fail inherit the PTX.
     nvrtc("faults.cu")
-    return (
-        monkeypatch.setenv("SIMULATOR_COMPLETION", completion) or monkeypatch.setenv("SIMULATOR_SEED", str(seed))
-        for seed, completion in enumerate(["early", "late", "mixed"] * 2)
-    )
+
+    def each() -> Iterator[None]:
+        for seed, completion in enumerate(["early", "late", "mixed"] * 2):
+            monkeypatch.setenv("SIMULATOR_COMPLETION", completion)
+            monkeypatch.setenv("SIMULATOR_SEED", str(seed))
+            yield
+
+    return each()
 
 
 @pytest.mark.parametrize("kernel", FAULTS)
@@ -106,7 +121,9 @@ def test_memory_that_nothing_has_written_is_nan(fault: int) -> None:
 
 
 @pytest.mark.parametrize(("step", "passes"), [(0, 1), (1, 1), (2, 2), (3, 1), (8, 8), (32, 32)])
-def test_bank_conflicts_are_counted(step: int, passes: int, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_bank_conflicts_are_counted(
+    step: int, passes: int, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     monkeypatch.setenv("SIMULATOR_LOG", str(tmp_path / "log"))
     run("banks", step - 1)
     launch = json.loads((tmp_path / "log").read_text())

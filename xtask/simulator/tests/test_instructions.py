@@ -1,6 +1,7 @@
 """What NVRTC makes of plain CUDA C++ gives the results of Python's integers and NumPy's floats."""
 
 import numpy as np
+
 from driver import Array, Stream, nvrtc
 
 

@@ -134,7 +134,7 @@ def stored_box(target, x, CORNER: gl.constexpr, ADDS: gl.constexpr):
         tma.async_atomic_add(target, CORNER, shared)
     else:
         tma.async_store(target, CORNER, shared)
-    tma.store_wait(0)
+    tma.store_wait(0, read_only=not ADDS)
 
 
 @gluon.jit

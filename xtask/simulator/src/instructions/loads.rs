@@ -63,13 +63,14 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Run> {
 impl Transfer {
     fn load<const SIZE: usize>(&self, context: &mut Context) -> Result<Flow> {
         let (addresses, mut words) = (self.address.get(context), Words::default());
-        let first = context.lanes.trailing_zeros() as usize;
+        // The first lane is often the writer, so the last is the likelier to race with it.
+        let last = context.lanes.ilog2() as usize;
         let is_uniform =
-            addresses.iter().fold(true, |all, &address| all & (address == addresses[first]));
-        if is_uniform && Space::of(addresses[first]).0 != Space::Local {
+            addresses.iter().fold(true, |all, &address| all & (address == addresses[last]));
+        if is_uniform && Space::of(addresses[last]).0 != Space::Local {
             words[0].as_flattened_mut()[..SIZE].copy_from_slice(context.read(
-                first,
-                addresses[first],
+                last,
+                addresses[last],
                 SIZE,
                 self.order.manner,
             )?);

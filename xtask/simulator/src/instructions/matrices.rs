@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Result,
-    machine::{ALL, Context, LANES, Lanes, Manner, Run, Slot, Space, lanewise},
+    machine::{ALL, Context, LANES, Lanes, Run, Slot, Space, lanewise},
     ptx::{Kind, Type},
 };
 
@@ -138,14 +138,12 @@ pub(super) fn decode(d: &mut Decoder) -> Result<Run> {
         Space::shared(addresses[0])?;
         let turn = |matrix: Lanes| if transposes { transpose(&matrix) } else { matrix };
         for (&slot, rows) in slots.iter().zip(addresses.as_chunks::<8>().0) {
+            let rows = rows.map(|row| row as u32 as usize);
             if loads {
-                let matrix = context.read_matrix(&rows.map(|row| row as u32 as usize), None)?;
+                let matrix = context.read_matrix(&rows, None)?;
                 context.warp.registers.set(slot, ALL, turn(matrix));
-                continue;
-            }
-            let words = turn(*context.warp.registers.row(slot)).map(u32::to_le_bytes);
-            for (&row, words) in rows.iter().zip(words.as_chunks::<4>().0) {
-                context.write(0, row, words.as_flattened(), Manner::Plain)?;
+            } else {
+                context.write_matrix(&rows, turn(*context.warp.registers.row(slot)))?;
             }
         }
         context.count_conflicts(&addresses, ALL >> (LANES - 8 * slots.len()), 16);

@@ -13,7 +13,13 @@ use crate::{
 pub(super) fn decode(d: &mut Decoder) -> Result<Run> {
     let name = d.name;
     match name {
-        "bar" if d.flag("warp") => d.gather(Some(0)).and_then(|_| nothing()),
+        "bar" if d.flag("warp") => {
+            d.gather(Some(0))?;
+            plain(|context| {
+                context.synchronise_lanes();
+                Ok(())
+            })
+        }
         "bar" | "barrier" => barrier(d),
         "mbarrier" => mbarrier(d),
         "setmaxnreg" => {

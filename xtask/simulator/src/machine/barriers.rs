@@ -87,6 +87,10 @@ impl Context<'_> {
         Ok(tally)
     }
 
+    pub(crate) fn synchronise_lanes(&mut self) {
+        self.block.clocks[self.warp.index].tick(Agent::warp(self.warp.index));
+    }
+
     pub(crate) fn fence_proxy(&mut self) {
         self.block.clocks[self.warp.index].fence(Agent::warp(self.warp.index));
     }

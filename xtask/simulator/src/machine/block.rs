@@ -37,6 +37,7 @@ pub(super) struct Block {
 
 /// A block that has started.
 pub(super) struct Resident {
+    pub(super) number: u64,
     corner: [u32; 3],
     block: Block,
     warps: Vec<Warp>,
@@ -69,7 +70,7 @@ impl Resident {
             changes: 0,
             polls: 0,
         };
-        Self { corner, block, warps: (0..count).map(warp).collect() }
+        Self { number, corner, block, warps: (0..count).map(warp).collect() }
     }
 
     /// Runs it until it ends, and says so, or until it seems to need another block.

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, fmt, rc::Rc};
 
+use super::ALL;
+
 pub(super) const WARPS: usize = 32;
 const PRODUCTS: usize = WARPS;
 const STORES: usize = PRODUCTS + WARPS / 4;
@@ -46,10 +48,12 @@ pub(crate) struct Access<'a> {
     pub(super) agent: Agent,
     pub(super) time: u32,
     pub(super) clock: &'a Clock,
+    /// The lane that does it, or all where they act as one.
+    pub(super) lanes: u32,
 }
 
 impl Agent {
-    /// Its time counts its arrivals and fences.
+    /// Its time counts its barriers and fences.
     pub(super) fn warp(warp: usize) -> Self {
         Self(warp as u8)
     }
@@ -190,7 +194,13 @@ impl Clock {
     #[inline]
     pub(super) fn now(&self, warp: usize) -> Access<'_> {
         let agent = Agent::warp(warp);
-        Access { agent, time: self.time(agent), clock: self }
+        Access { agent, time: self.time(agent), clock: self, lanes: ALL }
+    }
+
+    /// An access by one of its lanes.
+    #[inline]
+    pub(super) fn now_in(&self, warp: usize, lane: usize) -> Access<'_> {
+        Access { lanes: 1 << lane, ..self.now(warp) }
     }
 }
 

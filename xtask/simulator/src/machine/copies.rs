@@ -129,11 +129,11 @@ impl Context<'_> {
         let is_due = |copy: &mut ThreadCopy| {
             self.lanes & 1 << copy.lane != 0 && copy.group + open <= thread_groups[copy.lane]
         };
-        for ThreadCopy { piece, size, is_copied, .. } in threads.extract_if(.., is_due) {
+        for ThreadCopy { piece, size, lane, is_copied, .. } in threads.extract_if(.., is_due) {
             if !is_copied {
                 piece.load(size, &mut self.block.shared, &mut self.grid.global)?;
             }
-            self.block.shared.end(piece.shared, size, access)?;
+            self.block.shared.end(piece.shared, size, Access { lanes: 1 << lane, ..access })?;
         }
         Ok(())
     }
@@ -166,7 +166,11 @@ impl Context<'_> {
         let (copies, clock) = (&mut self.warp.copies, &self.block.clocks[self.warp.index]);
         let group = copies.bulk_groups + 1;
         (copies.last_store, copies.storing_lanes) = (group, copies.storing_lanes | 1 << lane);
-        let access = Access { agent: Agent::stores(self.warp.index), time: group, clock };
+        let access = Access {
+            agent: Agent::stores(self.warp.index),
+            time: group,
+            ..clock.now(self.warp.index)
+        };
         let mut store = BulkStore { pieces: Vec::with_capacity(pieces.len()), combine, group };
         let landing = Access { agent: Agent::landings(self.warp.index), ..access };
         for &piece in pieces {

@@ -100,16 +100,13 @@ impl Grid {
     /// block may wait for one that has started or that has a lower number, and for no other.
     fn run(&mut self, waiting: &mut Vec<Resident>) -> Result<(), Stop> {
         let mut numbers = 0..self.launch.grid.map(u64::from).iter().product();
-        let (mut next, mut latest, mut ended, mut idle_rounds) = (Vec::new(), 0, None, 0);
+        let (mut next, mut ended, mut idle_rounds) = (Vec::new(), None, 0);
         loop {
             next.extend(numbers.by_ref().take(WINDOW - next.len()));
-            let allowed = match waiting.is_empty() {
-                true => next.len(),
-                false => next.partition_point(|&number| number < latest),
-            };
+            let last = waiting.iter().map(|block| block.number).max().unwrap_or(u64::MAX);
+            let allowed = next.partition_point(|&number| number < last);
             if allowed > 0 {
                 let number = next.remove(self.settings.below(allowed));
-                latest = number.max(latest);
                 waiting.insert(0, Resident::new(number, ended.take(), self));
             } else if waiting.is_empty() {
                 return Ok(());

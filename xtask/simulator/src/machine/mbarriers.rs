@@ -1,7 +1,7 @@
 //! Barriers in shared memory, which count arrivals and the bytes of bulk copies.
 
 use super::{
-    Context,
+    ALL, Context,
     block::Block,
     clock::{Access, Agent, Clock},
 };
@@ -32,7 +32,7 @@ pub(super) struct Mbarrier {
 impl Mbarrier {
     /// What the copies that land in this phase write with.
     pub(super) fn access<'a>(&self, clock: &'a Clock) -> Access<'a> {
-        Access { agent: self.agent, time: self.time, clock }
+        Access { agent: self.agent, time: self.time, clock, lanes: ALL }
     }
 
     fn add(&mut self, arrivals: i64, bytes: i64) -> Result<()> {

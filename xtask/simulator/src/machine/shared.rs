@@ -16,13 +16,15 @@ pub(crate) struct Shared {
     reads: [Vec<Read>; AGENTS],
 }
 
-/// Its masks have a bit for each byte.
+/// Its masks of 16 bits have one for each byte.
 #[derive(Clone, Copy, Default)]
 struct Granule {
     /// A bit for each agent.
     readers: u128,
     writer: Agent,
     time: u32,
+    /// The lanes that have written at that time.
+    lanes: u32,
     written: u16,
     /// What an asynchronous copy may be writing.
     in_flight: u16,
@@ -101,6 +103,12 @@ impl Shared {
         if !granule.is_settled(bytes, access) {
             return Err(granule.unsettled(address, bytes, access, "reads"));
         }
+        let is_fresh = granule.written & bytes != 0
+            && (granule.writer, granule.time) == (access.agent, access.time);
+        ensure!(
+            !is_fresh || granule.lanes & access.lanes != 0,
+            "a race in shared memory: a lane reads {address}, which another has written since their last `__syncwarp`"
+        );
         let (reads, bit) = (&mut self.reads[access.agent.index()], 1 << access.agent.index());
         if reads.is_empty() {
             reads.resize(count, Read::default());
@@ -197,6 +205,7 @@ impl Granule {
     #[inline(always)]
     fn record(&mut self, bytes: u16, access: Access) {
         let continues = (self.writer, self.time) == (access.agent, access.time);
+        self.lanes = access.lanes | if continues { self.lanes } else { 0 };
         self.written = bytes | if continues { self.written } else { 0 };
         (self.writer, self.time, self.is_atomic) = (access.agent, access.time, false);
     }

@@ -62,7 +62,7 @@ impl Context<'_> {
         manner: Manner,
     ) -> Result<&[u8]> {
         check_alignment(address, size)?;
-        let access = self.block.clocks[self.warp.index].now(self.warp.index);
+        let access = self.block.clocks[self.warp.index].now_in(self.warp.index, lane);
         let (table, offset) = match Space::of(address) {
             (Space::Global, _) => return self.grid.global.read(address, size, manner, access),
             (Space::Shared, offset) => return self.block.shared.read(offset, size, access),
@@ -84,7 +84,7 @@ impl Context<'_> {
         manner: Manner,
     ) -> Result<()> {
         check_alignment(address, data.len())?;
-        let access = self.block.clocks[self.warp.index].now(self.warp.index);
+        let access = self.block.clocks[self.warp.index].now_in(self.warp.index, lane);
         let bytes = match Space::of(address) {
             (Space::Global, _) => {
                 self.grid.global.claim(address, data.len(), Some(data), manner, access)?
@@ -135,6 +135,16 @@ impl Context<'_> {
             *words = [0, 1, 2, 3].map(|word| u32::from_le_bytes(bytes[word]));
         }
         Ok(matrix)
+    }
+
+    /// The converse, by the warp itself.
+    pub(crate) fn write_matrix(&mut self, rows: &[usize; 8], matrix: Lanes) -> Result<()> {
+        let (access, words) =
+            (self.block.clocks[self.warp.index].now(self.warp.index), matrix.map(u32::to_le_bytes));
+        let mut rows = rows.iter().zip(words.as_chunks::<4>().0);
+        rows.try_for_each(|(&row, words)| {
+            self.block.shared.write(row, words.as_flattened(), access)
+        })
     }
 
     /// Counts the bank conflicts of the lanes in `mask`, which are served 128 bytes at a time.
