@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     env,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::{Arc, atomic::AtomicBool},
     thread,
     time::{Duration, Instant},
@@ -122,8 +123,13 @@ impl Settings {
         let unusable = |error| format!("GPU {ordinal} is unusable: {error}");
         let context = CudaContext::new(ordinal).map_err(unusable)?;
         let id = (rank == 0).then(|| found.api.unique_id()).transpose()?;
+        let mut gpu = context.uuid().map_err(unusable)?.bytes.map(|byte| byte as u8);
+        // To NCCL, ranks that give different names for their host never share a GPU.
+        let host = env::var_os("NCCL_HOSTID").unwrap_or_default();
+        let host = BuildHasherDefault::<DefaultHasher>::new().hash_one(host).to_le_bytes();
+        gpu.iter_mut().zip(host).for_each(|(byte, mask)| *byte ^= mask);
         let info = RankInfo {
-            gpu: context.uuid().map_err(unusable)?.bytes.map(|byte| byte as u8),
+            gpu,
             wants_to_share: env::var_os(SHARING).is_some_and(|value| value == "1"),
             version: found.version,
             id: id.map_or([0; 128], |id| id.internal.map(|byte| byte as u8)),

@@ -240,6 +240,16 @@ mod on_stand_ins {
     }
 
     #[test]
+    fn ranks_that_pose_as_two_hosts_may_share_a_card_in_any_release() {
+        let ranks = processes::job(["first", "second"].map(|host| {
+            let mut command = processes::own_test("rank_on_the_first_card");
+            command.env("NCCL_HOSTID", host).env("STAND_IN", "version-2.28");
+            command
+        }));
+        assert_eq!(ranks.each_ref().map(Rank::says), ["done"; 2]);
+    }
+
+    #[test]
     fn a_message_of_many_spans_is_one_call_of_nccl() {
         assert_eq!(on_ranks(2, |comm| many_spans(&comm)), [Ok(()), Ok(())]);
         let mut calls = 0;
