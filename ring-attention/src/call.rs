@@ -33,7 +33,7 @@ pub struct Output {
     /// The strategy that ran. It is never [`Strategy::Auto`].
     pub strategy: Strategy,
     /// The kernel that ran: on the CPU its [instruction set](crate::RingAttention::kernel); on CUDA `wgmma`
-    /// for Hopper's and else `mma`; on wgpu `cmma` if it used the matrix units, else `tiles`.
+    /// for Hopper's, `fma` in f32, else `mma`; on wgpu `cmma` if it used the matrix units, else `tiles`.
     pub kernel: &'static str,
 }
 

@@ -8,6 +8,8 @@ mod case;
 mod choices;
 #[cfg(feature = "cuda-kernels")]
 mod cuda;
+#[cfg(all(feature = "cuda-kernels", feature = "nccl"))]
+mod cuda_routes;
 mod defaults;
 mod device;
 mod dropout;

@@ -104,7 +104,6 @@ impl Cuda {
         Ok(CudaBuffer { size, ..buffer })
     }
 
-    #[allow(dead_code)]
     pub(crate) fn zeros(&self, shape: &[usize], element: usize) -> Result<CudaBuffer> {
         let mut buffer = self.scratch(shape, element)?;
         let size = buffer.size;
@@ -112,7 +111,6 @@ impl Cuda {
     }
 
     /// A copy of `values` for the kernels that follow. The host does not wait for the device.
-    #[allow(dead_code)]
     pub(crate) fn table<T: bytemuck::Pod>(&self, values: &[T]) -> Result<CudaBuffer> {
         // Tables are many and small, and a framework's allocator may be slow to reach.
         self.filled(self.pooled(size_of_val(values))?, bytemuck::cast_slice(values))
@@ -168,7 +166,6 @@ impl Cuda {
     }
 
     /// Queues one copy within the device.
-    #[allow(dead_code)]
     pub(crate) fn copy(
         &self,
         target: &mut CudaBuffer,

@@ -152,10 +152,7 @@ impl Cuda {
     pub(crate) fn properties(&self) -> &Properties {
         &self.card.properties
     }
-}
 
-#[allow(dead_code)]
-impl Cuda {
     pub(crate) fn is_deterministic(&self) -> bool {
         self.deterministic
     }

@@ -5,7 +5,7 @@ use std::{
     collections::HashMap,
     ffi::{CString, c_int, c_uint},
     ptr,
-    sync::{Mutex, OnceLock},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use super::{
@@ -55,7 +55,8 @@ struct Variant {
 #[derive(Default)]
 pub(super) struct Modules {
     format: OnceLock<Format>,
-    loaded: Mutex<HashMap<Variant, Handle>>,
+    /// Each has a lock of its own, so threads compile a module once, and different ones side by side.
+    loaded: Mutex<HashMap<Variant, Arc<Mutex<Option<Handle>>>>>,
     /// For each kernel that has asked for more than the usual shared memory, how much.
     shared_memory: Mutex<HashMap<Handle, usize>>,
 }
@@ -116,16 +117,15 @@ impl Card {
 impl Cuda {
     /// The kernel of `source` that has this `extern "C"` name. The first use compiles it, or reads it
     /// from the disk.
-    #[allow(dead_code)]
     pub(crate) fn function(&self, source: &Source, entry: &'static str) -> Result<Function> {
         let (card, file) = (self.card, source.file);
         let variant =
             Variant { name: file.name, length: file.text.len(), defines: source.defines.clone() };
-        // The lock is held while NVRTC runs, so that ranks which are threads compile each module once.
-        let mut loaded = lock(&card.modules.loaded);
-        let module = match loaded.get(&variant) {
-            Some(&module) => module,
-            None => *loaded.entry(variant).or_insert(card.load(source, card.format()?)?),
+        let slot = lock(&card.modules.loaded).entry(variant).or_default().clone();
+        let mut slot = lock(&slot);
+        let module = match *slot {
+            Some(module) => module,
+            None => *slot.insert(card.load(source, card.format()?)?),
         };
         let (name, mut handle) = (CString::new(entry).unwrap_or_default(), 0);
         // SAFETY: the module is loaded, and the driver writes one handle.
@@ -141,7 +141,6 @@ impl Cuda {
     ///
     /// The kernel's one parameter must have the layout of `P`, and the kernel must keep within buffers
     /// that are alive now.
-    #[allow(dead_code)]
     pub(crate) unsafe fn launch<P: Copy>(
         &self,
         function: Function,

@@ -25,11 +25,9 @@ mod tuning;
 
 pub use buffer::CudaBuffer;
 pub use handle::Cuda;
-#[allow(unused_imports)]
 pub(crate) use {
-    card::{Capability, Properties},
+    card::Capability,
     launch::{Function, Launch},
-    nvrtc::{Compiled, Format, compile},
     source::{Source, SourceFile, source_file},
     tensor_map::{TensorLayout, TensorMap},
 };

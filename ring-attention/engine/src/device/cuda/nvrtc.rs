@@ -40,17 +40,17 @@ functions!(Api {
 
 /// What a module is compiled to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Format {
+pub(super) enum Format {
     /// Machine code. Any driver of NVRTC's major release loads it.
     Cubin,
     /// Text, which the driver compiles further. It must be at least as new as NVRTC.
     Ptx,
 }
 
-pub(crate) struct Compiled {
-    pub(crate) image: Vec<u8>,
+pub(super) struct Compiled {
+    pub(super) image: Vec<u8>,
     /// The compiler's warnings, and for a cubin the registers and spills of each kernel.
-    pub(crate) log: String,
+    pub(super) log: String,
 }
 
 pub(super) struct Nvrtc {
@@ -58,13 +58,6 @@ pub(super) struct Nvrtc {
     pub(super) version: [c_int; 2],
     /// The compute capabilities that it knows, times ten.
     architectures: Vec<c_int>,
-}
-
-/// Compiles `source` for GPUs of one `capability`.
-#[allow(dead_code)]
-pub(crate) fn compile(source: &Source, capability: Capability, format: Format) -> Result<Compiled> {
-    let nvrtc = Nvrtc::get()?;
-    nvrtc.run(source, &nvrtc.options(source, capability, format), format)
 }
 
 impl Nvrtc {

@@ -1,5 +1,5 @@
 //! The descriptors through which Hopper's copy unit (TMA) moves tiles.
-#![allow(unsafe_code, dead_code)]
+#![allow(unsafe_code)]
 
 use std::ffi::c_int;
 
