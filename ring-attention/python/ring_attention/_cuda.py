@@ -3,8 +3,6 @@
 PyTorch loads its own NVRTC and NCCL when it is imported, and the engine prefers copies that are loaded.
 """
 
-import warnings
-
 import torch
 from torch import Tensor
 
@@ -19,11 +17,3 @@ def current_stream(ordinal: int) -> int:
 
 def empty(ordinal: int, size: int) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", ordinal))
-
-
-def warn_of_staging() -> None:
-    warnings.warn(
-        'NCCL did not start, so keys and values travel through host memory: Ring(backend="nccl") says why',
-        RuntimeWarning,
-        stacklevel=2,
-    )

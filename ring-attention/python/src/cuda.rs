@@ -78,13 +78,6 @@ impl Stream {
     }
 }
 
-/// Tells the user, through Python's warnings, that a ring's blocks do not go over NCCL.
-pub(crate) fn warn_of_staging() {
-    Python::attach(|py| {
-        drop(helpers(py).and_then(|module| module.call_method0("warn_of_staging")))
-    });
-}
-
 fn elsewhere(cuda: &Cuda, tensor: &Tensor) -> Error {
     let (name, ordinal) = (tensor.name, cuda.ordinal());
     let place = tensor.gpu.as_ref().map_or("cpu".into(), |gpu| format!("cuda:{}", gpu.ordinal));

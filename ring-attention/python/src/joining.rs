@@ -22,26 +22,10 @@ pub(crate) struct Settings {
     deadline: f64,
     f32_products: bool,
     #[cfg(feature = "cuda")]
-    deterministic: bool,
-}
-
-/// Those that only calls on a GPU use.
-#[cfg(feature = "cuda")]
-pub(crate) struct GpuSettings {
     pub(crate) deterministic: bool,
-    /// Whether the user has yet to be told, should NCCL not start.
-    pub(crate) expects_nccl: std::sync::atomic::AtomicBool,
 }
 
 impl Settings {
-    #[cfg(feature = "cuda")]
-    pub(crate) fn for_gpus(&self) -> GpuSettings {
-        GpuSettings {
-            deterministic: self.deterministic,
-            expects_nccl: (self.backend == "auto").into(),
-        }
-    }
-
     pub(crate) fn builder(&self) -> PyResult<Builder> {
         let backend = match &*self.backend {
             "auto" => Backend::Auto,

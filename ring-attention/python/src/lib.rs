@@ -11,6 +11,7 @@ mod joining;
 mod rank;
 mod sequence;
 mod tensor;
+mod warnings;
 
 #[pyo3::pymodule]
 mod _native {
@@ -23,6 +24,12 @@ mod _native {
         rank::Rank,
         sequence::Sequence,
     };
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        super::warnings::collect();
+        Ok(())
+    }
 
     #[pymodule_export]
     const SOFTMAX_COLUMNS: usize = ring_attention_engine::SOFTMAX_COLUMNS;

@@ -42,7 +42,7 @@ pub(crate) struct Rank {
     process: u32,
     cpu: Mutex<Cpu>,
     #[cfg(feature = "cuda")]
-    gpu: joining::GpuSettings,
+    deterministic: bool,
 }
 
 impl Rank {
@@ -52,7 +52,7 @@ impl Rank {
             inner,
             process: process::id(),
             #[cfg(feature = "cuda")]
-            gpu: _settings.for_gpus(),
+            deterministic: _settings.deterministic,
         }
     }
 
@@ -81,9 +81,12 @@ impl Rank {
         });
         let outcome = py.detach(|| panic::catch_unwind(call));
         IN_CALL.set(false);
+        let logged = crate::warnings::log(py);
         match (RAISED.take(), outcome) {
             (Some(raised), _) => Err(raised),
-            (None, Ok(outcome)) => outcome.map_err(raise),
+            (None, Ok(outcome)) => {
+                outcome.map_err(raise).and_then(|result| logged.map(|()| result))
+            }
             (None, Err(_)) => {
                 Err(PyRuntimeError::new_err("a bug in ring-attention has ended the ring"))
             }
@@ -103,11 +106,7 @@ impl Rank {
     #[cfg(feature = "cuda")]
     pub(crate) fn cuda(&self, stream: crate::cuda::Stream) -> Result<engine::Cuda> {
         let cuda = stream.device(&self.inner).map_err(|error| self.inner.refuse(error))?;
-        let is_first = self.gpu.expects_nccl.swap(false, std::sync::atomic::Ordering::Relaxed);
-        if is_first && !cuda.is_direct() && self.inner.rank() == 0 && self.inner.world_size() > 1 {
-            crate::cuda::warn_of_staging();
-        }
-        Ok(if self.gpu.deterministic { cuda } else { cuda.with_deterministic(false) })
+        Ok(if self.deterministic { cuda } else { cuda.with_deterministic(false) })
     }
 }
 

@@ -212,7 +212,7 @@ class Parallel:
             raise ValueError("with max_time, the ranks would stop at different tokens: use max_new_tokens")
         was_generating, self.is_generating = self.is_generating, True
         try:
-            with torch.random.fork_rng(self._gpus(), enabled=self.ring.rank > 0):
+            with torch.random.fork_rng(self._gpus(), enabled=self.ring.rank > 0, device_type="cuda"):
                 # A draft model samples before this one has run.
                 self._take_rank_0s_generator()
                 return self.methods["generate"](**inputs)
