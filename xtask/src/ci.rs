@@ -25,8 +25,12 @@ pub(crate) struct Flags {
     gpu: bool,
 }
 
-/// Each is linted. The whole workspace, with every feature but the GPU kernels, comes on top.
-const FEATURE_SETS: [&str; 10] = [
+/// The features for NVIDIA GPUs that need nothing of CubeCL.
+pub(crate) const NVIDIA: &str =
+    "ring-attention/cuda-kernels,ring-attention/nccl,ring-attention-python/cuda";
+
+/// Each is linted. The whole workspace, with every feature but those of CubeCL, comes on top.
+const FEATURE_SETS: [&str; 11] = [
     "-p comm-core --no-default-features",
     "-p comm-core --no-default-features --features collectives",
     "-p comm-core --no-default-features --features burn",
@@ -36,6 +40,7 @@ const FEATURE_SETS: [&str; 10] = [
     "-p core-only",
     "-p outside-backend",
     "-p ring-attention-engine --no-default-features",
+    "-p ring-attention-engine --no-default-features --features cuda-kernels",
     "-p ring-attention --no-default-features",
 ];
 
@@ -78,9 +83,9 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
 
 fn lint() -> Result<()> {
     structure::check()?;
-    shell::run(&mut cargo(
-        "clippy --locked --workspace --all-targets --features ring-attention/nccl,fuzz/libfuzzer -- -D warnings",
-    ))?;
+    shell::run(&mut cargo(&format!(
+        "clippy --locked --workspace --all-targets --features {NVIDIA},fuzz/libfuzzer -- -D warnings"
+    )))?;
     for set in FEATURE_SETS {
         shell::run(&mut cargo(&format!("clippy --locked {set} -- -D warnings")))?;
     }
@@ -92,7 +97,7 @@ fn lint() -> Result<()> {
     }
     // With the examples, Burn has the features that it was checked with above.
     let mut doc =
-        cargo("doc --locked --workspace --lib --examples --features ring-attention/nccl --no-deps");
+        cargo(&format!("doc --locked --workspace --lib --examples --features {NVIDIA} --no-deps"));
     shell::run(doc.env("RUSTDOCFLAGS", "-D warnings"))?;
     Ok(())
 }

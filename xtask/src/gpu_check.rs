@@ -1,43 +1,45 @@
-//! A bundle that checks the kernels and the NCCL backend on a machine that has a GPU and no Rust.
+//! A bundle that checks and times the CUDA kernels on a machine with a GPU, PyTorch and no Rust.
 
 use std::fs;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 
-use crate::shell::{self, cargo};
+use crate::{
+    ci::NVIDIA,
+    python,
+    shell::{self, cargo},
+};
 
-const BINARIES: [&str; 6] =
-    ["conformance", "typed", "ring_attention_engine", "ring_attention", "gpu", "ring-attention"];
+/// Unpacked, so that it can be sent either way.
+const MAX_BYTES: u64 = 60 << 20;
 
 pub(crate) fn run() -> Result<()> {
-    let folder = shell::target().join("gpu-check");
-    fs::create_dir_all(&folder)?;
-    let mut copied = 0;
-    for build in [
-        "test --no-run -p comm-nccl --test conformance --test typed",
-        // The last test needs the program, which is therefore built too.
-        "test --no-run -p ring-attention -p ring-attention-engine --features ring-attention/nccl,ring-attention/wgpu --lib --test gpu",
-    ] {
-        let words = format!("{build} --locked --release --message-format json-render-diagnostics");
-        for line in shell::output(&mut cargo(&words))?.lines() {
-            let artifact: Value = serde_json::from_str(line)?;
-            if let Some(path) = artifact["executable"].as_str() {
-                let name = artifact["target"]["name"].as_str().context("no name")?;
-                shell::run(shell::command("strip", "-o").arg(folder.join(name)).arg(path))?;
-                copied += usize::from(BINARIES.contains(&name));
-            }
-        }
+    // Together, so that the engine is compiled once.
+    let both = "-p ring-attention -p ring-attention-python";
+    shell::run(&mut cargo(&format!("build --locked --release {both} --features {NVIDIA}")))?;
+    let (target, package) = (shell::target(), python::folder());
+    let folder = target.join("gpu-check");
+    fs::remove_dir_all(&folder).ok();
+    let copy = || shell::command("cp", "-r");
+    shell::run(copy().arg("xtask/gpu-check").arg(&folder))?;
+    let sources = ["ring_attention", "tests/simulated.py"].map(|name| package.join(name));
+    shell::run(copy().args(sources).arg(&folder))?;
+    for (built, name) in
+        [("ring-attention", "ring-attention"), ("lib_native.so", "ring_attention/_native.abi3.so")]
+    {
+        let built = target.join("release").join(built);
+        shell::run(shell::command("strip", "-o").arg(folder.join(name)).arg(built))?;
     }
-    ensure!(copied == BINARIES.len(), "cargo did not build all of {BINARIES:?}");
-    fs::copy(shell::root().join("xtask/gpu-check.sh"), folder.join("run"))?;
-    let peer = "gpu_attention.py";
-    fs::copy(shell::root().join("xtask/peers").join(peer), folder.join(peer))?;
-    shell::run(
-        shell::command("tar", "-czf gpu-check.tar.gz gpu-check").current_dir(shell::target()),
-    )?;
+
+    let size = shell::output(shell::command("du", "--summarize --bytes").arg(&folder))?;
+    let bytes: u64 = size.split_whitespace().next().unwrap_or_default().parse()?;
+    ensure!(bytes < MAX_BYTES, "the bundle has {bytes} bytes, and may have {MAX_BYTES}");
+    let pack = "--exclude __pycache__ -czf gpu-check.tar.gz gpu-check";
+    shell::run(shell::command("tar", pack).current_dir(&target))?;
     println!(
-        "Unpack target/gpu-check.tar.gz on a Linux machine with a GPU, and start gpu-check/run."
+        "Unpack target/gpu-check.tar.gz ({} MiB unpacked) on a Linux machine with an NVIDIA GPU and \
+         PyTorch, and start gpu-check/run.",
+        bytes.div_ceil(1 << 20)
     );
     Ok(())
 }

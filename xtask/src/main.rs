@@ -25,7 +25,7 @@ enum Task {
     Bench(bench::Flags),
     /// Fuzz the wire and handshake parsers
     Fuzz(fuzz::Flags),
-    /// Build a bundle that checks the kernels and NCCL on a machine with a GPU and no Rust
+    /// Build a bundle that checks and times the CUDA kernels on a machine with a GPU and no Rust
     GpuCheck,
     /// Run a command on a simulated NVIDIA GPU
     Simulate(simulate::Flags),

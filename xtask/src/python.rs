@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use crate::shell;
+use crate::{shell, simulate::Simulator};
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -66,17 +66,29 @@ pub(crate) fn install(python: &Path, profile: Profile) -> Result<()> {
 
 /// Lints all the Python files, and tests the package that is installed.
 pub(crate) fn check(python: &Path) -> Result<()> {
-    let run = |folder: PathBuf, words: &str| {
+    let command = |folder: PathBuf, words: &str| {
         // With -P, the sources in the working directory do not hide what is installed.
         let mut command = shell::command(python, &format!("-P -m {words}"));
         // Each of the tests' processes would otherwise compile PyTorch's sources again.
-        shell::run(command.current_dir(folder).env_remove("PYTHONDONTWRITEBYTECODE"))
+        command.current_dir(folder).env_remove("PYTHONDONTWRITEBYTECODE");
+        command
     };
+    let run = |folder: PathBuf, words: &str| shell::run(&mut command(folder, words));
     for check in ["ruff check", "ruff format --check"] {
-        run(shell::root(), &format!("{check} xtask/peers ring-attention/python"))?;
+        run(shell::root(), &format!("{check} xtask/peers xtask/gpu-check ring-attention/python"))?;
     }
     run(folder(), "mypy ring_attention examples")?;
     // The peers' own packages are not installed here.
-    run(shell::root(), "mypy --strict --ignore-missing-imports --no-site-packages xtask/peers")?;
-    run(folder().join("tests"), "pytest --quiet --durations 5")
+    for scripts in ["xtask/peers", "xtask/gpu-check"] {
+        run(
+            shell::root(),
+            &format!("mypy --strict --ignore-missing-imports --no-site-packages {scripts}"),
+        )?;
+    }
+    run(folder().join("tests"), "pytest --quiet --durations 5 --ignore test_cuda.py")?;
+    if cfg!(target_os = "linux") {
+        let mut on_gpus = command(folder().join("tests"), "pytest --quiet test_cuda.py");
+        shell::run(Simulator::build()?.lend(&mut on_gpus, "sm_90")?)?;
+    }
+    Ok(())
 }
