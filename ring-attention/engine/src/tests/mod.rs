@@ -19,6 +19,8 @@ mod forecasts;
 mod gpu;
 #[cfg(any(feature = "cuda-kernels", feature = "wgpu"))]
 mod gpu_suite;
+#[cfg(feature = "cuda-kernels")]
+mod hopper;
 mod masks;
 mod numbers;
 mod placed;
