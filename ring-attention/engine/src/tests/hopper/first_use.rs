@@ -59,7 +59,7 @@ fn quick_kernels_that_fail_their_check_give_way_with_one_warning() {
         ("wgmma_fault=1", Some("of grad_q is")),
         ("wgmma_fault=2", Some("the host disagrees")),
     ] {
-        let (cuda, log) = (tuned(&format!("hopper=1,{settings}")), Arc::<Log>::default());
+        let (cuda, log) = (tuned(settings), Arc::<Log>::default());
         let kernel = train(cuda.clone(), log.clone()).unwrap();
         let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
         assert_eq!(kernel, if reason.is_some() { "mma" } else { "wgmma" }, "{log}");
@@ -74,7 +74,7 @@ fn quick_kernels_that_fail_their_check_give_way_with_one_warning() {
 #[ignore = "needs a Hopper GPU or the simulator"]
 fn quick_a_tile_that_never_comes_fails_the_call_and_hangs_nothing() {
     if let Ok(fault) = env::var(FAULT) {
-        let cuda = tuned(&format!("hopper=1,wgmma_patience_ms=200,wgmma_fault={fault}"));
+        let cuda = tuned(&format!("wgmma_patience_ms=200,wgmma_fault={fault}"));
         let error = train(cuda, Arc::default()).unwrap_err().to_string();
         assert!(error.contains("at their first use") && error.contains("hopper=0"), "{error}");
         return;

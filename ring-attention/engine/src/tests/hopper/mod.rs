@@ -41,7 +41,7 @@ fn tuned(settings: &str) -> Cuda {
 /// each takes several tasks.
 fn unchecked(blocks: usize, settings: &str) -> Cuda {
     let spare = tuned("").properties().multiprocessors.saturating_sub(blocks);
-    tuned(&format!("hopper=1,wgmma_check=0,wgmma_spare={spare},{settings}"))
+    tuned(&format!("wgmma_check=0,wgmma_spare={spare},{settings}"))
 }
 
 fn run_on(cuda: &Cuda, case: &Case, machine: Machine) -> Run {

@@ -29,7 +29,7 @@ impl Hopper {
     /// With gradients, the choice follows from nothing in which the two passes of a call may differ.
     pub(super) fn choose(pass: &Pass, goal: Goal) -> Result<Option<Self>> {
         let trains = goal == Goal::Training;
-        if pass.cuda.tuning("hopper") != Some(1) || !can_take(pass) || !(trains || pays(pass)) {
+        if pass.cuda.tuning("hopper") == Some(0) || !can_take(pass) || !(trains || pays(pass)) {
             return Ok(None);
         }
         let hopper = Self::new(pass)?;

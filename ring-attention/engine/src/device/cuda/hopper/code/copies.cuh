@@ -13,12 +13,6 @@ struct MappedHead {
     const TensorMap* map;
     u32 head;
 
-    // A map in global memory needs this before its first use. The copy engine has a cache of its own,
-    // which may hold what an earlier launch had at that address.
-    DEVICE void acquire() const {
-        asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" :: "l"(map) : "memory");
-    }
-
     // Starts to copy a tile, from row `first`, to an `address` in shared memory. It counts as one arrival.
     template <int ROWS, int COLUMNS> DEVICE void fetch(u32 address, u32 first, Barrier& barrier) const {
         barrier.arrive_expecting(ROWS * COLUMNS * ELEMENT_BYTES);
@@ -41,6 +35,17 @@ struct KvMaps {
 
     DEVICE MappedHead keys(u32 head) const { return {maps + 2 * places[head].x, places[head].y}; }
     DEVICE MappedHead values(u32 head) const { return {maps + 2 * places[head].x + 1, places[head].y}; }
+
+    // The thread that fetches calls it before each task, and keeps the `latest` run. The copy engine has a
+    // cache of maps, which may hold what an earlier launch had at these addresses.
+    DEVICE void acquire(u32 head, u32& latest) const {
+        if (places[head].x == latest) return;
+        latest = places[head].x;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+            asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" :: "l"(maps + 2 * latest + i) : "memory");
+        }
+    }
 };
 
 // Adds f32 terms in shared memory to those in global memory, and returns once it has read them.

@@ -79,6 +79,7 @@ struct Loader {
     Shared& shared;
     // How many of each it has handed over.
     u32 jobs = 0, tiles = 0;
+    u32 acquired = ~0u;
 
     // Each thread has one query. With a softcap every maximum is kept apart.
     DEVICE void note(Notes& notes, const Work& work, u32 row, bool is_partial) const {
@@ -120,8 +121,7 @@ struct Loader {
     DEVICE void load_keys(const Work& work) {
         const MappedHead keys = p.maps.keys(work.head_number), values = p.maps.values(work.head_number);
         const u32 first = work.task(p.block).first;
-        keys.acquire();
-        values.acquire();
+        p.maps.acquire(work.head_number, acquired);
         shared.keys.await_empty<LIMITED>(jobs);
         shared.jobs[jobs % 2].set(p.block, work);
         keys.fetch<KEYS, HEAD_DIM>(shared.k.address(), first, shared.keys.full(jobs));

@@ -44,6 +44,7 @@ struct Loader {
     Shared& shared;
     // How many of each it has handed over, and how many tiles it has looked at.
     u32 jobs = 0, key_tiles = 0, value_tiles = 0, screened = 0;
+    u32 acquired = ~0u;
 
     DEVICE KeyBits<KEYS> seen(const Work& work, const Run& run) const {
         const Task& task = work.task(p.block);
@@ -122,10 +123,7 @@ struct Loader {
             if (!p.results.has_prior || p.results.is_last) load_queries(work);
             return;
         }
-        if (Team::leads()) {
-            p.maps.keys(work.head_number).acquire();
-            p.maps.values(work.head_number).acquire();
-        }
+        if (Team::leads()) p.maps.acquire(work.head_number, acquired);
         Sweep<KEYS> sweep(p.block.table, task, 0, task.steps);
         load_keys(work, sweep.run);
         load_queries(work);
