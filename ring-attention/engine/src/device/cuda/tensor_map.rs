@@ -71,6 +71,13 @@ impl Cuda {
         if status != 0 {
             self.card.driver.check(&format!("make a tensor map of {layout:?}"), status)?;
         }
+        // Drivers up to CUDA 13.1 set a bit that can make copies from a small array with gaps go wrong.
+        // CUTLASS and Triton both clear it like this.
+        let steps = [layout.dtype.size() as u64].into_iter().chain(strides.iter().copied());
+        let reach: u64 = shape.iter().zip(steps).map(|(length, step)| (length - 1) * step).sum();
+        if reach < 128 << 10 && self.card.driver.version() <= 13_010 {
+            map.0.0[1] &= !(1 << 21);
+        }
         Ok(map.0)
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{
     env, io,
-    process::Command,
     sync::{Arc, Mutex},
 };
 
@@ -10,7 +9,7 @@ use comm_core::testing::on_each_rank;
 
 use super::{
     super::case::{Case, Machine},
-    WIDE, run_on, tuned, unchecked,
+    WIDE, assert_passes_with, run_on, tuned, unchecked,
 };
 use crate::{Cuda, Result, Sequence};
 
@@ -79,12 +78,8 @@ fn quick_a_tile_that_never_comes_fails_the_call_and_hangs_nothing() {
         assert!(error.contains("at their first use") && error.contains("hopper=0"), "{error}");
         return;
     }
-    let name = std::thread::current().name().unwrap().to_owned();
     for fault in ["3", "4"] {
-        let mut child = Command::new(env::current_exe().unwrap());
-        let output =
-            child.args(["--ignored", "--exact", &name]).env(FAULT, fault).output().unwrap();
-        assert!(String::from_utf8_lossy(&output.stdout).contains(" 1 passed"), "{output:?}");
+        assert_passes_with(&[(FAULT, fault)]);
     }
 }
 

@@ -5,6 +5,9 @@
 mod first_use;
 mod numbers;
 mod shapes;
+mod simulated;
+
+use std::{env, process::Command, thread};
 
 use super::case::{Case, Machine, Results, Run};
 use crate::{Cuda, ElementType, Sequence, Strategy};
@@ -42,6 +45,15 @@ fn tuned(settings: &str) -> Cuda {
 fn unchecked(blocks: usize, settings: &str) -> Cuda {
     let spare = tuned("").properties().multiprocessors.saturating_sub(blocks);
     tuned(&format!("wgmma_check=0,wgmma_spare={spare},{settings}"))
+}
+
+/// Runs the current test again, in a process of its own that has these `variables`.
+#[track_caller]
+fn assert_passes_with(variables: &[(&str, &str)]) {
+    let (test, mut child) = (thread::current(), Command::new(env::current_exe().unwrap()));
+    child.args(["--ignored", "--exact", test.name().unwrap()]).envs(variables.iter().copied());
+    let output = child.output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains(" 1 passed"), "{output:?}");
 }
 
 fn run_on(cuda: &Cuda, case: &Case, machine: Machine) -> Run {

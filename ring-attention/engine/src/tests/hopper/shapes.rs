@@ -4,7 +4,6 @@ use proptest::{prelude::*, sample::select, strategy::Strategy as _};
 
 use super::{
     super::{
-        array::Array,
         case::{Case, Machine},
         placed::Order,
         random::{machines, sequences},
@@ -12,16 +11,7 @@ use super::{
     },
     NARROW, Variant, WIDE, assert_right, run_on, unchecked, wgmma, wgmma_on,
 };
-use crate::{ElementType, Layout, Pattern, Sequence, Strategy};
-
-#[test]
-#[ignore = "needs a Hopper GPU or the simulator"]
-fn quick_ragged_edges_are_right_in_both_passes() {
-    assert_right(&WIDE.case(Sequence::new(385).queries(131).causal(), [1, 1]), 1);
-    let mut case = NARROW.case(Sequence::new(641).queries(45), [1, 1]);
-    case.options.sinks = Some(Array::random([1, 1, 1, 3], ElementType::F32, 2));
-    assert_right(&case, 2);
-}
+use crate::{Layout, Pattern, Sequence, Strategy};
 
 #[test]
 #[ignore = "needs a Hopper GPU or the simulator"]

@@ -52,8 +52,8 @@ pub(super) fn has_passed(cuda: &Cuda, hopper: Hopper, trains: bool) -> Result<bo
 fn objection(cuda: &Cuda, trial: &Trial) -> Result<Option<String>> {
     let expected = trial.run(&cuda.with_setting("hopper", 0))?;
     // With two blocks, each takes several tasks and some wait for the other's.
-    let spare = cuda.properties().multiprocessors.saturating_sub(2);
-    match trial.run(&cuda.with_setting(SETTING, 0).with_setting("wgmma_spare", spare)) {
+    let narrow = cuda.with_setting("multiprocessors", 2).with_setting("wgmma_spare", 0);
+    match trial.run(&narrow.with_setting(SETTING, 0)) {
         Ok(got) => Ok(got.iter().zip(&expected).find_map(|(got, expected)| differs(got, expected))),
         Err(error @ Error::Exhausted(_)) => Err(error),
         // After a trap nothing more runs on the GPU in this process.

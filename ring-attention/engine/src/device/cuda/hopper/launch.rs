@@ -3,7 +3,7 @@
 
 use super::{
     super::{
-        Cuda, CudaBuffer, Launch, TensorMap,
+        CudaBuffer, Launch, TensorMap,
         kernels::{
             Pass,
             arguments::{self, Array, Block, Prepared, Results},
@@ -63,10 +63,10 @@ pub(super) struct Backward {
 }
 
 /// One block for each multiprocessor that it may take, unless there are fewer tasks.
-fn launch_of(cuda: &Cuda, block: &Block) -> Launch {
+fn launch_of(pass @ Pass { cuda, .. }: &Pass, block: &Block) -> Launch {
     let usual = if cuda.is_transferring() { SPARE } else { 0 };
     let spare = cuda.tuning("wgmma_spare").unwrap_or(usual);
-    let blocks = cuda.properties().multiprocessors.saturating_sub(spare).max(1);
+    let blocks = pass.multiprocessors().saturating_sub(spare).max(1);
     let tasks = block.heads as usize * block.tasks as usize;
     Launch { grid: [blocks.min(tasks), 1, 1], threads: THREADS, shared: SHARED_BYTES }
 }
@@ -119,7 +119,7 @@ impl Hopper {
         };
         // SAFETY: q has been checked against its memory, the maps end where the block's heads do, and the
         // caller answers for the rest.
-        unsafe { cuda.launch(function, launch_of(cuda, &described), &arguments) }
+        unsafe { cuda.launch(function, launch_of(pass, &described), &arguments) }
     }
 
     /// Adds a block's share to every gradient.
@@ -159,6 +159,6 @@ impl Hopper {
             scaling: self.scaling(pass, Fault::BackwardScale),
         };
         // SAFETY: the maps end where the block's heads do, and the caller answers for the rest.
-        unsafe { cuda.launch(function, launch_of(cuda, &general.block), &arguments) }
+        unsafe { cuda.launch(function, launch_of(pass, &general.block), &arguments) }
     }
 }

@@ -52,5 +52,5 @@ fn pays(pass: &Pass) -> bool {
     let dims = pass.params.dims;
     let tasks = dims.all_kv_heads() * pass.head_rows().div_ceil(Hopper::ROWS);
     pass.head_rows() > Hopper::ROWS / 2
-        && (dims.keys <= SPLIT_KEYS || 2 * tasks >= pass.cuda.properties().multiprocessors)
+        && (dims.keys <= SPLIT_KEYS || 2 * tasks >= pass.multiprocessors())
 }

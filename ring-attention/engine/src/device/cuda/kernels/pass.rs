@@ -96,7 +96,7 @@ impl<'a> Pass<'a> {
     }
 
     /// How many the work is divided for.
-    pub(super) fn multiprocessors(&self) -> usize {
+    pub(crate) fn multiprocessors(&self) -> usize {
         let all = self.cuda.properties().multiprocessors;
         self.cuda.tuning("multiprocessors").unwrap_or(all).clamp(1, u16::MAX.into())
     }

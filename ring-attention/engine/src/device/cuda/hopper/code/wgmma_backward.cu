@@ -12,7 +12,7 @@
 
 // A tile of queries is taken a part at a time. It has as many parts as make two squares of dQ.
 constexpr int KEYS = 128, PART = 64, PARTS = 128 / HEAD_DIM, QUERIES = PARTS * PART, STAGES = 2, ADDERS = 2;
-using Split = Registers<40>;
+using Split = Registers<PARTS == 1 ? 40 : 56>;
 using Team = Loaders<PART>;
 
 static_assert(LANE_STRIDE == 4, "a thread's four sums of dQ are neighbours");
