@@ -87,8 +87,8 @@ struct Loader {
         const u64 place = u64(work.head_number) * p.prepared.rows + row;
         const float max = p.prepared.maxima[place], shift = -__log2f(p.prepared.factors[place]);
         const bool apart = SOFTCAP || (fabsf(max) > STEEP && is_finite(max));
-        float* twice = &notes.negated_deltas[query / 2].x + query % 2;
-        twice[0] = twice[2] = -p.prepared.deltas[place];
+        const float2 deltas = reinterpret_cast<const float2*>(p.prepared.deltas)[place / 2];
+        reinterpret_cast<float2*>(notes.negated_deltas)[query] = {-deltas.x, -deltas.y};
         notes.offsets[query] = apart ? shift : fmaf(max, LOG2_E, shift);
         notes.maxima[query] = apart ? max : 0.0f;
         const u32 flags = is_partial * Notes::PARTIAL | __any_sync(ALL_LANES, apart) * Notes::HAS_MAXIMA;
