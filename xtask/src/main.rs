@@ -6,6 +6,7 @@ mod ci;
 mod fuzz;
 mod gpu_check;
 mod gpu_ci;
+mod kernel_gate;
 mod package;
 mod python;
 mod shell;
@@ -29,6 +30,8 @@ enum Task {
     GpuCheck,
     /// Run a command on a simulated NVIDIA GPU
     Simulate(simulate::Flags),
+    /// Check the CUDA kernels' machine code and bank conflicts, with no card
+    KernelGate,
     /// Package the crates and the Python package, then install and use them outside the checkout
     Package,
 }
@@ -41,6 +44,7 @@ fn main() -> anyhow::Result<()> {
         Task::Fuzz(flags) => fuzz::run(&flags),
         Task::GpuCheck => gpu_check::run(),
         Task::Simulate(flags) => simulate::run(&flags),
+        Task::KernelGate => kernel_gate::run(),
         Task::Package => package::run(),
     }
 }
