@@ -15,9 +15,9 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::{
+    ci::UNOPTIMISED,
     python,
     shell::{self, cargo},
-    ci::UNOPTIMISED,
 };
 
 /// With the whole workspace selected, Burn's dependencies keep their features, and are not built again.
@@ -64,7 +64,8 @@ pub(crate) fn prepare() -> Result<()> {
 
 /// Tests the simulator, and then the kernels on it.
 pub(crate) fn check() -> Result<()> {
-    let (python, simulator, logs) = (python::environment(None)?, Simulator::build()?, TempDir::new()?);
+    let (python, simulator, logs) =
+        (python::environment(None)?, Simulator::build()?, TempDir::new()?);
     let [calibration, kernels] = ["calibration", "kernels"].map(|name| logs.path().join(name));
     let own = |words: &str| {
         let mut command = shell::command(&python, &format!("-B -m {words}"));
@@ -77,7 +78,9 @@ pub(crate) fn check() -> Result<()> {
     let mut triton = own("pytest --quiet tests/test_calibration.py");
     triton.env("TRITON_CACHE_DIR", shell::target().join("cuda/triton"));
     shell::run(simulator.lend(&mut triton, "sm_90")?.env("SIMULATOR_LOG", &calibration))?;
-    shell::run(simulator.lend(&mut own("pytest --quiet --ignore tests/test_calibration.py"), "sm_90")?)?;
+    shell::run(
+        simulator.lend(&mut own("pytest --quiet --ignore tests/test_calibration.py"), "sm_90")?,
+    )?;
 
     for (arch, filters) in SHORT_RUNS {
         let mut test = cargo(&format!("{UNOPTIMISED} {TEST} -- --include-ignored {filters}"));
@@ -88,7 +91,10 @@ pub(crate) fn check() -> Result<()> {
         ensure!(used.iter().any(|form| form.starts_with(family)), "no test has run `{family}`");
     }
     let unproven = Vec::from_iter(used.difference(&calibrated));
-    ensure!(unproven.is_empty(), "the kernels use forms that no PTX of Triton's has calibrated: {unproven:#?}");
+    ensure!(
+        unproven.is_empty(),
+        "the kernels use forms that no PTX of Triton's has calibrated: {unproven:#?}"
+    );
     println!("All {} forms that the kernels use are calibrated.", used.len());
     Ok(())
 }
@@ -97,7 +103,9 @@ pub(crate) fn check() -> Result<()> {
 fn forms(log: &Path) -> Result<BTreeSet<String>> {
     let mut all = BTreeSet::new();
     for line in fs::read_to_string(log).context("no kernel has run")?.lines() {
-        all.extend(serde_json::from_value::<Vec<String>>(serde_json::from_str::<Value>(line)?["forms"].take())?);
+        all.extend(serde_json::from_value::<Vec<String>>(
+            serde_json::from_str::<Value>(line)?["forms"].take(),
+        )?);
     }
     Ok(all)
 }

@@ -138,7 +138,9 @@ struct Attention {
         await_copies();
         keys.land();
         __syncthreads();
-        fetch_values<MASKED>(run);
+        // The test always holds. From compute capability 9.0, ptxas spills unless a branch keeps these
+        // addresses out of the product, where every register is taken.
+        if (__CUDA_ARCH__ < 900 || work.exists) fetch_values<MASKED>(run);
         sweep.advance(p.block.table);
 
         Sums<M, N> scores;
