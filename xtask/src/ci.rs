@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{
     fuzz, gpu_ci, python,
     shell::{self, cargo},
-    structure,
+    simulate, structure,
 };
 
 #[derive(clap::Args)]
@@ -19,8 +19,8 @@ pub(crate) struct Flags {
     /// network namespaces (which needs root), and with messages over 4 GiB
     #[arg(long)]
     cluster: bool,
-    /// Also test the GPU kernels on lavapipe (which it installs with micromamba), and lint the features
-    /// `wgpu` and `cuda`
+    /// Also test the GPU kernels on lavapipe (which it installs with micromamba) and on the CUDA
+    /// simulator (for which it installs PyTorch), and lint the features `wgpu` and `cuda`
     #[arg(long)]
     gpu: bool,
 }
@@ -76,6 +76,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     shell::together(vulkan_and_python, || {
         if flags.gpu {
             gpu_ci::test_on_opengl()?;
+            simulate::check()?;
         }
         if flags.cluster { test_as_a_cluster() } else { Ok(()) }
     })

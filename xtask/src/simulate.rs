@@ -24,8 +24,23 @@ use crate::{
 const TEST: &str = "test --locked --workspace --exclude simulator --lib --test cuda \
                     --features ring-attention/cuda-kernels,ring-attention/nccl";
 
-/// The tests that CI has time for, by the card that they run on.
-const SHORT_RUNS: [(&str, &str); 2] = [("sm_80", "cuda::short"), ("sm_90", "::quick_")];
+/// Tests that CI has time for, and how they are run.
+struct ShortRun {
+    arch: &'static str,
+    completion: &'static str,
+    filters: &'static str,
+}
+
+const SHORT_RUNS: [ShortRun; 4] = [
+    ShortRun { arch: "sm_80", completion: "early", filters: "tests::cuda::short" },
+    ShortRun { arch: "sm_80", completion: "late", filters: "tests::cuda::short" },
+    ShortRun {
+        arch: "sm_80",
+        completion: "mixed",
+        filters: "cuda --skip tests::cuda:: --skip hopper",
+    },
+    ShortRun { arch: "sm_90", completion: "mixed", filters: "::quick_" },
+];
 
 /// CI's environment has NVRTC already, from PyTorch. Without that, a small one gets it.
 const ENVIRONMENTS: [&str; 2] = ["peers-venv", "nvrtc-venv"];
@@ -55,13 +70,6 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     Err(error).with_context(|| format!("cannot start {}", program.display()))
 }
 
-/// Builds and installs all that [`check`] needs.
-pub(crate) fn prepare() -> Result<()> {
-    python::environment(None)?;
-    Simulator::build()?;
-    shell::run(&mut cargo(&format!("{UNOPTIMISED} {TEST} --no-run")))
-}
-
 /// Tests the simulator, and then the kernels on it.
 pub(crate) fn check() -> Result<()> {
     let (python, simulator, logs) =
@@ -82,9 +90,10 @@ pub(crate) fn check() -> Result<()> {
         simulator.lend(&mut own("pytest --quiet --ignore tests/test_calibration.py"), "sm_90")?,
     )?;
 
-    for (arch, filters) in SHORT_RUNS {
+    for ShortRun { arch, completion, filters } in SHORT_RUNS {
         let mut test = cargo(&format!("{UNOPTIMISED} {TEST} -- --include-ignored {filters}"));
-        shell::run(simulator.lend(&mut test, arch)?.env("SIMULATOR_LOG", &kernels))?;
+        test.env("SIMULATOR_COMPLETION", completion).env("SIMULATOR_LOG", &kernels);
+        shell::run(simulator.lend(&mut test, arch)?)?;
     }
     let (calibrated, used) = (forms(&calibration)?, forms(&kernels)?);
     for family in ["mma.sync", "wgmma.mma_async"] {
