@@ -38,6 +38,9 @@ enum Length {
     Any,
     /// At least one in so many of all its instructions is a product.
     PerProduct(usize),
+    /// Its shortest way is at most 1.2 times that of FlashAttention 4 for the same work, which is this.
+    /// docs/hopper.md says how that was counted.
+    NearFlashAttention(usize),
 }
 
 const fn kernel(entry: &'static str, products: usize, length: Length) -> Kernel {
@@ -51,11 +54,25 @@ const HEADS_OF_128: &[Kernel] = &[
     kernel("differentiate", 320, Length::PerProduct(5)),
 ];
 
+const HOPPER_64: &[Kernel] = &[
+    kernel("wgmma_attend", 12, Length::NearFlashAttention(429)),
+    kernel("wgmma_differentiate", 40, Length::NearFlashAttention(587)),
+];
+const HOPPER_128: &[Kernel] = &[
+    kernel("wgmma_attend", 16, Length::NearFlashAttention(467)),
+    kernel("wgmma_differentiate", 32, Length::NearFlashAttention(372)),
+];
+const HOPPER_SOFTCAP: &[Kernel] =
+    &[kernel("wgmma_attend", 16, Length::Any), kernel("wgmma_differentiate", 32, Length::Any)];
+
 const GATES: &[Gate] = &[
     Gate { arch: "sm_80", test: "cuda::short::heads_of_64", kernels: HEADS_OF_64 },
     Gate { arch: "sm_80", test: "cuda::short::heads_of_128", kernels: HEADS_OF_128 },
     Gate { arch: "sm_90", test: "cuda::short::heads_of_64", kernels: HEADS_OF_64 },
     Gate { arch: "sm_90", test: "cuda::short::heads_of_128", kernels: HEADS_OF_128 },
+    Gate { arch: "sm_90", test: "gated::heads_of_64", kernels: HOPPER_64 },
+    Gate { arch: "sm_90", test: "gated::heads_of_128", kernels: HOPPER_128 },
+    Gate { arch: "sm_90", test: "gated::a_softcap", kernels: HOPPER_SOFTCAP },
 ];
 
 pub(crate) fn run() -> Result<()> {
@@ -117,7 +134,7 @@ fn modules_with(folder: &Path, entry: &str) -> Result<Vec<std::path::PathBuf>> {
 
 impl Kernel {
     fn faults_in(&self, code: &MachineCode) -> Vec<String> {
-        let Loop { whole, products, .. } = code.main_loop;
+        let Loop { shortest, whole, products } = code.main_loop;
         let mut faults: Vec<_> =
             code.notes.iter().map(|note| format!("gets the note {note}")).collect();
         if code.spilled > 0 {
@@ -132,6 +149,7 @@ impl Kernel {
         let (length, most) = match self.length {
             Length::Any => (whole, usize::MAX),
             Length::PerProduct(each) => (whole, each * products),
+            Length::NearFlashAttention(theirs) => (shortest, theirs * 6 / 5),
         };
         if length > most {
             faults.push(format!("has a loop of {length} instructions, past {most}"));
@@ -167,6 +185,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_loop_may_be_a_fifth_longer_than_that_of_flash_attention() {
+        let faults = |shortest| {
+            let main_loop = Loop { shortest, whole: 900, products: 16 };
+            let code = MachineCode { registers: 168, spilled: 0, notes: Vec::new(), main_loop };
+            kernel("attend", 16, Length::NearFlashAttention(100)).faults_in(&code).len()
+        };
+        assert_eq!([faults(120), faults(121)], [0, 1]);
+    }
 
     #[test]
     fn each_fault_is_reported() {

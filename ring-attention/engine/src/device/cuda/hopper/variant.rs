@@ -19,6 +19,7 @@ const PATIENCE_MS: usize = 60_000;
 
 static HEADERS: LazyLock<Vec<SourceFile>> = LazyLock::new(|| {
     let own = [
+        source_file!("code/backward_supply.cuh"),
         source_file!("code/barriers.cuh"),
         source_file!("code/copies.cuh"),
         source_file!("code/roles.cuh"),

@@ -18,7 +18,8 @@ struct MappedHead {
         barrier.arrive_expecting(ROWS * COLUMNS * ELEMENT_BYTES);
 #pragma unroll
         for (int panel = 0; panel < COLUMNS / 64; ++panel) {
-            asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+            asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                         "[%0], [%1, {%2, %3, %4}], [%5];"
                          :: "r"(address + panel * ROWS * 128), "l"(map), "r"(64 * panel), "r"(first), "r"(head),
                             "r"(shared_offset(&barrier))
                          : "memory");

@@ -67,8 +67,10 @@ struct FusedSoftmax {
 #pragma unroll
             for (int i = 0; i < 4 * N; ++i) {
                 float& product = products[i / 4][i % 4];
-                if (steep[i % 4 / 2]) product = scaling.lowered(product, rows[i % 4 / 2].max), offsets[i % 4 / 2] = damping;
+                if (steep[i % 4 / 2]) product = scaling.lowered(product, rows[i % 4 / 2].max);
             }
+            if (steep[0]) offsets[0] = damping;
+            if (steep[1]) offsets[1] = damping;
         }
 #pragma unroll
         for (int half = 0; half < 2; ++half) {

@@ -115,7 +115,9 @@ template <int STEPS, int N, class Each> DEVICE void start_group(float (&sums)[N]
 // sums = left · rightᵀ, over the COLUMNS of both. If it `adds`, that goes on top of the sums.
 template <int COLUMNS, int N, int LEFT, int RIGHT>
 DEVICE void start_dots(float (&sums)[N][4], Operand<LEFT> left, Operand<RIGHT> right, bool adds = false) {
-    start_group<COLUMNS / 16>(sums, [&](int step) { multiply<false>(sums, left.across(step), right.across(step), adds || step > 0); });
+    start_group<COLUMNS / 16>(sums, [&](int step) {
+        multiply<false>(sums, left.across(step), right.across(step), adds || step > 0);
+    });
 }
 
 // sums = leftᵀ · right, over the ROWS of both, for one panel of each.

@@ -87,7 +87,8 @@ struct Loader {
         Barrier& full = shared.values.full(value_tiles);
         shared.values.await_empty<LIMITED>(value_tiles++);
         if (Team::leads()) {
-            p.maps.values(work.head_number).fetch<KEYS, HEAD_DIM>(tile.address(), run.first, run.is_partial ? shared.landed : full);
+            Barrier& first_stop = run.is_partial ? shared.landed : full;
+            p.maps.values(work.head_number).fetch<KEYS, HEAD_DIM>(tile.address(), run.first, first_stop);
             if (run.is_partial) full.arrive();
         }
         if (run.is_partial) screen(work, run, tile.swizzled());
@@ -187,7 +188,9 @@ struct Computer {
     // Turns a tile's products into weights, and gives back its keys.
     DEVICE void weigh(FusedSoftmax& softmax, u32 tile, bool is_partial) {
 #pragma unroll
-        for (int i = 0; SOFTCAP && i < KEYS / 2; ++i) scores[i / 4][i % 4] = p.scaling.capped_score(scores[i / 4][i % 4]).value;
+        for (int i = 0; SOFTCAP && i < KEYS / 2; ++i) {
+            scores[i / 4][i % 4] = p.scaling.capped_score(scores[i / 4][i % 4]).value;
+        }
         if (__builtin_expect(is_partial, false)) hide(shared.seen[tile % STAGES]);
         shared.keys.empty(tile).arrive_as_warp();
         softmax.update(p.scaling.remaining(), scores, factors);
@@ -230,8 +233,8 @@ struct Computer {
     DEVICE void write(const FusedSoftmax& softmax, const Job& job) const {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const u32 row = own_row(half);
-            const Query query = p.block.queries.folded(p.block.first_kv_head + job.head_number, job.task.first + row, GROUP);
+            const u32 row = own_row(half), kv_head = p.block.first_kv_head + job.head_number;
+            const Query query = p.block.queries.folded(kv_head, job.task.first + row, GROUP);
             const float gain = shared.spoiled_rows[jobs % 2][row] == jobs + 1 ? not_a_number() : softmax.gain();
             end_row<HEAD_DIM>(p.results, query, row < job.task.rows, softmax.header(half), sums, half, gain);
         }
