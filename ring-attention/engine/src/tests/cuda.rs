@@ -102,7 +102,7 @@ mod short {
 #[test]
 #[ignore = "needs an NVIDIA GPU or the simulator"]
 fn pages_serve_in_sixteen_bits() {
-    SUITE.serve(serving(BF16, None, [64, 64]), 2);
+    SUITE.serve(Setup { positional: true, ..serving(BF16, None, [64, 64]) }, 2);
     SUITE.serve(serving(BF16, Some(Quantization::Fp8), [21, 264]), 1);
     let small = Suite { open: |rank| tuned(rank, "shared_memory=1024"), ..SUITE };
     small.serve(serving(F16, Some(Quantization::Int8), [12, 8]), 1);

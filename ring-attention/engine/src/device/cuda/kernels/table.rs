@@ -178,3 +178,39 @@ impl Words {
 fn ends(range: Interval<Packed>) -> [usize; 2] {
     [range.start(), range.end()]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{super::tasks::Owner, *};
+    use crate::spec::{Kv, Mask, RangeTable, Sequence};
+
+    #[test]
+    #[ignore = "needs an NVIDIA GPU or the simulator"]
+    fn layers_and_head_chunks_share_a_table_and_other_masks_do_not() {
+        let cuda = Cuda::open(0).unwrap();
+        let table = |sequence: Sequence, first_head: usize, keys| {
+            let mut reader = Mask::new(&sequence).unwrap().reader(0);
+            let mut ranges = RangeTable::new(100).unwrap();
+            let packed = |keys: Interval<_>| Interval::new(keys.start(), keys.end());
+            (0..100).for_each(|query| ranges.push(reader.seen(query), packed).unwrap());
+            let heads = [0, 1].map(|head| HeadRows {
+                rows: head * 100..(head + 1) * 100,
+                starts: Kv { k: (first_head + head) * 800, v: (first_head + head) * 1600 },
+                pages: Default::default(),
+                ranges: &ranges,
+                positions: &[],
+            });
+            let owner = Owner::Keys { ordered: true, shares: None };
+            Table::new(&cuda, &heads, 2, &Tiling { rows: 16, keys, group: 1, owner }).unwrap()
+        };
+        let causal = || Sequence::new(100).causal();
+        let tables = [
+            table(causal(), 0, 16),
+            table(causal(), 2, 16),
+            table(causal().window(9), 0, 16),
+            table(causal(), 0, 32),
+        ];
+        let is_first = |table: &Table| table.words.address() == tables[0].words.address();
+        assert_eq!(tables.each_ref().map(is_first), [true, true, false, false]);
+    }
+}

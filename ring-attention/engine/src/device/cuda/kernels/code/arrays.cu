@@ -25,7 +25,8 @@ extern "C" __global__ void add_segments(const __grid_constant__ Segments p) {
         const float4 a = *reinterpret_cast<float4*>(move.to), b = *reinterpret_cast<const float4*>(move.from);
         *reinterpret_cast<float4*>(move.to) = {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
     } else {
-        for (u32 i = 0; i < p.word / 4; ++i) reinterpret_cast<float*>(move.to)[i] += reinterpret_cast<const float*>(move.from)[i];
+        for (u32 i = 0; i < p.word / 4; ++i)
+            reinterpret_cast<float*>(move.to)[i] += reinterpret_cast<const float*>(move.from)[i];
     }
 }
 
@@ -53,7 +54,8 @@ extern "C" __global__ void round_rows(const __grid_constant__ Convert p) {
     const float* source = p.source.floats(p.row());
     char* target = p.target.row(p.row());
     for (int column = 2 * lane(); column < p.columns; column += 64) {
-        store_pairs<ELEMENT, 1>(target, column, p.columns, {{source[column], source[min(column + 1, p.columns - 1)]}}, 1.0f);
+        store_pairs<ELEMENT, 1>(target, column, p.columns,
+                                {{source[column], source[min(column + 1, p.columns - 1)]}}, 1.0f);
     }
 }
 
@@ -74,9 +76,11 @@ extern "C" __global__ void quantize_rows(const __grid_constant__ Convert p) {
     u32* target = reinterpret_cast<u32*>(p.target.row(p.row()));
     // Among numbers without a sign, the order of the bits puts infinity and NaN last.
     u32 largest = 0;
-    for (u32 column = lane(); column < p.columns; column += 32) largest = max(largest, __float_as_uint(widen(source[column])) & 0x7fffffff);
+    for (u32 column = lane(); column < p.columns; column += 32)
+        largest = max(largest, __float_as_uint(widen(source[column])) & 0x7fffffff);
 #pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
+    for (int distance = 1; distance < 32; distance *= 2)
+        largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
     const float size = __uint_as_float(largest), scale = size / (p.storage == INT8 ? 127.0f : 448.0f);
     const bool has_codes = is_finite(size) && scale >= 0x1p-126f;
 
@@ -84,9 +88,11 @@ extern "C" __global__ void quantize_rows(const __grid_constant__ Convert p) {
         u32 bits = 0;
         for (u32 column = 4 * word; has_codes && column < min(4 * word + 4, p.columns); ++column) {
             const float value = widen(source[column]) / scale;
-            bits |= u32(p.storage == INT8 ? u8(__float_as_uint(value + ROUNDER)) : to_e4m3(value)) << column % 4 * 8;
+            bits |= u32(p.storage == INT8 ? u8(__float_as_uint(value + ROUNDER)) : to_e4m3(value))
+                    << column % 4 * 8;
         }
-        if (word == (p.columns + 3) / 4) bits = has_codes ? __float_as_uint(scale) : is_finite(size) ? 0 : 0x7fc00000;
+        if (word == (p.columns + 3) / 4)
+            bits = has_codes ? __float_as_uint(scale) : is_finite(size) ? 0 : 0x7fc00000;
         target[word] = bits;
     }
 }

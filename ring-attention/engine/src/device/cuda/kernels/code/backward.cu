@@ -35,12 +35,15 @@ struct WarpGrid {
     DEVICE constexpr WarpGrid() {
         for (int d = 1; d <= QUERIES / 16; ++d) {
             for (int a = 1; a * d <= WARPS; ++a) {
-                if (QUERIES % (16 * d) == 0 && K_SLICE % (16 * a) == 0 && cost(d, a) < cost(down, across)) down = d, across = a;
+                if (QUERIES % (16 * d) == 0 && K_SLICE % (16 * a) == 0 && cost(d, a) < cost(down, across))
+                    down = d, across = a;
             }
         }
     }
 
-    static DEVICE constexpr int cost(int d, int a) { return QUERIES / d * (K_SLICE / a) + QUERIES / d + K_SLICE / a; }
+    static DEVICE constexpr int cost(int d, int a) {
+        return QUERIES / d * (K_SLICE / a) + QUERIES / d + K_SLICE / a;
+    }
 };
 constexpr int DOWN = WarpGrid().down, ACROSS = WarpGrid().across;
 
@@ -60,7 +63,8 @@ constexpr u32 VALUES_AT = KeyTile::BYTES, SLOPES_AT = VALUES_AT + ValueTile::BYT
 constexpr u32 STAGES_AT = SLOPES_AT + SlopeTile::BYTES, BIAS_AT = STAGES_AT + STAGES * STAGE_BYTES;
 constexpr u32 BIAS_PITCH = KEYS + 4, SPOILED_AT = BIAS_AT + (GRAD_BIAS ? 4 * QUERIES * BIAS_PITCH : 0);
 constexpr u32 WORK_AT = SPOILED_AT + KEYS, HELD_AT = WORK_AT + sizeof(Assignment), MASKS_ALL_AT = HELD_AT + 4;
-static_assert(MASKS_ALL_AT + THREADS == SHARED_BYTES && sizeof(Backward) == ARGUMENT_BYTES, "the host disagrees");
+static_assert(MASKS_ALL_AT + THREADS == SHARED_BYTES && sizeof(Backward) == ARGUMENT_BYTES,
+              "the host disagrees");
 
 // Passing a turn and waiting for one both stall a warp, so they fall to different warps.
 constexpr u32 PASSER = THREADS - 1, NONE = ~0u;
@@ -122,6 +126,10 @@ struct Gradients {
         return USES_POSITIONS ? p.block.table[work.head.positions + task.first + min(key, task.rows - 1)] : 0;
     }
 
+    DEVICE Facts facts(u32 row) const {
+        return USES_POSITIONS ? p.prepared.facts[prepared_row(row)] : Facts{};
+    }
+
     DEVICE Turn turn(u32 number) const {
         const u64 list = (work.head_number - p.block.first_head) * SLICES + slice();
         return {p.counters + 1 + list * (p.query_tiles + p.key_tiles) + number};
@@ -142,15 +150,19 @@ struct Gradients {
     // Starts to load the tile of queries from `first`.
     DEVICE void fetch(u32 first, u32 stage) {
         place(queries, grad_out, stage);
-        queries.fetch<false>({p.prepared.q + prepared_row(first) * (HEAD_COLUMNS * ELEMENT_BYTES)}, 0, QUERIES);
-        grad_out.fetch<false>({p.prepared.grad_out + prepared_row(first) * (VALUE_COLUMNS * ELEMENT_BYTES)}, 0, QUERIES);
+        queries.fetch<false>({p.prepared.q + prepared_row(first) * (HEAD_COLUMNS * ELEMENT_BYTES)}, 0,
+                             QUERIES);
+        grad_out.fetch<false>({p.prepared.grad_out + prepared_row(first) * (VALUE_COLUMNS * ELEMENT_BYTES)},
+                              0, QUERIES);
         // The three arrays of statistics are equally far apart.
 #pragma unroll
         for (u32 pass = 0; pass < 3 * QUERIES / 4; pass += THREADS) {
             const u32 chunk = pass + threadIdx.x;
             if (chunk >= 3 * QUERIES / 4) break;
-            const float* array = p.prepared.maxima + chunk / (QUERIES / 4) * (p.prepared.factors - p.prepared.maxima);
-            copy_async(stage + STATISTICS_IN_STAGE + 16 * chunk, array + prepared_row(first) + chunk % (QUERIES / 4) * 4, true);
+            const float* array =
+                p.prepared.maxima + chunk / (QUERIES / 4) * (p.prepared.factors - p.prepared.maxima);
+            copy_async(stage + STATISTICS_IN_STAGE + 16 * chunk,
+                       array + prepared_row(first) + chunk % (QUERIES / 4) * 4, true);
         }
     }
 
@@ -162,36 +174,44 @@ struct Gradients {
             const u32 row = first + j / 2 * 8 + fragment_column(j);
             if (row >= real_rows()) break;
             const u32 bits = KeyRanges(p.block.table, work.head, row / GROUP).bits(task.first + own_key(0));
-            seen[0] |= (bits & 1) << j;
-            seen[1] |= (bits >> 8 & 1) << j;
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                seen[half] |= (bits >> 8 * half & p.scoring.shows(facts(row), positions[half])) << j;
+            }
         }
     }
 
     // Turns q·k into the weights that reached the values, and dO·v into the gradients of q·k over the scale.
     template <bool MASKED>
-    DEVICE void differentiate(Sums<1, N>& weights, Sums<1, N>& gradients, u32 first, const u32 (&seen)[2]) const {
+    DEVICE void differentiate(Sums<1, N>& weights, Sums<1, N>& gradients, u32 first,
+                              const u32 (&seen)[2]) const {
 #pragma unroll
         for (int n = 0; n < N; ++n) {
             const auto pair = [&](int array) {
-                return shared_at<float2>(stage + STATISTICS_IN_STAGE + 4 * (array * QUERIES + 8 * n + fragment_column(0)));
+                return shared_at<float2>(stage + STATISTICS_IN_STAGE +
+                                         4 * (array * QUERIES + 8 * n + fragment_column(0)));
             };
             const float2 maxima = pair(0), factors = pair(1), deltas = pair(2);
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
                 const int query = 8 * n + fragment_column(i), half = i / 2;
-                const Facts facts = USES_POSITIONS ? p.prepared.facts[prepared_row(first + query)] : Facts{};
+                const Facts facts = this->facts(first + query);
                 Score score = p.scoring.score(weights[0][n][i], facts, positions[half]);
                 if (MASKED && shared_at<u8>(SPOILED_AT + own_key(half))) score.value = not_a_number();
                 const float below = __fsub_rn(score.value, i % 2 ? maxima.y : maxima.x);
                 const float weight = __fmul_rn(exponential(below), i % 2 ? factors.y : factors.x);
                 const bool dropped = p.scoring.drops(facts, positions[half]);
-                const float pull = !DROPOUT ? gradients[0][n][i] : dropped ? 0.0f : __fmul_rn(gradients[0][n][i], p.scoring.boost);
+                const float pull = !DROPOUT  ? gradients[0][n][i]
+                                   : dropped ? 0.0f
+                                             : __fmul_rn(gradients[0][n][i], p.scoring.boost);
                 const float slope = __fmul_rn(weight, __fsub_rn(pull, i % 2 ? deltas.y : deltas.x));
 
-                const bool counts = !MASKED || (seen[half] >> (2 * n + i % 2) & 1 && score.shows);
+                const bool counts = !MASKED || seen[half] >> (2 * n + i % 2) & 1;
                 weights[0][n][i] = counts && !dropped ? weight : 0.0f;
                 gradients[0][n][i] = !counts ? 0.0f : SOFTCAP ? __fmul_rn(slope, score.rate) : slope;
-                if (GRAD_BIAS) shared_at<float>(BIAS_AT + 4 * (query * BIAS_PITCH + own_key(half))) = counts ? slope : 0.0f;
+                if (GRAD_BIAS)
+                    shared_at<float>(BIAS_AT + 4 * (query * BIAS_PITCH + own_key(half))) =
+                        counts ? slope : 0.0f;
             }
         }
     }
@@ -213,7 +233,8 @@ struct Gradients {
 #pragma unroll
         for (int m = 0; m < ROWS / 16; ++m) {
 #pragma unroll
-            for (int n = 0; n < COLUMNS / 8; ++n) add_fragment(target + 16 * m * HEAD_COLUMNS + 128 * n, sums[m][n]);
+            for (int n = 0; n < COLUMNS / 8; ++n)
+                add_fragment(target + 16 * m * HEAD_COLUMNS + 128 * n, sums[m][n]);
         }
     }
 
@@ -230,36 +251,41 @@ struct Gradients {
     }
 
     // One tile of queries, which is on its way. With one stage, the next loads during the last product only.
-    template <bool MASKED> DEVICE void step(const OwnKeys& own_keys, const OwnValues& own_values, Sweep<-QUERIES>& sweep) {
+    template <bool MASKED>
+    DEVICE void step(const OwnKeys& own_keys, const OwnValues& own_values, Sweep<-QUERIES>& sweep) {
         const Run run = sweep.run;
         u32 seen[2];
         if (MASKED) mask(run.first, seen);
         sweep.advance(p.block.table);
         await_copies();
-        __syncthreads();
+        const bool needed = is_needed<HAS_DENSE>(!MASKED || (seen[0] | seen[1]) != 0);
         const u32 next_stage = STAGES == 1 ? stage : 2 * STAGES_AT + STAGE_BYTES - stage;
         pass_turn(run.first / QUERIES);
         if (STAGES == 2 && sweep.left > 0) fetch(sweep.run.first, next_stage);
         place(queries, grad_out, stage);
 
-        Sums<1, N> weights, gradients;
-        own_keys.dot(weights, queries, 0);
-        own_values.dot(gradients, grad_out, 0);
-        differentiate<MASKED>(weights, gradients, run.first, seen);
+        if (needed) {
+            Sums<1, N> weights, gradients;
+            own_keys.dot(weights, queries, 0);
+            own_values.dot(gradients, grad_out, 0);
+            differentiate<MASKED>(weights, gradients, run.first, seen);
 #pragma unroll
-        for (int n = 0; n < N; n += 2) Weights::of(gradients[0][n], gradients[0][n + 1]).store(slopes, 16 * warp(), 8 * n);
-        add_weighted(grad_v, weights, grad_out, 0, slice() * V_SLICE);
-        add_weighted(grad_k, gradients, queries, 0, slice() * K_SLICE);
+            for (int n = 0; n < N; n += 2)
+                Weights::of(gradients[0][n], gradients[0][n + 1]).store(slopes, 16 * warp(), 8 * n);
+            add_weighted(grad_v, weights, grad_out, 0, slice() * V_SLICE);
+            add_weighted(grad_k, gradients, queries, 0, slice() * K_SLICE);
+        }
 
         if (ORDERED && threadIdx.x == 0) turn(run.first / QUERIES).await(run.after);
         __syncthreads();
         stage = next_stage;
         if (STAGES == 1 && sweep.left > 0) fetch(sweep.run.first, stage);
-        if (p.prepared.grad_q) add_to_queries(run.first);
-        if (GRAD_BIAS) add_to_bias(run.first);
+        if (needed && p.prepared.grad_q) add_to_queries(run.first);
+        if (needed && GRAD_BIAS) add_to_bias(run.first);
     }
 
-    template <int COLUMNS, int FRAGMENTS> DEVICE void add_sums(float* target, const Sums<1, FRAGMENTS>& sums, float factor) const {
+    template <int COLUMNS, int FRAGMENTS>
+    DEVICE void add_sums(float* target, const Sums<1, FRAGMENTS>& sums, float factor) const {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             if (!target || own_key(half) >= task.rows) continue;
@@ -310,7 +336,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) differentiate(const __grid
     const OwnKeys keys(gradients.keys, 16 * warp());
     const OwnValues values(gradients.values, 16 * warp());
     while (sweep.left > 0) {
-        while (sweep.left > 0 && (!HAS_PLAIN_LOOP || sweep.run.is_partial || masks_all)) gradients.step<true>(keys, values, sweep);
+        while (sweep.left > 0 && (!HAS_PLAIN_LOOP || sweep.run.is_partial || masks_all))
+            gradients.step<true>(keys, values, sweep);
         if constexpr (HAS_PLAIN_LOOP) {
             while (sweep.left > 0 && !sweep.run.is_partial) gradients.step<false>(keys, values, sweep);
         }

@@ -61,8 +61,10 @@ struct RowWriter {
     // Takes the means of the values, in pairs that are 8 columns apart, from an even `column`.
     template <int N> DEVICE void write(int column, int columns, const float (&means)[N][2]) const {
         // The state, or else the unrounded output.
-        char* wide = results.is_last ? results.unrounded.row(query) : results.state.row(query) + 4 * STATE_HEADER;
-        if (!results.is_last || results.unrounded.start) store_pairs<F32>(wide, column, columns, means, share);
+        char* wide =
+            results.is_last ? results.unrounded.row(query) : results.state.row(query) + 4 * STATE_HEADER;
+        if (!results.is_last || results.unrounded.start)
+            store_pairs<F32>(wide, column, columns, means, share);
         if (results.is_last) store_pairs<ELEMENT>(results.out.row(query), column, columns, means, share);
     }
 };
@@ -70,8 +72,8 @@ struct RowWriter {
 // Ends one of a thread's two rows, which is `half` of each fragment. The `sums` times `gain` are
 // those of the weighted values. The whole warp must call it, even for a row that is not `real`.
 template <int COLUMNS, int N>
-DEVICE void end_row(const Results& results, Query query, bool real, Header own,
-                    const float (&sums)[N][4], int half, float gain) {
+DEVICE void end_row(const Results& results, Query query, bool real, Header own, const float (&sums)[N][4],
+                    int half, float gain) {
     const Header prior = real ? results.prior(query) : Header{};
     __syncwarp();
     if (!real) return;

@@ -10,17 +10,20 @@ constexpr int ROWS = ROW_WARPS * WARP_ROWS, KEYS = KEY_WARPS * WARP_KEYS;
 constexpr int M = WARP_ROWS / 16, N = WARP_KEYS / 8, OUT = SLICE_COLUMNS / 8;
 constexpr bool IS_SLICED = SLICE_COLUMNS < VALUE_DIM;
 // Whether tiles that hide nothing have a loop of their own. Elsewhere the masks cost little by comparison.
-constexpr bool HAS_PLAIN_LOOP = ELEMENT != F32 && STAGED && IS_WHOLE<HEAD_DIM> && IS_WHOLE<VALUE_DIM> && !HAS_DENSE;
+constexpr bool HAS_PLAIN_LOOP =
+    ELEMENT != F32 && STAGED && IS_WHOLE<HEAD_DIM> && IS_WHOLE<VALUE_DIM> && !HAS_DENSE;
 
 using QueryTile = Tile<ROWS, HEAD_COLUMNS, QueryRows<HEAD_DIM, GROUP>>;
 using KeyTile = Tile<KEYS, HEAD_COLUMNS, KvRows<HEAD_DIM, STORAGE, PAGE_ROWS, false>>;
 using ValueTile = Tile<KEYS, SLICE_COLUMNS, KvRows<VALUE_DIM, STORAGE, PAGE_ROWS, true>>;
-using OwnQueries = OwnRows<M, ELEMENT == F32 ? HEAD_DIM : HEAD_COLUMNS, SLICE_COLUMNS <= 128 ? 32 : 0, QueryTile>;
+using OwnQueries =
+    OwnRows<M, ELEMENT == F32 ? HEAD_DIM : HEAD_COLUMNS, SLICE_COLUMNS <= 128 ? 32 : 0, QueryTile>;
 
 constexpr u32 KEYS_AT = QueryTile::BYTES, VALUES_AT = KEYS_AT + KeyTile::BYTES;
 constexpr u32 SPOILED_AT = VALUES_AT + ValueTile::BYTES, WORK_AT = SPOILED_AT + KEYS;
 constexpr u32 CARE_AT = WORK_AT + sizeof(Assignment);
-static_assert(CARE_AT + 2 * THREADS == SHARED_BYTES && sizeof(Forward) == ARGUMENT_BYTES, "the host disagrees");
+static_assert(CARE_AT + 2 * THREADS == SHARED_BYTES && sizeof(Forward) == ARGUMENT_BYTES,
+              "the host disagrees");
 
 DEVICE int first_own_row() { return threadIdx.x / 32 / KEY_WARPS * WARP_ROWS; }
 DEVICE int key_warp() { return threadIdx.x / 32 % KEY_WARPS; }
@@ -58,7 +61,8 @@ struct Attention {
     }
 
     template <bool MASKED> DEVICE void fetch_values(const Run& run) {
-        values.fetch<MASKED>({p.block.v + work.head.v, p.block.v_stride, pages(), first_column()}, run.first, run.end);
+        values.fetch<MASKED>({p.block.v + work.head.v, p.block.v_stride, pages(), first_column()}, run.first,
+                             run.end);
     }
 
     DEVICE u32 folded_row(int i) const { return task.first + min(own_row(i), task.rows - 1); }
@@ -75,21 +79,31 @@ struct Attention {
 
     template <bool MASKED> DEVICE u32 position(const Run& run, int j) const {
         const u32 key = run.first + key_warp() * WARP_KEYS + j / 2 * 8 + fragment_column(j);
-        return USES_POSITIONS ? p.block.table[work.head.positions + (MASKED ? min(key, run.end - 1) : key)] : 0;
+        return USES_POSITIONS ? p.block.table[work.head.positions + (MASKED ? min(key, run.end - 1) : key)]
+                              : 0;
     }
 
     // For each of this thread's rows, a bit for each of its keys in the tile that the row sees.
-    DEVICE void mask(const Run& run, u32 (&seen)[2 * M]) const {
+    // It returns whether there is any.
+    DEVICE bool mask(const Run& run, u32 (&seen)[2 * M]) const {
         const u32 first = run.first + key_warp() * WARP_KEYS;
 #pragma unroll
         for (int i = 0; i < 2 * M; ++i) {
             const KeyRanges ranges(p.block.table, work.head, folded_row(i) / GROUP);
             seen[i] = ranges.fragment_bits(first, min(first + WARP_KEYS, run.end));
         }
+#pragma unroll 4
+        for (int j = 0; HAS_DENSE && j < 2 * N; ++j) {
+            const u32 key = position<true>(run, j);
+#pragma unroll
+            for (int i = 0; i < 2 * M; ++i) seen[i] &= ~(u32(!p.scoring.shows(facts[i], key)) << j);
+        }
+        return (seen[0] | seen[1] | seen[2 * M - 2] | seen[2 * M - 1]) != 0;
     }
 
-    // Turns products into scores. It takes from `seen` the keys that a dense mask or the bias hides.
-    template <bool MASKED> DEVICE void score(Sums<M, N>& scores, const Run& run, u32 (&seen)[2 * M]) const {
+    // Turns products into scores.
+    template <bool MASKED>
+    DEVICE void score(Sums<M, N>& scores, const Run& run, const u32 (&seen)[2 * M]) const {
 #pragma unroll
         for (int j = 0; j < 2 * N; ++j) {
             const u32 key = position<MASKED>(run, j);
@@ -97,7 +111,6 @@ struct Attention {
             for (int i = 0; i < 2 * M; ++i) {
                 float& product = scores[i / 2][j / 2][i % 2 * 2 + j % 2];
                 const Score score = p.scoring.score(product, facts[i], key);
-                if (HAS_DENSE && !score.shows) seen[i] &= ~(1u << j);
                 product = !MASKED || seen[i] >> j & 1 ? score.value : -infinity();
             }
         }
@@ -134,10 +147,14 @@ struct Attention {
         const Run run = sweep.run;
         const int first_key = key_warp() * WARP_KEYS;
         u32 seen[2 * M];
-        if (MASKED) mask(run, seen);
+        const bool sees = !MASKED || mask(run, seen);
         await_copies();
         keys.land();
-        __syncthreads();
+        if (!is_needed<HAS_DENSE>(sees)) {
+            sweep.advance(p.block.table);
+            if (sweep.left > 0) fetch_keys<MASKED>(sweep.run);
+            return;
+        }
         // The test always holds. From compute capability 9.0, ptxas spills unless a branch keeps these
         // addresses out of the product, where every register is taken.
         if (__CUDA_ARCH__ < 900 || work.exists) fetch_values<MASKED>(run);
@@ -148,7 +165,8 @@ struct Attention {
         if constexpr (decltype(keys.rows)::IS_BYTES) {
 #pragma unroll
             for (int i = 0; i < M * N * 4; ++i) {
-                scores[i / 4 / N][i / 4 % N][i % 4] *= keys.scale(first_key + i / 4 % N * 8 + fragment_column(i));
+                scores[i / 4 / N][i / 4 % N][i % 4] *=
+                    keys.scale(first_key + i / 4 % N * 8 + fragment_column(i));
             }
         }
 
@@ -179,7 +197,8 @@ struct Attention {
         clear(sums);
 #pragma unroll
         for (int m = 0; m < M; ++m) softmax[m] = {};
-        while (sweep.left > 0 && (!HAS_PLAIN_LOOP || sweep.run.is_partial || is_careful)) step<true>(queries, sweep);
+        while (sweep.left > 0 && (!HAS_PLAIN_LOOP || sweep.run.is_partial || is_careful))
+            step<true>(queries, sweep);
         if constexpr (HAS_PLAIN_LOOP) {
             while (sweep.left > 0) step<false>(queries, sweep);
         }
@@ -195,7 +214,8 @@ struct Attention {
     DEVICE void write() const {
 #pragma unroll
         for (int i = 0; i < 2 * M; ++i) {
-            const float gain = row_sum(spoiled >> i & 1) > 0.0f ? not_a_number() : p.scoring.boost / damping();
+            const float gain =
+                row_sum(spoiled >> i & 1) > 0.0f ? not_a_number() : p.scoring.boost / damping();
             const Header header = softmax[i / 2].header(i % 2);
             const bool real = own_row(i) < task.rows;
             if constexpr (!HAS_PARTS) {
@@ -206,8 +226,9 @@ struct Attention {
                 float pairs[OUT][2];
 #pragma unroll
                 for (int j = 0; j < 2 * OUT; ++j) pairs[j / 2][j % 2] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
-                store_pairs<F32>(reinterpret_cast<char*>(state + STATE_HEADER), first_column() + fragment_column(0),
-                                 VALUE_DIM, pairs, gain / divisor(header.total));
+                store_pairs<F32>(reinterpret_cast<char*>(state + STATE_HEADER),
+                                 first_column() + fragment_column(0), VALUE_DIM, pairs,
+                                 gain / divisor(header.total));
             }
         }
     }
@@ -220,12 +241,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend(const __grid_consta
     __syncthreads();
     const Task& task = work.task;
     if (!work.exists) return;
-    if (HAS_PARTS ? blockIdx.y >= p.parts.splits_of(task) : task.steps == 0 && p.results.has_prior && !p.results.is_last) {
+    if (HAS_PARTS ? blockIdx.y >= p.parts.splits_of(task)
+                  : task.steps == 0 && p.results.has_prior && !p.results.is_last) {
         return;
     }
 
     QueryTile tile = {0};
-    tile.fetch({p.q, p.block.queries, p.block.first_kv_head + work.head_number}, task.first, task.first + task.rows);
+    tile.fetch({p.q, p.block.queries, p.block.first_kv_head + work.head_number}, task.first,
+               task.first + task.rows);
     Attention attention(p);
     const auto start = [&] {
         const Sweep<KEYS> sweep(p.block.table, task, blockIdx.y * p.parts.span, p.parts.span);

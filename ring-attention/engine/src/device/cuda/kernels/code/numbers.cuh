@@ -21,8 +21,12 @@ DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE float not_a_number() { return __uint_as_float(0x7fffffff); }
 DEVICE bool is_finite(float x) { return fabsf(x) < infinity(); }
 
-template <bool FIRST, class A, class B> struct Choice { using Type = A; };
-template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> struct Choice {
+    using Type = A;
+};
+template <class A, class B> struct Choice<false, A, B> {
+    using Type = B;
+};
 template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
 
 // How a float dtype lies in memory.

@@ -24,7 +24,8 @@ struct RoundQueries {
     float scale;
 };
 
-static_assert(sizeof(Prepare) == ARGUMENT_BYTES && sizeof(Facts) == FACTS_BYTES && LANES == ROW_THREADS, "the host disagrees");
+static_assert(sizeof(Prepare) == ARGUMENT_BYTES && sizeof(Facts) == FACTS_BYTES && LANES == ROW_THREADS,
+              "the host disagrees");
 
 // The chunks of a row that this thread takes.
 template <int COLUMNS, int PADDED> struct OwnChunks {
@@ -33,7 +34,8 @@ template <int COLUMNS, int PADDED> struct OwnChunks {
     template <class Each> DEVICE void for_each(Each each) const {
         const KvRows<COLUMNS, ELEMENT, 0, false> rows = {};
 #pragma unroll 2
-        for (int column = threadIdx.x % LANES * Chunk::ELEMENTS; column < PADDED; column += LANES * Chunk::ELEMENTS) {
+        for (int column = threadIdx.x % LANES * Chunk::ELEMENTS; column < PADDED;
+             column += LANES * Chunk::ELEMENTS) {
             each(column, row ? read_chunk(rows, row, column) : Chunk{});
         }
     }
@@ -50,7 +52,8 @@ extern "C" __global__ void prepare(const __grid_constant__ Prepare p) {
     const Prepared& made = p.prepared;
     const u64 number = (u64(blockIdx.x) * blockDim.x + threadIdx.x) / LANES;
     const u32 row = number % made.rows, rows = p.queries.rows * made.group;
-    const Query query = p.queries.folded(p.first_kv_head + number / made.rows, min(row, rows - 1), made.group);
+    const Query query =
+        p.queries.folded(p.first_kv_head + number / made.rows, min(row, rows - 1), made.group);
     OwnChunks<HEAD_DIM, HEAD_COLUMNS> q = {p.q.row(query)};
     OwnChunks<VALUE_DIM, VALUE_COLUMNS> grad_out = {p.grad_out.row(query)};
 
@@ -85,7 +88,8 @@ extern "C" __global__ void prepare(const __grid_constant__ Prepare p) {
     if (made.facts) made.facts[number] = p.scoring.facts(query);
     if (p.terms.start && row < rows) {
         float* terms = p.terms.floats(query);
-        terms[0] = softmax[0], terms[1] = softmax[1], terms[2] = softmax[2], terms[3] = product, terms[4] = grad_lse;
+        terms[0] = softmax[0], terms[1] = softmax[1], terms[2] = softmax[2], terms[3] = product,
+        terms[4] = grad_lse;
     }
 }
 
@@ -101,7 +105,8 @@ extern "C" __global__ void round_queries(const __grid_constant__ RoundQueries p)
 #pragma unroll 8
         for (int column = 0; column < HEAD_DIM; column += 8) {
             const float* sums = made.grad_q_fragment(first, column) + 2 * half * SUM_STRIDE;
-            store_pairs<ELEMENT, 1>(target, column + fragment_column(0), HEAD_DIM, {{sums[0], sums[SUM_STRIDE]}}, p.scale);
+            store_pairs<ELEMENT, 1>(target, column + fragment_column(0), HEAD_DIM,
+                                    {{sums[0], sums[SUM_STRIDE]}}, p.scale);
         }
     }
 }

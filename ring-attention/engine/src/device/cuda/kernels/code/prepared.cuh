@@ -4,7 +4,7 @@
 
 // It does not wait for the old value.
 DEVICE void add_to(float* sum, float term) {
-    asm volatile("red.global.add.f32 [%0], %1;" :: "l"(__cvta_generic_to_global(sum)), "f"(term) : "memory");
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(sum)), "f"(term) : "memory");
 }
 
 // The 128 sums of a fragment of dQ lie so that each of a warp's additions covers neighbouring bytes. From
@@ -12,9 +12,9 @@ DEVICE void add_to(float* sum, float term) {
 constexpr int LANE_STRIDE = __CUDA_ARCH__ >= 900 ? 4 : 1, SUM_STRIDE = __CUDA_ARCH__ >= 900 ? 1 : 32;
 
 DEVICE void add_fragment(float* own, const float (&terms)[4]) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-                 :: "l"(__cvta_generic_to_global(own)), "f"(terms[0]), "f"(terms[1]), "f"(terms[2]), "f"(terms[3])
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(own)),
+                 "f"(terms[0]), "f"(terms[1]), "f"(terms[2]), "f"(terms[3])
                  : "memory");
 #else
 #pragma unroll

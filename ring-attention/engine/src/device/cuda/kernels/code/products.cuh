@@ -18,13 +18,15 @@ struct Weights {
 
     // From two neighbouring fragments, whose layout is already that of a product's left side.
     static DEVICE Weights of(const float (&left)[4], const float (&right)[4]) {
-        return {{pack(left[0], left[1]), pack(left[2], left[3]), pack(right[0], right[1]), pack(right[2], right[3])}};
+        return {{pack(left[0], left[1]), pack(left[2], left[3]), pack(right[0], right[1]),
+                 pack(right[2], right[3])}};
     }
 
     template <class Tile> DEVICE void store(const Tile& tile, int row, int column) const {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            shared_at<u32>(tile.offset(row + i % 2 * 8, column / 8 + i / 2, fragment_row(0), 0) + 2 * fragment_column(0)) = r[i];
+            shared_at<u32>(tile.offset(row + i % 2 * 8, column / 8 + i / 2, fragment_row(0), 0) +
+                           2 * fragment_column(0)) = r[i];
         }
     }
 
@@ -118,8 +120,8 @@ struct Weights {
     template <class Tile> DEVICE void store(const Tile& tile, int row, int column) const {
 #pragma unroll
         for (int i = 0; i < 8; i += 2) {
-            tile.template at<float2>(row + fragment_row(i % 4), column + i / 4 * 8 + fragment_column(0)) =
-                {fragments[i / 4][i % 4], fragments[i / 4][i % 4 + 1]};
+            tile.template at<float2>(row + fragment_row(i % 4), column + i / 4 * 8 + fragment_column(0)) = {
+                fragments[i / 4][i % 4], fragments[i / 4][i % 4 + 1]};
         }
     }
 
@@ -147,7 +149,8 @@ template <int M, int DEPTH, int BUDGET, class Tile> struct OwnRows {
         for (int number = 0; number < (DEPTH + 3) / 4; ++number) {
             Chunk a[M][2];
 #pragma unroll
-            for (int i = 0; i < 2 * M; ++i) a[i / 2][i % 2] = tile.chunk(row + 8 * i + fragment_row(0), number);
+            for (int i = 0; i < 2 * M; ++i)
+                a[i / 2][i % 2] = tile.chunk(row + 8 * i + fragment_row(0), number);
 #pragma unroll
             for (int j = 0; j < 2 * N; ++j) {
                 const Chunk b = others.chunk(first + j / 2 * 8 + fragment_column(j), number);
@@ -193,7 +196,8 @@ DEVICE void add_rows(Sums<M, N>& sums, const Weights (&weights)[M], const Tile& 
 
 // `add_rows` for all the rows from `first` that some fragments of `weights` cover.
 template <int M, int N, int K, class Tile>
-DEVICE void add_weighted(Sums<M, N>& sums, const Sums<M, K>& weights, const Tile& tile, int first, int column) {
+DEVICE void add_weighted(Sums<M, N>& sums, const Sums<M, K>& weights, const Tile& tile, int first,
+                         int column) {
 #pragma unroll
     for (int k = 0; k < K; k += 2) {
         Weights square[M];

@@ -25,7 +25,8 @@ DEVICE const char* opaque(const char* address) {
 template <int COLUMNS> constexpr bool IS_WHOLE = COLUMNS % Chunk::ELEMENTS == 0;
 
 // Each kind has `row(first, more, end)`, the address of row `first` + `more`. For a row from `end` on it
-// is some address that must not be read. An `end` of 0 is none. `more` is mostly a constant, so rows with a stride add it last.
+// is some address that must not be read. An `end` of 0 is none. `more` is mostly a constant, so rows with a
+// stride add it last.
 
 // The folded rows of q that share a K/V head.
 template <int COLUMNS, int FOLD> struct QueryRows {
@@ -34,7 +35,9 @@ template <int COLUMNS, int FOLD> struct QueryRows {
     Queries queries;
     u32 kv_head;
 
-    DEVICE const char* row(u32 first, u32 more, u32) const { return q.row(queries.folded(kv_head, first + more, FOLD)); }
+    DEVICE const char* row(u32 first, u32 more, u32) const {
+        return q.row(queries.folded(kv_head, first + more, FOLD));
+    }
     DEVICE int columns() const { return COLUMNS; }
 };
 
@@ -43,7 +46,7 @@ template <int COLUMNS> struct PackedRows {
     static constexpr bool IS_ALIGNED = true, IS_BYTES = false;
     const char* start;
 
-    DEVICE const char* row(u32 first, u32 more, u32) const { 
+    DEVICE const char* row(u32 first, u32 more, u32) const {
         return opaque(start + u64(first) * (COLUMNS * ELEMENT_BYTES)) + more * (COLUMNS * ELEMENT_BYTES);
     }
     DEVICE int columns() const { return COLUMNS; }

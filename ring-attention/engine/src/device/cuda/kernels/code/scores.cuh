@@ -39,14 +39,12 @@ struct Score {
     float value;
     // The softcap's derivative.
     float rate;
-    // Whether neither the bias nor the dense mask hides the key.
-    bool shows;
 };
 
 // `x` after the softcap, whose reciprocal is `inverse`.
 DEVICE Score capped(float x, float cap, float inverse) {
     const float squashed = tanhf(__fmul_rn(x, inverse));
-    return {__fmul_rn(squashed, cap), fmaf(-squashed, squashed, 1.0f), true};
+    return {__fmul_rn(squashed, cap), fmaf(-squashed, squashed, 1.0f)};
 }
 
 // Folds a word into a hash, as `mix` in spec/dropout.rs does.
@@ -84,21 +82,26 @@ struct Scoring {
         return facts;
     }
 
-    // From q·k, for the key at a global `position`.
+    // Whether neither the bias nor the dense mask hides the key at a global `position`.
+    DEVICE bool shows(const Facts& query, u32 position) const {
+        bool shows = true;
+        if constexpr (BIAS != 0)
+            shows = widen<BIAS>(bias.at<Bits<BIAS>>(query.bias, position)) != -infinity();
+        if constexpr (VISIBLE != 0)
+            shows &= visible.at<Either<VISIBLE == 1, u8, u32>>(query.visible, position) != 0;
+        return shows;
+    }
+
+    // From q·k.
     DEVICE Score score(float product, const Facts& query, u32 position) const {
-        Score score = {__fmul_rn(product, scale), 1.0f, true};
+        Score score = {__fmul_rn(product, scale), 1.0f};
         if constexpr (SOFTCAP) score = capped(score.value, softcap, inverse_softcap);
         if constexpr (BIAS != 0) {
-            const float term = widen<BIAS>(bias.at<Bits<BIAS>>(query.bias, position));
-            score.value = __fadd_rn(score.value, term);
-            score.shows = term != -infinity();
+            score.value = __fadd_rn(score.value, widen<BIAS>(bias.at<Bits<BIAS>>(query.bias, position)));
         }
         if constexpr (ALIBI) {
             const float distance = fabsf(float(int(u32(query.place) - position)));
             score.value = fmaf(-query.slope, distance, score.value);
-        }
-        if constexpr (VISIBLE != 0) {
-            score.shows &= visible.at<Either<VISIBLE == 1, u8, u32>>(query.visible, position) != 0;
         }
         return score;
     }

@@ -33,6 +33,7 @@ struct Segments {
         const Series& own = series[low];
         const u64 segment = (number - own.before) / own.words;
         const u64 within = (number - own.before - segment * own.words) * word;
-        return {source + own.from + segment * own.from_step + within, target + own.to + segment * own.to_step + within};
+        return {source + own.from + segment * own.from_step + within,
+                target + own.to + segment * own.to_step + within};
     }
 };

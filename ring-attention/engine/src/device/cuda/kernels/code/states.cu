@@ -3,14 +3,16 @@
 #include "segments.cuh"
 
 // Merges a query's prior state with `count` others, which lie `stride` floats apart, in their order.
-DEVICE void merge_row(const Results& results, Query query, const float* parts, u32 count, u64 stride, int columns) {
+DEVICE void merge_row(const Results& results, Query query, const float* parts, u32 count, u64 stride,
+                      int columns) {
     const auto header = [&](u32 part) { return Header{parts[part * stride], parts[part * stride + 1]}; };
     // Every warp works out the header for itself.
     const Header prior = results.prior(query);
     float max = prior.max, total = 0.0f;
     for (u32 part = lane(); part < count; part += 32) max = fmaxf(max, header(part).max);
 #pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) max = fmaxf(max, __shfl_xor_sync(ALL_LANES, max, distance));
+    for (int distance = 1; distance < 32; distance *= 2)
+        max = fmaxf(max, __shfl_xor_sync(ALL_LANES, max, distance));
     for (u32 part = lane(); part < count; part += 32) total += total_under(header(part), max);
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
@@ -40,9 +42,10 @@ extern "C" __global__ void merge_parts(const __grid_constant__ Forward p) {
     const Task& task = work.task(p.block);
     if (blockIdx.y >= task.rows) return;
     const Parts& parts = p.parts;
-    const Query query = p.block.queries.folded(p.block.first_kv_head + work.head_number, task.first + blockIdx.y, parts.group);
-    merge_row(p.results, query, parts.state(blockIdx.x, 0, blockIdx.y), parts.splits_of(task) * parts.key_warps,
-              parts.stride(), parts.columns);
+    const Query query = p.block.queries.folded(p.block.first_kv_head + work.head_number,
+                                               task.first + blockIdx.y, parts.group);
+    merge_row(p.results, query, parts.state(blockIdx.x, 0, blockIdx.y),
+              parts.splits_of(task) * parts.key_warps, parts.stride(), parts.columns);
 }
 
 struct Finalize {

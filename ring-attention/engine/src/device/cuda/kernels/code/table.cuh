@@ -103,9 +103,8 @@ struct KeyRanges {
     // Bit i is set if it sees key `first` + i.
     DEVICE u32 bits(u32 first) const {
         u32 seen = 0;
-        for_each(first, first + 32, [&](u32 start, u32 end) {
-            seen |= low_bits(end - first) ^ low_bits(start - first);
-        });
+        for_each(first, first + 32,
+                 [&](u32 start, u32 end) { seen |= low_bits(end - first) ^ low_bits(start - first); });
         return seen;
     }
 

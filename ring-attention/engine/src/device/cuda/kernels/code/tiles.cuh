@@ -10,13 +10,21 @@ DEVICE u32 shared_address(u32 offset) { return u32(__cvta_generic_to_shared(shar
 
 // Starts a copy of 16 bytes, or writes zeros without reading anything.
 DEVICE void copy_async(u32 offset, const void* source, bool exists) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(shared_address(offset)), "l"(__cvta_generic_to_global(source)), "r"(exists ? 16 : 0)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)),
+                 "l"(__cvta_generic_to_global(source)), "r"(exists ? 16 : 0)
                  : "memory");
 }
 
 // Waits for this thread's copies. Other threads may read them after a barrier.
 DEVICE void await_copies() { asm volatile("cp.async.commit_group;\ncp.async.wait_group 0;" ::: "memory"); }
+
+// A barrier. The host cannot tell which tiles a dense mask hides, so with one the threads vote here on
+// whether any of them `sees` a pair.
+template <bool IS_DENSE> DEVICE bool is_needed(bool sees) {
+    if constexpr (IS_DENSE) return __syncthreads_or(sees);
+    __syncthreads();
+    return true;
+}
 
 // In which order the four 8 × 8 quarters of a square of 16 × 16 elements fill a thread's registers.
 enum Order { DOWN_FIRST, ACROSS_FIRST };
@@ -42,7 +50,8 @@ template <int ROWS, int COLUMNS> struct Swizzled {
 
     // A T that starts at an element, and ends within its chunk.
     template <class T> DEVICE T& at(int row, int column) const {
-        return shared_at<T>(offset(0, column / Chunk::ELEMENTS, row, 0) + column % Chunk::ELEMENTS * ELEMENT_BYTES);
+        return shared_at<T>(offset(0, column / Chunk::ELEMENTS, row, 0) +
+                            column % Chunk::ELEMENTS * ELEMENT_BYTES);
     }
 
     // The 16-bit square at `row` and `column`, as a matrix product takes it. Each quarter may be transposed.
@@ -53,10 +62,14 @@ template <int ROWS, int COLUMNS> struct Swizzled {
         const u32 address = shared_address(offset(row, column / 8, down * 8 + lane() % 8, across));
         if constexpr (TRANSPOSED) {
             asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+                         : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                         : "r"(address)
+                         : "memory");
         } else {
             asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address) : "memory");
+                         : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                         : "r"(address)
+                         : "memory");
         }
     }
 };
@@ -83,8 +96,9 @@ template <int ROWS, int COLUMNS, class Rows> struct Staged : Swizzled<ROWS, COLU
         for (int pass = 0; pass < PASSES; ++pass) {
             const u32 row = pass * PASS + own_row;
             if (ROWS % PASS != 0 && row >= ROWS) break;
-            each(pass, row, PASS % 8 == 0 ? this->offset(pass * PASS, 0, own_row, own_chunk)
-                                          : this->offset(0, 0, row, own_chunk));
+            each(pass, row,
+                 PASS % 8 == 0 ? this->offset(pass * PASS, 0, own_row, own_chunk)
+                               : this->offset(0, 0, row, own_chunk));
         }
     }
 
@@ -157,7 +171,9 @@ template <int ROWS, int COLUMNS, class Rows> struct Unstaged {
     DEVICE void clear_row(int) const {}
     DEVICE void heed(const u8* flags) { cleared = flags; }
 
-    DEVICE float scale(int row) const { return first + row < end ? rows.scale(rows.row(first, row, end)) : 0.0f; }
+    DEVICE float scale(int row) const {
+        return first + row < end ? rows.scale(rows.row(first, row, end)) : 0.0f;
+    }
 
     DEVICE Chunk chunk(int row, int number) const {
         if (first + row >= end || (cleared && cleared[row])) return {};
@@ -175,7 +191,9 @@ template <int ROWS, int COLUMNS, class Rows> struct Unstaged {
             const int top = row + 8 * (ORDER == DOWN_FIRST ? quarter % 2 : quarter / 2);
             const int left = column + 8 * (ORDER == DOWN_FIRST ? quarter / 2 : quarter % 2);
             if constexpr (TRANSPOSED) {
-                const auto element = [&](int i) { return at<u16>(top + fragment_column(i), left + fragment_row(0)); };
+                const auto element = [&](int i) {
+                    return at<u16>(top + fragment_column(i), left + fragment_row(0));
+                };
                 r[quarter] = element(0) | u32(element(1)) << 16;
             } else {
                 r[quarter] = at<u32>(top + fragment_row(0), left + fragment_column(0));
@@ -195,7 +213,8 @@ template <int ROWS, class Rows> DEVICE bool scrub(Rows& tile, u8* spoiled) {
     for (int row = threadIdx.x; row < ROWS; row += THREADS) {
         bool finite = true;
 #pragma unroll 2
-        for (int number = 0; number < Rows::CHUNKS; ++number) finite &= Chunk(tile.chunk(row, number)).is_finite();
+        for (int number = 0; number < Rows::CHUNKS; ++number)
+            finite &= Chunk(tile.chunk(row, number)).is_finite();
         if (!finite) tile.clear_row(row);
         spoiled[row] = !finite;
         any |= !finite;

@@ -14,7 +14,10 @@ struct Turn {
     DEVICE bool has_come(u32 after) const {
         if (after == 0) return true;
         u32 seen;
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(__cvta_generic_to_global(mark)) : "memory");
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
+                     : "=r"(seen)
+                     : "l"(__cvta_generic_to_global(mark))
+                     : "memory");
         return seen == after;
     }
 
@@ -32,6 +35,7 @@ struct Turn {
     // One thread calls it, after a barrier that follows the additions. The release covers those of the
     // whole block, because the barrier has ordered them before it.
     DEVICE void pass(u32 own) const {
-        asm volatile("st.release.gpu.global.u32 [%0], %1;" :: "l"(__cvta_generic_to_global(mark)), "r"(own) : "memory");
+        asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(__cvta_generic_to_global(mark)), "r"(own)
+                     : "memory");
     }
 };
