@@ -9,8 +9,10 @@ use std::{
 };
 
 use comm_core::{CommError, Communicator, Group, Limits, testing::on_each_rank};
-use comm_nccl::NcclComm;
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream, sys};
+use comm_nccl::{
+    NcclComm,
+    cudarc::driver::{CudaContext, CudaEvent, CudaStream, sys},
+};
 
 use super::case::{Case, Machine};
 use crate::{Cuda, ElementType, Error, Layout, Rank, Sequence, Strategy};

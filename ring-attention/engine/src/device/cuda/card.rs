@@ -23,6 +23,9 @@ pub(crate) struct Capability {
     pub(crate) minor: u32,
 }
 
+/// The oldest that the kernels are written for.
+pub(super) const OLDEST: Capability = Capability { major: 8, minor: 0 };
+
 impl fmt::Display for Capability {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}", self.major, self.minor)
@@ -215,8 +218,8 @@ fn describe(driver: &Driver, device: c_int) -> Result<Properties> {
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
     let capability = Capability { major: attribute(MAJOR)?, minor: attribute(MINOR)? };
     let refuse = |why| Err(Error::Unsupported(format!("{name} cannot run the kernels: {why}")));
-    if capability.major < 8 {
-        return refuse(format!("they need compute capability 8.0, and it has {capability}"));
+    if capability < OLDEST {
+        return refuse(format!("they need compute capability {OLDEST}, and it has {capability}"));
     }
     if attribute(HAS_POOLS)? == 0 {
         return refuse("its driver has no stream-ordered allocator".into());

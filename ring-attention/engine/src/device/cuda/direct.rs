@@ -14,8 +14,10 @@ use std::{
 };
 
 use comm_core::{Descriptor, Group, Landing, Memory, Message};
-use comm_nccl::{DeviceBuffer, OnAbort, StreamOrder};
-use cudarc::driver::{CudaContext, CudaStream, sys::CUstream};
+use comm_nccl::{
+    DeviceBuffer, OnAbort, StreamOrder,
+    cudarc::driver::{CudaContext, CudaStream, sys::CUstream},
+};
 
 use super::{
     buffer::CudaBuffer,

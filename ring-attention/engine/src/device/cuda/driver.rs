@@ -1,8 +1,7 @@
 //! The functions of `cuda.h` that the device calls.
 //!
-//! cudarc finds the library, so that the NCCL backend and Burn get the same one. The functions are
-//! looked up here, because cudarc panics on one that is missing, and reads results as an enum to which
-//! newer drivers add values.
+//! They are loaded here, not by cudarc, which panics on a missing function, reads results as an enum to
+//! which newer drivers add values, and may take the toolkit's stub, `libcuda.so`, for the driver.
 #![allow(unsafe_code)]
 
 use std::{
@@ -92,14 +91,12 @@ impl Driver {
     }
 
     fn load() -> Result<Self, String> {
-        // SAFETY: they only load the driver. Without the first, the second would panic.
-        let library = unsafe {
-            cudarc::driver::sys::is_culib_present().then(|| cudarc::driver::sys::culib())
-        };
-        let library = library.ok_or(
+        // SAFETY: loading runs the library's initialisers, which is what the user asks for.
+        let library = unsafe { libloading::Library::new("libcuda.so.1") }.or(Err(
             "the CUDA driver (libcuda.so.1) does not load: install NVIDIA's driver, or give the \
              container its GPUs",
-        )?;
+        ))?;
+        let library = Box::leak(Box::new(library));
         let too_old =
             |why| format!("the CUDA driver is too old ({why}): install release 525 or later");
         let driver = Self::find(library).map_err(|name| too_old(format!("it has no {name}")))?;

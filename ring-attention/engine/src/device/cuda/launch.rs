@@ -97,7 +97,7 @@ impl Card {
         let files = source.headers.iter().chain([&source.file]);
         let files: Vec<_> = files.map(|file| (file.base_name(), file.text)).collect();
         let mut image =
-            DiskCache::from_environment().get((nvrtc.version, &options, files), || {
+            DiskCache::from_environment().get((&nvrtc.stamp, &options, files), || {
                 let _span = tracing::info_span!("compile", name).entered();
                 let compiled = nvrtc.run(source, &options, format)?;
                 tracing::debug!(name, ?options, log = compiled.log, "compiled a module");

@@ -12,9 +12,9 @@ use std::{
 use libloading::Library;
 
 use super::{
-    card::Capability,
+    card::{Capability, OLDEST},
     driver::{Driver, Handle, functions},
-    source::Source,
+    source::{Source, SourceFile},
 };
 use crate::error::{Error, Result};
 
@@ -58,6 +58,8 @@ pub(super) struct Nvrtc {
     pub(super) version: [c_int; 2],
     /// The compute capabilities that it knows, times ten.
     architectures: Vec<c_int>,
+    /// The PTX of an empty file. Its header names the very build of NVRTC, which the version does not.
+    pub(super) stamp: Vec<u8>,
 }
 
 impl Nvrtc {
@@ -67,7 +69,11 @@ impl Nvrtc {
         if let Some(nvrtc) = NVRTC.get() {
             return Ok(nvrtc);
         }
-        let nvrtc = Self::load().map_err(Error::Unsupported)?;
+        let mut nvrtc = Self::load().map_err(Error::Unsupported)?;
+        let file = SourceFile { name: "empty.cu", text: "" };
+        let empty = Source { file, headers: &[], defines: Vec::new() };
+        let options = nvrtc.options(&empty, OLDEST, Format::Ptx);
+        nvrtc.stamp = nvrtc.run(&empty, &options, Format::Ptx)?.image;
         Ok(NVRTC.get_or_init(|| nvrtc))
     }
 
@@ -85,7 +91,7 @@ impl Nvrtc {
             all
         };
         match major {
-            12.. => Ok(Self { api, version: [major, minor], architectures }),
+            12.. => Ok(Self { api, version: [major, minor], architectures, stamp: Vec::new() }),
             _ => Err(format!("NVRTC {major}.{minor} is too old: the kernels need 12.0 or later")),
         }
     }
@@ -102,8 +108,7 @@ impl Nvrtc {
         format: Format,
     ) -> Vec<String> {
         // A GPU that is newer than NVRTC takes the PTX of the oldest that the kernels are written for.
-        let Capability { major, minor } =
-            if self.knows(capability) { capability } else { Capability { major: 8, minor: 0 } };
+        let Capability { major, minor } = if self.knows(capability) { capability } else { OLDEST };
         // Hopper's own instructions need a target whose code no later GPU can run.
         let number = format!("{major}{minor}{}", if (major, minor) == (9, 0) { "a" } else { "" });
         let mut options = vec!["--std=c++17".into()];
