@@ -88,7 +88,10 @@ impl Table {
         tiling: &Tiling,
     ) -> Result<Self> {
         let mut words = Words::describe(heads, element)?;
-        kept(cuda, (XxHash3_128::oneshot(cast_slice(&words.0)), Some(tiling.clone())), || {
+        // The words do not tell padding from a last query that sees nothing.
+        let queries = heads.first().map_or(0, |head| head.ranges.len());
+        let hash = XxHash3_128::oneshot_with_seed(queries as u64, cast_slice(&words.0));
+        kept(cuda, (hash, Some(tiling.clone())), || {
             let sizes = words.add_tasks(heads, tiling)?;
             Ok(Self { words: cuda.table(&words.0)?, sizes })
         })
@@ -187,12 +190,17 @@ mod tests {
     #[test]
     #[ignore = "needs an NVIDIA GPU or the simulator"]
     fn layers_and_head_chunks_share_a_table_and_other_masks_do_not() {
-        let cuda = Cuda::open(0).unwrap();
-        let table = |sequence: Sequence, first_head: usize, keys| {
+        let (cuda, mut seen) = (Cuda::open(0).unwrap(), Vec::new());
+        // The hundredth query sees no key.
+        let mut is_new = |queries: usize, window: usize, first_head: usize, keys| {
+            let sequence = Sequence::new(100).documents([0, 99]).window(window);
             let mut reader = Mask::new(&sequence).unwrap().reader(0);
-            let mut ranges = RangeTable::new(100).unwrap();
-            let packed = |keys: Interval<_>| Interval::new(keys.start(), keys.end());
-            (0..100).for_each(|query| ranges.push(reader.seen(query), packed).unwrap());
+            let mut ranges = RangeTable::new(queries).unwrap();
+            let packed = |keys: Interval<_>| match keys.is_empty() {
+                true => Interval::new(0, 0),
+                false => Interval::new(keys.start(), keys.end()),
+            };
+            (0..queries).for_each(|query| ranges.push(reader.seen(query), packed).unwrap());
             let heads = [0, 1].map(|head| HeadRows {
                 rows: head * 100..(head + 1) * 100,
                 starts: Kv { k: (first_head + head) * 800, v: (first_head + head) * 1600 },
@@ -201,16 +209,16 @@ mod tests {
                 positions: &[],
             });
             let owner = Owner::Keys { ordered: true, shares: None };
-            Table::new(&cuda, &heads, 2, &Tiling { rows: 16, keys, group: 1, owner }).unwrap()
+            let tiling = Tiling { rows: 16, keys, group: 1, owner };
+            let words = Table::new(&cuda, &heads, 2, &tiling).unwrap().words;
+            let is_new = seen.iter().all(|other: &CudaBuffer| other.address() != words.address());
+            seen.push(words);
+            is_new
         };
-        let causal = || Sequence::new(100).causal();
-        let tables = [
-            table(causal(), 0, 16),
-            table(causal(), 2, 16),
-            table(causal().window(9), 0, 16),
-            table(causal(), 0, 32),
-        ];
-        let is_first = |table: &Table| table.words.address() == tables[0].words.address();
-        assert_eq!(tables.each_ref().map(is_first), [true, true, false, false]);
+        assert!(is_new(100, 100, 0, 16));
+        assert!(!is_new(100, 100, 2, 16), "for another chunk of heads");
+        assert!(is_new(100, 9, 0, 16), "for another mask");
+        assert!(is_new(100, 100, 0, 32), "for other tiles");
+        assert!(is_new(99, 100, 0, 16), "without the query that sees nothing");
     }
 }
