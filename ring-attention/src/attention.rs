@@ -6,6 +6,7 @@ use ring_attention_engine::{self as engine, Layout, Result, Sequence};
 use crate::{
     autodiff::Tape,
     call::{Arguments, Output},
+    device::{Lender, OnDevice, dispatch},
     scores::Scores,
 };
 
@@ -47,23 +48,14 @@ impl Attention {
         v: Tensor<4>,
         scores: &Scores,
     ) -> Result<Output> {
-        let (rank, arguments) = (self.engine.rank(), Arguments { q, k, v, scores });
-        let _guard = rank.guard();
-        #[cfg(any(feature = "cuda", feature = "wgpu"))]
-        match crate::device::cube_device(&arguments.q.device()) {
-            #[cfg(feature = "cuda")]
-            Some(burn::backend::CubeDevice::Cuda(device)) => {
-                let cuda = rank.cuda(device.index).map_err(|error| rank.refuse(error))?;
-                return arguments.run(&self.engine, &self.tape, cuda);
-            }
-            #[cfg(feature = "wgpu")]
-            Some(device) => {
-                let gpu = rank.gpu(&device).map_err(|error| rank.refuse(error))?;
-                return arguments.run(&self.engine, &self.tape, gpu);
-            }
-            _ => {}
-        }
-        arguments.run(&self.engine, &self.tape, rank.cpu().clone())
+        let (device, arguments) = (q.device(), Arguments { q, k, v, scores });
+        dispatch(self.engine.rank(), &device, Call { attention: self, arguments })
+    }
+
+    /// In a cache's step, the attention of the layer with this `number`. Otherwise each call is that of
+    /// the first layer that has had none. Outside a cache all layers are alike, so this is a clone.
+    pub fn layer(&self, number: usize) -> Result<Self> {
+        Ok(Self { engine: self.engine.layer(number)?, tape: self.tape.clone() })
     }
 
     /// Attention under the mask and strategy of another `sequence` of the same lengths, on this one's
@@ -80,6 +72,19 @@ impl Attention {
     /// How many query-key pairs of this rank's queries are visible, for one head over a whole batch.
     pub fn pairs(&self, batch: usize) -> u64 {
         self.engine.pairs(batch)
+    }
+}
+
+struct Call<'a> {
+    attention: &'a Attention,
+    arguments: Arguments<'a>,
+}
+
+impl OnDevice for Call<'_> {
+    type Output = Output;
+
+    fn run<D: Lender>(self, device: D) -> Result<Output> {
+        self.arguments.run(&self.attention.engine, &self.attention.tape, device)
     }
 }
 

@@ -51,8 +51,9 @@ pub use comm_core;
 pub use device::check_device;
 pub use ring::{Builder, RingAttention};
 pub use ring_attention_engine::{
-    Backend, Branch, CacheConfig, Dimensions, Error, Forecast, Layout, Pattern, RankForecast,
-    Rates, Rectangle, Result, Sequence, Stats, Strategy, Workload,
+    Backend, Branch, CacheConfig, Dimensions, Error, Forecast, Layout, Pattern, Quantization,
+    RankForecast, Rates, Rectangle, Result, Sequence, SequenceId, Stats, Strategy, Tokens, Window,
+    Workload,
 };
 pub use scores::Scores;
 pub use training::{

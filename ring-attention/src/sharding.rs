@@ -10,8 +10,8 @@ use crate::{
 
 impl Attention {
     /// The global position of each of this rank's queries, in rising order: for rotary embeddings,
-    /// or to load only this rank's tokens. In a cache's step they count on from the earlier tokens.
-    /// Where the entries have had different numbers of those, no one list is right: a step that is asked
+    /// or to load only this rank's tokens. In a cache's step each is within its own sequence.
+    /// Where the entries of a padded step have had different numbers of tokens, no one list is right: a step that is asked
     /// for it, and never for [`positions_in`](Self::positions_in), refuses its calls.
     pub fn positions(&self) -> Vec<usize> {
         self.engine.positions(Side::Queries)

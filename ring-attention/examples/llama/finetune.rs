@@ -14,9 +14,9 @@ use crate::{
 };
 
 pub(crate) fn run(ring: &RingAttention, job: Job, flags: &Finetune) -> Result<Report> {
-    let (first, tokens, steps) = (ring.rank() == 0, job.ids.len(), flags.steps.get());
+    let (first, tokens, steps) = (ring.rank() == 0, job.texts[0].len(), flags.steps.get());
     let attention = ring.prepare(job.config.sequence(tokens))?;
-    let batch = attention.next_tokens(job.tensor(&job.ids))?;
+    let batch = attention.next_tokens(job.tensor(&job.texts[0]))?;
     // Ranks that are threads have shared the weights so far. To train, each needs its own.
     let mut model = ring.replicate(&job.model)?;
     drop(job.model);

@@ -1,6 +1,7 @@
 use std::{num::NonZero, path::PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use ring_attention::{CacheConfig, Quantization};
 
 /// A Llama-family language model with its sequence split among ranks.
 #[derive(Parser)]
@@ -23,7 +24,7 @@ pub(crate) struct Program {
 pub(crate) enum Command {
     /// Print the mean next-token loss of a text
     Score(Input),
-    /// Continue a text with the likeliest token, again and again
+    /// Continue a text, or several at once
     Generate(Generate),
     /// Train on a text, and save the model
     Finetune(Finetune),
@@ -58,6 +59,68 @@ pub(crate) struct Generate {
     /// Stop after M tokens, if no end-of-text token comes first
     #[arg(long, value_name = "M", default_value = "32")]
     pub(crate) new_tokens: NonZero<usize>,
+    /// Further texts to continue, each on its own
+    #[arg(value_name = "MORE")]
+    more: Vec<PathBuf>,
+    /// Work on at most N texts at a time
+    #[arg(long, value_name = "N", default_value = "16")]
+    pub(crate) batch: NonZero<usize>,
+    #[command(flatten)]
+    pub(crate) sampling: Sampling,
+    #[command(flatten)]
+    pub(crate) cache: CacheFlags,
+}
+
+impl Generate {
+    pub(crate) fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.input.file].into_iter().chain(&self.more)
+    }
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "Sampling")]
+pub(crate) struct Sampling {
+    /// Draw tokens at this temperature; 0 takes the likeliest
+    #[arg(long, value_name = "T", default_value = "0", value_parser = temperature)]
+    pub(crate) temperature: f64,
+    /// Draw from the K likeliest tokens only
+    #[arg(long, value_name = "K", requires = "temperature")]
+    pub(crate) top_k: Option<NonZero<usize>>,
+    /// Of those, draw from the fewest that have this share of their probability
+    #[arg(long, value_name = "P", default_value = "1", value_parser = share, requires = "temperature")]
+    pub(crate) top_p: f64,
+    /// The seed of the draws
+    #[arg(long, value_name = "N", default_value = "0")]
+    pub(crate) seed: u64,
+}
+
+#[derive(Args, Debug)]
+#[command(next_help_heading = "The cache")]
+pub(crate) struct CacheFlags {
+    /// The most memory for each rank's keys and values; texts that do not fit wait their turn
+    #[arg(long, value_name = "MIB", value_parser = rate)]
+    cache_mib: Option<f64>,
+    /// Store keys and values in 8 bits [default: f32]
+    #[arg(long)]
+    cache_dtype: Option<CacheDtype>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum CacheDtype {
+    Int8,
+    Fp8,
+}
+
+impl CacheFlags {
+    pub(crate) fn apply(&self, config: CacheConfig) -> CacheConfig {
+        let budget = self.cache_mib.map(|mib| (mib * f64::from(1 << 20)) as usize);
+        let config = budget.into_iter().fold(config, CacheConfig::budget);
+        match self.cache_dtype {
+            Some(CacheDtype::Int8) => config.quantize(Quantization::Int8),
+            Some(CacheDtype::Fp8) => config.quantize(Quantization::Fp8),
+            None => config,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -104,4 +167,15 @@ pub(crate) enum BackendName {
 fn rate(text: &str) -> Result<f64, &'static str> {
     let rate = text.parse::<f64>().ok();
     rate.filter(|rate| rate.is_finite() && *rate > 0.0).ok_or("expected a number above 0")
+}
+
+fn temperature(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|it| (0.0..f64::INFINITY).contains(it))
+        .ok_or("expected a number from 0")
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    rate(text).ok().filter(|&share| share <= 1.0).ok_or("expected a number above 0, up to 1")
 }

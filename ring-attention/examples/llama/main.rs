@@ -2,7 +2,7 @@
 //!
 //! `cargo run --release -p ring-attention --example llama -- score README.md --ranks 2`
 //!
-//! Start reading at `model.rs`, and then at `score.rs`, `generate.rs` or `finetune.rs`.
+//! Start reading at `model.rs`, and then at `score.rs`, `server.rs` or `finetune.rs`.
 
 mod client;
 mod config;
@@ -16,8 +16,10 @@ mod proxy;
 mod ranks;
 mod report;
 mod rotary;
+mod sampling;
 mod save;
 mod score;
+mod server;
 mod source;
 #[cfg(test)]
 mod tests;

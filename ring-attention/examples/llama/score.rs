@@ -12,11 +12,11 @@ use crate::{
 };
 
 pub(crate) fn run(ring: &RingAttention, job: &Job) -> Result<Report> {
-    let (start, tokens) = (Instant::now(), job.ids.len());
+    let (start, tokens) = (Instant::now(), job.texts[0].len());
     let bar = progress(ring.rank() == 0, "scoring", job.config.num_hidden_layers + 1);
 
     let attention = ring.prepare(job.config.sequence(tokens))?;
-    let batch = attention.next_tokens(job.tensor(&job.ids))?;
+    let batch = attention.next_tokens(job.tensor(&job.texts[0]))?;
     let hidden = job.model.forward(batch.inputs, &attention, &bar)?;
     let loss = ring.mean_loss(job.model.losses(hidden, batch.labels), batch.counted)?.mean;
 

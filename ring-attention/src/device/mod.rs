@@ -5,6 +5,7 @@ mod checks;
 mod cube;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod dispatch;
 mod flex;
 mod lender;
 mod read;
@@ -13,7 +14,6 @@ mod wgpu;
 
 pub use checks::check_device;
 pub(crate) use checks::{check_devices, detached, element_type};
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-pub(crate) use cube::cube_device;
+pub(crate) use dispatch::{OnDevice, dispatch};
 pub(crate) use lender::{Lender, Like};
 pub(crate) use read::read;

@@ -48,8 +48,8 @@ fn the_score_is_the_mean_loss_of_the_first_tokens_on_any_ranks() {
         let job = load(&tiny);
         // With 2 tokens, one of three ranks has none. With 600, only a lone rank's MLP works in pieces.
         for tokens in [2, 600] {
-            let rows = all_logits(&job, &job.ids[..tokens]);
-            let losses = rows.iter().zip(&job.ids[1..tokens]).map(|(row, &label)| {
+            let rows = all_logits(&job, &job.texts[0][..tokens]);
+            let losses = rows.iter().zip(&job.texts[0][1..tokens]).map(|(row, &label)| {
                 row.iter().map(|logit| logit.exp()).sum::<f64>().ln() - row[label as usize]
             });
             let expected = losses.sum::<f64>() / (tokens - 1) as f64;
@@ -66,7 +66,7 @@ fn the_score_is_the_mean_loss_of_the_first_tokens_on_any_ranks() {
 fn the_cache_gives_the_tokens_that_running_the_whole_text_again_does() {
     for (tiny, prompt) in [(Tiny::new(), 1), (Tiny::new(), 30), (windowed(), 30)] {
         let job = load(&tiny);
-        let mut ids = job.ids[..prompt].to_vec();
+        let mut ids = job.texts[0][..prompt].to_vec();
         for _ in 0..8 {
             let row = all_logits(&job, &ids).pop().unwrap();
             ids.push((0..).zip(row).max_by(|a, b| a.1.total_cmp(&b.1)).unwrap().0);

@@ -4,4 +4,5 @@
 mod commands;
 mod downloads;
 mod inputs;
+mod serving;
 mod tiny;
