@@ -1,7 +1,7 @@
 use std::{fmt, sync::Arc};
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use ring_attention_engine::{self as engine, Result, SequenceId, Tokens};
+use ring_attention_engine::{self as engine, ElementType, Result, SequenceId, Tokens};
 
 use crate::{
     attention::Attention,
@@ -135,7 +135,12 @@ impl Cache {
     ) -> Result<[Tensor<4>; 2]> {
         let engine::KeysAndValues { k, v, .. } = self.engine.read(sequence, layer)?;
         Ok([k, v].map(|rows| {
-            let (dtype, shape) = (DType::from(rows.dtype()), rows.shape());
+            let dtype = match rows.dtype() {
+                ElementType::F16 => DType::F16,
+                ElementType::BF16 => DType::BF16,
+                _ => DType::F32,
+            };
+            let shape = rows.shape();
             Tensor::from_data(
                 TensorData::from_bytes_vec(rows.into_memory(), shape, dtype),
                 (device, dtype),

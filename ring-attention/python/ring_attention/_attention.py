@@ -27,10 +27,10 @@ class Attention:
     def __init__(self, rank: _native.Rank, plan: _native.Attention, options: Options) -> None:
         self._rank, self._plan, self._options = rank, plan, options
         self._handle = _operators.tensor_for(plan)
-        self.positions: Tensor = _positions(plan, keys=False)
+        self.positions: Tensor = int64s(plan.positions(False))
         self.key_positions: Tensor = self.positions
         if options.queries != options.tokens:
-            self.key_positions = _positions(plan, keys=True)
+            self.key_positions = int64s(plan.positions(True))
         self.layout: str = plan.layout
 
     def __repr__(self) -> str:
@@ -155,37 +155,40 @@ class Attention:
             ValueError: An argument is wrong. If that is so on every rank, the ring goes on.
             CommError: A rank was lost, or made another call.
         """
-        if not (_has_four_axes(q) and _has_four_axes(k) and _has_four_axes(v)):
-            self._rank.refuse(_shape_fault(q=q, k=k, v=v))
-        training = q.requires_grad or k.requires_grad or v.requires_grad
-        if not (sinks is None and bias is None and visible is None and alibi_slopes is None):
-            if fault := _tensor_fault(sinks=sinks, bias=bias, visible=visible, alibi_slopes=alibi_slopes):
-                self._rank.refuse(fault)
-            training = training or any(x is not None and x.requires_grad for x in (sinks, bias))
-            sinks, alibi_slopes = (x if x is None else x.float().contiguous() for x in (sinks, alibi_slopes))
-        if not (
-            isinstance(scale, _OPTIONAL) and isinstance(softcap, _OPTIONAL) and isinstance(dropout_p, _REAL)
-        ):
-            self._rank.refuse(
-                f"scale, softcap and dropout_p must be numbers, not {scale, softcap, dropout_p}"
-            )
-        if torch.is_autocast_enabled(kind := "cuda" if q.is_cuda else "cpu"):
-            q, k, v = (x.to(torch.get_autocast_dtype(kind)) for x in (q, k, v))
-        # Checkpointing restores the generator, so a repeated call draws the same seed.
-        seed = torch.randint(2**63 - 1, (), device="cpu") if dropout_p else None
-        given = q, k, v, sinks, bias, visible, alibi_slopes, scale, softcap or None, dropout_p
+        given = q, k, v, sinks, bias, visible, alibi_slopes, scale, softcap, dropout_p
+        given, seed, training = checked(self._rank, given)
         result: Tensor | tuple[Tensor, Tensor] = _operators.attend(
-            self._handle, seed, training and torch.is_grad_enabled(), return_lse, given
+            self._handle, seed, training, return_lse, given
         )
         return result
+
+
+def checked(rank: _native.Rank, given: _operators.Given) -> tuple[_operators.Given, Tensor | None, bool]:
+    """A call's arguments as the engine takes them, its seed, and whether it needs gradients."""
+    q, k, v, sinks, bias, visible, alibi_slopes, scale, softcap, dropout_p = given
+    if not (_has_four_axes(q) and _has_four_axes(k) and _has_four_axes(v)):
+        rank.refuse(_shape_fault(q=q, k=k, v=v))
+    training = q.requires_grad or k.requires_grad or v.requires_grad
+    if not (sinks is None and bias is None and visible is None and alibi_slopes is None):
+        if fault := _tensor_fault(sinks=sinks, bias=bias, visible=visible, alibi_slopes=alibi_slopes):
+            rank.refuse(fault)
+        training = training or any(x is not None and x.requires_grad for x in (sinks, bias))
+        sinks, alibi_slopes = (x if x is None else x.float().contiguous() for x in (sinks, alibi_slopes))
+    if not (isinstance(scale, _OPTIONAL) and isinstance(softcap, _OPTIONAL) and isinstance(dropout_p, _REAL)):
+        rank.refuse(f"scale, softcap and dropout_p must be numbers, not {scale, softcap, dropout_p}")
+    if torch.is_autocast_enabled(kind := "cuda" if q.is_cuda else "cpu"):
+        q, k, v = (x.to(torch.get_autocast_dtype(kind)) for x in (q, k, v))
+    # Checkpointing restores the generator, so a repeated call draws the same seed.
+    seed = torch.randint(2**63 - 1, (), device="cpu") if dropout_p else None
+    given = q, k, v, sinks, bias, visible, alibi_slopes, scale, softcap or None, dropout_p
+    return given, seed, training and torch.is_grad_enabled()
 
 
 _REAL = (float, int, numbers.Real)
 _OPTIONAL = (type(None), *_REAL)
 
 
-def _positions(plan: _native.Attention, keys: bool) -> Tensor:
-    words = plan.positions(keys)
+def int64s(words: bytearray) -> Tensor:
     return (
         torch.frombuffer(words, dtype=torch.int64)
         if words

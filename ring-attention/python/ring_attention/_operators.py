@@ -169,14 +169,20 @@ def attend(plan: Tensor, seed: Tensor | None, training: bool, wants_lse: bool, g
     """The output of the operator `forward`, and its log-sum-exp if that is wanted."""
     if not _is_unwatched(*given[:_TENSORS]):
         outputs = forward(plan, seed, training, *given)
-    elif training or wants_lse or seed is not None:
-        outputs = (_Direct.apply if training else _forward)(plan, seed, training, *given)
+    elif training:
+        outputs = _Direct.apply(plan, seed, training, *given)
     else:
-        # Each tensor that is made and lent costs several µs.
-        out = _rows_like(given[0], given[2].shape[3])
-        _plan(plan).forward(_for_engine(given), None, out, None, None, torch.get_num_threads())
-        return out
+        return infer(_plan(plan), seed, wants_lse, given)
     return outputs[:2] if wants_lse else outputs[0]
+
+
+def infer(plan: _native.Attention, seed: Tensor | None, wants_lse: bool, given: Given) -> Any:
+    """The same with no gradients and no dispatcher. Each tensor that is made and lent costs several µs."""
+    q, number = given[0], None if seed is None else int(seed)
+    out = _rows_like(q, given[2].shape[3])
+    lse = q.new_empty(q.shape[:3], dtype=torch.float32) if wants_lse else None
+    plan.forward(_for_engine(given), number, out, lse, None, torch.get_num_threads())
+    return (out, lse) if wants_lse else out
 
 
 def _differentiate_twice(ctx: Any, *gradients: Tensor) -> NoReturn:

@@ -1,5 +1,6 @@
 """The ranks that share a sequence."""
 
+from collections.abc import Sequence
 from types import TracebackType
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch.distributed as dist
 
 from ring_attention import _native, _rendezvous
 from ring_attention._attention import Attention
+from ring_attention._cache import Cache, CacheSettings, layer_windows
 from ring_attention._options import Integers, Options, Window, count, flag, integers, sides
 
 
@@ -146,6 +148,40 @@ class Ring:
             token_ranks=integers("token_ranks", token_ranks),
         )
         return Attention(self._rank, self._rank.prepare(_native.Sequence(options)), options)
+
+    def cache(
+        self,
+        layers: int,
+        *,
+        window: int | None = None,
+        windows: Sequence[int | None] | None = None,
+        first_tokens: int = 0,
+        rollback: int = 64,
+        dtype: str | None = None,
+        budget: int | None = None,
+        strategy: str = "auto",
+    ) -> Cache:
+        """An empty cache. A layer's heads, dtype and device are those of its first call.
+
+        Args:
+            layers: How many layers of causal attention the model has.
+            window: How many keys before its own a query sees. Older ones are dropped.
+            windows: The same for each layer, with `None` for one that keeps every key.
+            first_tokens: So many keys at the start of each sequence stay visible behind a window.
+            rollback: How many tokens before its latest step a sequence can be truncated to under a window.
+            dtype: "int8" or "fp8" stores keys and values in 8 bits, which changes the results.
+            budget: The most bytes that each rank's pages may take.
+            strategy: "auto", "ring", "all-gather" or "pass-q".
+        """
+        settings = CacheSettings(
+            layers=count("layers", layers),
+            windows=layer_windows(window, windows, first_tokens),
+            rollback=count("rollback", rollback),
+            dtype=None if dtype is None else str(dtype),
+            budget=None if budget is None else count("budget", budget),
+            strategy=str(strategy),
+        )
+        return Cache(self._rank, settings)
 
     def stats(self) -> Stats:
         """What this rank's attention has done so far."""

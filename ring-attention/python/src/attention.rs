@@ -250,6 +250,24 @@ impl Attention {
         })
     }
 
+    /// Those of all ranks.
+    #[getter]
+    fn tokens(&self) -> usize {
+        self.inner.all_tokens(Side::Queries)
+    }
+
+    /// For each batch entry of a cache's step, as the bytes of int64 values.
+    fn position_ids<'py>(&self, py: Python<'py>) -> Vec<Bound<'py, PyByteArray>> {
+        let words = |ids: Vec<usize>| Vec::from_iter(ids.into_iter().map(|id| id as i64));
+        let bytes = |ids| PyByteArray::new(py, bytemuck::cast_slice(&words(ids)));
+        self.inner.position_ids().into_iter().map(bytes).collect()
+    }
+
+    fn layer(&self, py: Python, number: usize) -> PyResult<Self> {
+        let inner = self.rank.get().run(py, Ok(()), |_, ()| self.inner.layer(number))?;
+        Ok(Self { inner, rank: self.rank.clone_ref(py) })
+    }
+
     fn with_mask(&self, py: Python, sequence: &Sequence) -> PyResult<Self> {
         let inner = py.detach(|| self.inner.with_mask(sequence.0.clone())).map_err(raise)?;
         Ok(Self { inner, rank: self.rank.clone_ref(py) })

@@ -2,6 +2,7 @@
 //! while that works. It links to no part of PyTorch.
 
 mod attention;
+mod cache;
 mod collectives;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -18,8 +19,9 @@ mod _native {
     #[pymodule_export]
     use super::{
         attention::Attention,
+        cache::Cache,
         collectives::fingerprint,
-        errors::CommError,
+        errors::{CacheFullError, CommError},
         joining::{Listener, interface_address},
         rank::Rank,
         sequence::Sequence,

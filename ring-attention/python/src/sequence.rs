@@ -142,7 +142,7 @@ impl Options<'_> {
     }
 }
 
-fn named<T: Copy + Display>(option: &str, name: &str, all: &[T]) -> Result<T> {
+pub(crate) fn named<T: Copy + Display>(option: &str, name: &str, all: &[T]) -> Result<T> {
     all.iter().copied().find(|value| value.to_string() == name).ok_or_else(|| {
         let names = Vec::from_iter(all.iter().map(T::to_string));
         Error::InvalidInput(format!("{option} is {name:?}, not one of {names:?}"))

@@ -23,9 +23,13 @@ def check_ways_to_generate(ring):
         {"max_new_tokens": 80},
     ):
         got = tiny.assert_generates_alike(plain, split, **options)
-    for layer in got.cache.layers:
-        assert layer.get_seq_length() == TOKENS + 79
-        assert layer.keys.shape[2] < (TOKENS + 79) // 2
+    assert [layer.get_seq_length() for layer in got.cache.layers] == [TOKENS + 79] * 2
+
+    # A page has 16 tokens of each rank, with 2 K/V heads of 8. Beams share those of their prompt.
+    ids, page = tiny.tokens(size=1).repeat(1, 20), 16 * 2 * (8 + 8) * 4
+    got = split.generate(ids, num_beams=4, max_new_tokens=3, return_dict_in_generate=True)
+    windowed, whole = (layer.pages.nbytes // page for layer in got.cache.layers)
+    assert windowed <= 2 + 2 * 4 and 10 <= whole <= 9 + 2 * 4
 
     plain, split = (model.eval() for model in tiny.pair(ring))
     repeating = tiny.tokens(size=1)[:, :4].repeat(1, 5)
@@ -66,6 +70,12 @@ def check_own_loop(ring):
             with torch.no_grad():
                 got = split(ids[:, start:end], past_key_values=cache).logits
             assert_near(ra.shards_of(split).gather(got), want[:, start:end], "the logits")
+
+    # With gradients on, it goes on from its pages.
+    got = split(ids[:, 17:], past_key_values=prompt).logits
+    assert_near(ra.shards_of(split).gather(got), want[:, 17:], "the logits")
+    with pytest.raises(ValueError, match="its window has dropped keys"):
+        prompt.crop(-10)
 
     # Gradients flow back through the cache.
     for model in (plain, split):

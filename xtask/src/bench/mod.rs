@@ -65,6 +65,8 @@ enum Table {
     Attention,
     /// 1 to 512 queries on a long cache, beside PyTorch and the read bandwidth
     Decoding,
+    /// The cache: mixed steps, pages, 8 bits, a token's cost, and memory
+    Serving,
     /// Ranks, documents, options, a slow link, windows, planning and memory
     Targets,
     /// One thread beside Burn, ONNX Runtime and llama.cpp
@@ -93,7 +95,7 @@ impl Table {
     /// What Cargo must build for it.
     fn targets(self) -> Option<&'static str> {
         match self {
-            Self::Gpu | Self::Transformers => None,
+            Self::Gpu | Self::Serving | Self::Transformers => None,
             // Built with the example, Burn has the features that make its own operations fastest.
             Self::Engines | Self::LlamaResults | Self::LlamaKinds | Self::Llama => {
                 Some("-p ring-attention --bin ring-attention --example llama")
@@ -118,6 +120,10 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
             Table::Encryption => encryption::run(flags)?,
             Table::Attention => attention::kernel::run(flags)?,
             Table::Decoding => attention::decoding::run(flags)?,
+            Table::Serving => {
+                let example = "run --locked --release -p ring-attention --example serving";
+                shell::run(&mut cargo(&format!("{example} -- --rounds {}", flags.rounds)))?;
+            }
             Table::Targets => attention::targets::run(flags)?,
             Table::Engines => attention::engines::run(flags)?,
             Table::Views => attention::views::run(flags)?,

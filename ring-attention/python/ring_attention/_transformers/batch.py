@@ -43,6 +43,9 @@ class Batch:
         documents = position_ids.cpu() if is_packed and position_ids is not None else None
         starts, ends, visible = _padding(None if attention_mask is None else attention_mask.cpu())
         self.visible = None if visible is None else visible.to(device)
+        # Pages hold padding like any other token, so there a dense mask hides all of it.
+        self.real = None if attention_mask is None or starts is None else attention_mask.bool()[:, None, None]
+        self.is_one_document = documents is None or bool((documents.diff() == 1).all())
         # Where each query is, for chunked attention.
         self._places = (
             documents if documents is not None else indices - (0 if starts is None else starts[:, None])
@@ -76,7 +79,7 @@ class Batch:
         ranges = None if ranges is None else pad(ranges, 1, blanks, 0)
         window = (rule.left, rule.right)
         return LayerMask(
-            self, self._attention.with_mask(causal=rule.causal, window=window, key_ranges=ranges)
+            self, rule, self._attention.with_mask(causal=rule.causal, window=window, key_ranges=ranges)
         )
 
 
@@ -98,20 +101,30 @@ class LayerMask:
     repeated call has the plan of its own batch.
     """
 
-    def __init__(self, batch: Batch, attention: Attention) -> None:
+    def __init__(self, batch: Batch, rule: MaskRule, attention: Attention) -> None:
         self._attention, self._cache, self._visible = attention, batch.cache, batch.visible
         self._tokens, self._blanks, self._has_tokens = batch.tokens, batch.shards._own_blanks, batch.own > 0
-        self.passed = batch.passed
+        self._fits_pages = rule.causal and rule.chunk is None and batch.is_one_document
+        self._window, self._real, self.passed = rule.left, batch.real, batch.passed
         # Where in the sequence the tokens are that the layers run on.
         self.indices = batch.past + batch._run
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **scores: Any) -> Tensor:
         if not self._has_tokens:
             q, k, v = (x[:, :, :0] for x in (q, k, v))
-        if self._cache is not None:
-            k, v = self._cache[layer].append(k, v, self._tokens)
-        out: Tensor = self._attention(pad(q, 2, self._blanks, 0), k, v, visible=self._visible, **scores)
-        return pad(out[:, :, self._blanks :] if self._blanks else out, 2, 0, int(not self._has_tokens))
+        cache = None if self._cache is None else self._cache[layer]
+        if cache is not None and self._fits_pages and cache.keys is None and not _trains(q, k, v, scores):
+            out = cache.attend(q, k, v, self._tokens, self._window, visible=self._real, **scores)
+        else:
+            k, v = (k, v) if cache is None else cache.append(k, v, self._tokens)
+            out = self._attention(pad(q, 2, self._blanks, 0), k, v, visible=self._visible, **scores)
+            out = out[:, :, self._blanks :] if self._blanks else out
+        return pad(out, 2, 0, int(not self._has_tokens))
+
+
+def _trains(q: Tensor, k: Tensor, v: Tensor, scores: dict[str, Any]) -> bool:
+    tensors = (x for x in (q, k, v, *scores.values()) if isinstance(x, Tensor))
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def _padding(attention_mask: Tensor | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

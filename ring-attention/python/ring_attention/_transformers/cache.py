@@ -1,6 +1,5 @@
 """The cache of `generate`. Position p lives on rank p mod n, so the shards stay even as it grows."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -9,10 +8,15 @@ from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
 from ring_attention._ring import Ring
+from ring_attention._transformers.pages import Pages
 
 
 class ShardedLayer(CacheLayerMixin):
-    """One layer's keys and values on this rank. `keys` and `values` may have room to spare."""
+    """One layer's keys and values on this rank.
+
+    They are in `pages`, unless a call needs what those lack: gradients, packed documents, chunks, or
+    keys after a query. From then on they are the tensors `keys` and `values`, which may have room to spare.
+    """
 
     is_croppable = True
     supports_early_init = False
@@ -22,13 +26,41 @@ class ShardedLayer(CacheLayerMixin):
         self.ring = ring
         # Of the whole sequence.
         self.length = 0
+        self.pages: Pages | None = None
+        self._window: int | None = None
+        # The tensors lack keys that a query before this position would see.
+        self._floor = 0
 
     def _rows(self) -> int:
         return len(range(self.ring.rank, self.length, self.ring.world_size))
 
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, tokens: int, window: int | None, **scores: Any
+    ) -> Tensor:
+        """Adds this rank's part of so many new `tokens` to the pages, and attends to those."""
+        self._check_batch(k)
+        if self.pages is None:
+            cache = self.ring.cache(1, window=window)
+            self.pages = Pages(cache, [cache.add() for _ in k], [])
+        out = self.pages.attend(q, k, v, tokens, **scores)
+        self.length, self.is_initialized, self._window = self.length + tokens, True, window
+        return out
+
+    def _batch(self) -> int:
+        return len(self.pages.sequences) if self.pages else 0 if self.keys is None else len(self.keys)
+
+    def _check_batch(self, k: Tensor) -> None:
+        if self.is_initialized and self._batch() != len(k):
+            raise ValueError(f"the cache has a batch of {self._batch()}, but the input has {len(k)}")
+
     def append(self, k: Tensor, v: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-        """Adds this rank's part of so many new `tokens`, and returns its part of all."""
-        rows = self._rows()
+        """Adds this rank's part of so many new `tokens` to the tensors, and returns its part of all."""
+        self._check_batch(k)
+        if self.pages and self.length:
+            own = slice(self.ring.rank, None, self.ring.world_size)
+            self.keys, self.values = (x.to(k.device) for x in self.pages.tensors(self.length, own))
+            self._floor = self.length if self._window is not None and self._window < self.length else 0
+        self.pages, rows = None, self._rows()
         self.keys, self.values = _extended(self.keys, rows, k), _extended(self.values, rows, v)
         self.length, self.is_initialized = self.length + tokens, True
         return self.keys[:, :, : self._rows()], self.values[:, :, : self._rows()]
@@ -48,32 +80,35 @@ class ShardedLayer(CacheLayerMixin):
         return -1
 
     def reset(self) -> None:
-        self.keys, self.values, self.length, self.is_initialized = None, None, 0, False
+        self.keys, self.values, self.pages, self.length, self.is_initialized = None, None, None, 0, False
+        self._floor = 0
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes minus the number of tokens to remove, not {tokens_to_remove}")
-        self.length = max(0, self.length + tokens_to_remove)
-
-    def _change(self, change: Callable[[Tensor], Tensor]) -> None:
-        if self.keys is not None and self.values is not None:
-            self.keys, self.values = change(self.keys), change(self.values)
+        length = max(0, self.length + int(tokens_to_remove))
+        if 0 < length < self._floor:
+            raise ValueError(f"the cache cannot be cropped to {length} tokens: its window has dropped keys")
+        if self.pages:
+            self.pages.truncate(length)
+        self.length, self._floor = length, min(self._floor, length)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._change(lambda x: x[beam_idx])
+        if self.pages:
+            self.pages.select(torch.arange(self._batch())[beam_idx.cpu()].tolist())
+        elif self.keys is not None and self.values is not None:
+            self.keys, self.values = self.keys[beam_idx], self.values[beam_idx]
 
     batch_select_indices = reorder_cache
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._change(lambda x: x.repeat_interleave(repeats, dim=0))
+        self.reorder_cache(torch.arange(self._batch()).repeat_interleave(repeats))
 
 
 def _extended(store: Tensor | None, rows: int, new: Tensor) -> Tensor:
     """The first `rows` of `store`, then `new`, then perhaps room to spare."""
     if store is None:
         store = new[:, :, :0]
-    if store.shape[0] != new.shape[0]:
-        raise ValueError(f"the cache has a batch of {store.shape[0]}, but the input has {new.shape[0]}")
     if torch.is_grad_enabled() and (store.requires_grad or new.requires_grad):
         return torch.cat([store[:, :, :rows], new], dim=2) if rows else new
     end = rows + new.shape[2]
