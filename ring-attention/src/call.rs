@@ -89,12 +89,13 @@ impl Arguments<'_> {
             })
         };
         let results = adopted().inspect_err(|error| rank.abort(&error.to_string()))?;
-        let (home, parents) = (self.q.device().without_autodiff(), self.into_parents());
+        let home = self.q.device().without_autodiff();
         let Results { out, lse } = match number.zip(pass) {
             Some((number, pass)) => {
-                tape.record(number, &home, parents, results, |grads| pass.run(grads))?
+                tape.record(number, &home, self.into_parents(), results, |grads| pass.run(grads))?
             }
-            None => untracked(parents, results),
+            None if self.uses_autodiff() => untracked(self.into_parents(), results),
+            None => results,
         };
         Ok(Output {
             out: Tensor::from_dispatch(out),
@@ -135,6 +136,12 @@ impl Arguments<'_> {
             inputs,
             like_out,
         })
+    }
+
+    fn uses_autodiff(&self) -> bool {
+        let Scores { sinks, bias, .. } = self.scores;
+        [&self.q, &self.k, &self.v].into_iter().chain(bias).any(Tensor::is_autodiff)
+            || sinks.as_ref().is_some_and(Tensor::is_autodiff)
     }
 
     fn wanted(&self) -> Wanted {

@@ -23,25 +23,22 @@ pub(crate) fn run(sample: &Path) -> Result<()> {
     let bytes = fs::read(sample).with_context(|| format!("cannot read {}", sample.display()))?;
     let (file, ring) = (SafeTensors::deserialize(&bytes)?, RingAttention::builder().build()?);
     let [q, k, v] = [tensor(&file, "q")?, tensor(&file, "k")?, tensor(&file, "v")?];
-    let attend = |config: CacheConfig, dtype: DType| -> Result<Vec<f64>> {
-        let (mut cache, round) =
-            (ring.cache(config)?, |x: &Tensor<4>| x.clone().cast(dtype).cast(DType::F32));
-        let out = cache.append(q.dims()[2])?.forward(q.clone(), round(&k), round(&v))?;
+    let attend = |config: CacheConfig| -> Result<Vec<f64>> {
+        let out =
+            ring.cache(config)?.append(q.dims()[2])?.forward(q.clone(), k.clone(), v.clone())?;
         Ok(out.into_data().iter().collect())
     };
     let (plain, norm) =
         (CacheConfig::new(1), |x: &[f64]| x.iter().map(|x| x * x).sum::<f64>().sqrt());
-    let (exact, columns) = (attend(plain.clone(), DType::F32)?, v.dims()[3]);
+    let (exact, columns) = (attend(plain.clone())?, v.dims()[3]);
 
     println!("The output's error on {} tokens of a model, as a share of its norm\n", q.dims()[2]);
     println!("| Storage | In all | In the worst row |");
     println!("| --- | --- | --- |");
-    for (name, config, dtype) in [
-        ("bf16", plain.clone(), DType::BF16),
-        ("int8", plain.clone().quantize(Quantization::Int8), DType::F32),
-        ("FP8", plain.quantize(Quantization::Fp8), DType::F32),
-    ] {
-        let errors = Vec::from_iter(attend(config, dtype)?.iter().zip(&exact).map(|(a, b)| a - b));
+    for name in [Quantization::Int8, Quantization::Fp8] {
+        let errors = Vec::from_iter(
+            attend(plain.clone().quantize(name))?.iter().zip(&exact).map(|(a, b)| a - b),
+        );
         let rows = errors.chunks(columns).zip(exact.chunks(columns));
         let worst = rows.map(|(error, exact)| norm(error) / norm(exact)).fold(0.0, f64::max);
         println!(

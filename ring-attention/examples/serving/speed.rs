@@ -87,7 +87,9 @@ pub(crate) fn mixed_step(rounds: u32) -> Result<()> {
     Ok(())
 }
 
-/// A sequence whose pages lie scattered among those of others, as in a server that has run for long.
+type Load = fn(Model, &mut Cache, &Tensor<4>) -> Result<SequenceId>;
+
+/// A sequence of which no two pages are neighbours, which is the worst case.
 fn scattered(model: Model, cache: &mut Cache, rows: &Tensor<4>) -> Result<SequenceId> {
     let (page, pages) = (model.rows(model.kv_heads, 16), rows.dims()[2] / 16);
     let others =
@@ -98,30 +100,34 @@ fn scattered(model: Model, cache: &mut Cache, rows: &Tensor<4>) -> Result<Sequen
 
 pub(crate) fn long_cache(rounds: u32) -> Result<()> {
     const KEYS: usize = 32768;
-    println!("One token after {KEYS}: heads of 128, bf16, scattered pages, one rank\n");
-    println!("| Heads, K/V heads | One array, ms | Speed from pages | int8 beside those | FP8 |");
-    println!("| --- | --- | --- | --- | --- |");
+    println!("One token after {KEYS}: heads of 128, bf16, one rank\n");
+    println!(
+        "| Heads, K/V heads | One array, ms | Speed from pages | If scattered | int8 beside pages | FP8 |"
+    );
+    println!("| --- | --- | --- | --- | --- | --- |");
     for model in [Model { heads: 8, ..LLAMA }, Model { heads: 16, ..LLAMA }, LLAMA] {
         let times = on_ranks(1, |ring| {
             let [k, v] = [(); 2].map(|()| model.rows(model.kv_heads, KEYS));
-            let paged = |format: Option<Quantization>| {
+            let paged = |format: Option<Quantization>, load: Load| {
                 let mut cache = ring
                     .cache(format.into_iter().fold(CacheConfig::new(1), CacheConfig::quantize))?;
-                let sequence = scattered(model, &mut cache, &k)?;
+                let sequence = load(model, &mut cache, &k)?;
                 repeated(model, cache, vec![(sequence, 1)])
             };
-            let mut sides = vec![
-                paged(None)?,
-                paged(Some(Quantization::Int8))?,
-                paged(Some(Quantization::Fp8))?,
-            ];
+            let in_order: Load = |model, cache, rows| model.load(cache, rows);
+            let mut sides = vec![paged(None, in_order)?, paged(None, scattered)?];
+            for format in [Quantization::Int8, Quantization::Fp8] {
+                sides.push(paged(Some(format), in_order)?);
+            }
             let (attention, inputs) =
                 (ring.prepare(Sequence::new(KEYS).queries(1))?, [model.rows(model.heads, 1), k, v]);
             sides.push(Box::new(move || model.attend(&attention, &inputs)));
             in_turns(ring, rounds, sides)
         })?;
-        let [pages, int8, fp8, array] = [0, 1, 2, 3].map(|side| &times[side]);
-        let speeds = [ratio(array, pages), ratio(pages, int8), ratio(pages, fp8)].join(" | ");
+        let [pages, apart, int8, fp8, array] = [0, 1, 2, 3, 4].map(|side| &times[side]);
+        let speeds =
+            [ratio(array, pages), ratio(array, apart), ratio(pages, int8), ratio(pages, fp8)]
+                .join(" | ");
         println!("| {}, {} | {} | {speeds} |", model.heads, model.kv_heads, millis(array));
     }
     Ok(())

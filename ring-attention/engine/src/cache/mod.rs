@@ -18,6 +18,7 @@ mod pool;
 mod saving;
 mod slots;
 mod step;
+mod step_plan;
 mod store;
 mod tokens;
 
@@ -25,5 +26,6 @@ pub use config::{CacheConfig, Window};
 pub use saving::KeysAndValues;
 pub(crate) use slots::Packing;
 pub(crate) use step::{CacheLayer, CacheStep};
+pub(crate) use step_plan::Apart;
 pub(crate) use store::SharedStore;
 pub use tokens::{SequenceId, Tokens};

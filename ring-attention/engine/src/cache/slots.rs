@@ -27,6 +27,7 @@ pub(crate) enum Packing {
 }
 
 /// One sequence of a step.
+#[derive(Clone)]
 pub(super) struct Member {
     pub(super) tokens: Tokens,
     /// Its length before the step.
@@ -34,18 +35,28 @@ pub(super) struct Member {
     /// Where its first token is in the step's tensors.
     pub(super) entry: usize,
     pub(super) column: usize,
+    /// Whether its tokens see nothing, because another pass has them.
+    pub(super) is_hidden: bool,
 }
 
 /// The sequences of a step, as they are once they have room for its tokens.
 pub(super) struct Slots<'a> {
     pub(super) members: &'a [Member],
-    pub(super) histories: Vec<&'a History>,
+    pub(super) histories: &'a [&'a History],
     pub(super) packing: Packing,
-    /// The tokens in an entry of the step's tensors.
-    pub(super) columns: usize,
 }
 
 impl Slots<'_> {
+    /// The tokens in an entry of the step's tensors.
+    fn columns(&self) -> usize {
+        self.members.iter().map(|it| it.column + it.tokens.count).max().unwrap_or(0)
+    }
+
+    /// The length of the longest sequence before the step.
+    pub(super) fn origin(&self) -> usize {
+        self.members.iter().map(|member| member.start).max().unwrap_or(0)
+    }
+
     /// The sequences of each entry.
     fn entries(&self) -> impl Iterator<Item = impl Iterator<Item = (&Member, &History)> + Clone> {
         let size = if self.packing == Packing::Packed { self.members.len() } else { 1 };
@@ -53,23 +64,24 @@ impl Slots<'_> {
         chunks.map(|(members, histories)| members.iter().zip(histories.iter().copied()))
     }
 
-    /// The columns that a member has, with its padding.
-    fn width(&self, member: &Member) -> usize {
-        if self.packing == Packing::Packed { member.tokens.count } else { self.columns }
+    /// A function from a member to the columns that it has, with its padding.
+    fn width(&self) -> impl Fn(&Member) -> usize + Copy {
+        let padded = (self.packing == Packing::Padded).then(|| self.columns());
+        move |member| padded.unwrap_or(member.tokens.count)
     }
 
     /// Each token goes to the rank that keeps it. In a padded step that can hold only for the sequences
-    /// that are as long as the one at `origin`.
-    pub(super) fn partition(&self, ranks: usize, origin: usize) -> Partition {
+    /// that are as long as the longest.
+    pub(super) fn partition(&self, ranks: usize) -> Partition {
         if self.packing == Packing::Padded || ranks == 1 {
-            return Partition::striped(self.columns, ranks, origin % ranks);
+            return Partition::striped(self.columns(), ranks, self.origin() % ranks);
         }
         let mut runs = vec![Vec::new(); ranks];
         for (&Member { start, column, ref tokens, .. }, history) in self.entries().flatten() {
-            for (at, draft) in (column..).zip(&history.drafts) {
+            for (at, draft) in (column..column + tokens.count).zip(&history.drafts) {
                 runs[draft.position % ranks].push(Run::strided(at, at + 1, 1, 1));
             }
-            let count = tokens.count - history.drafts.len();
+            let count = tokens.count.saturating_sub(history.drafts.len());
             for first in 0..count.min(ranks) {
                 runs[(start + first) % ranks].push(Run::strided(
                     column + first,
@@ -87,29 +99,31 @@ impl Slots<'_> {
         let (pages, limit) = (self.longest_table(number), Sequence::MAX_TOKENS);
         let keys = pages.saturating_mul(group.page_tokens());
         require!(keys <= limit, "the step attends to {keys} keys, past the limit of {limit}");
+        let width = self.width();
         let pattern = |members| {
             Pattern::ranges(with_bases(members, number, group).flat_map(
                 |(member, history, base)| {
                     let seen =
                         move |token| seen(member, history, &history.pages[number], group, token);
                     let shift = move |slots: Range<usize>| base + slots.start..base + slots.end;
-                    (0..self.width(member)).map(move |token| seen(token).into_iter().map(shift))
+                    (0..width(member)).map(move |token| seen(token).into_iter().map(shift))
                 },
             ))
         };
         let patterns = self.entries().map(pattern).collect::<Result<_>>()?;
-        Ok(Sequence::new(keys).queries(self.columns).patterns(patterns))
+        Ok(Sequence::new(keys).queries(self.columns()).patterns(patterns))
     }
 
     pub(super) fn places(&self, number: usize, group: &Group) -> Result<Places> {
         let (mut queries, mut keys, mut longest) = (Vec::new(), Vec::new(), 0);
+        let (columns, width) = (self.columns(), self.width());
         for members in self.entries() {
-            let (mut positions, mut runs) = (collected(self.columns, iter::empty())?, Vec::new());
+            let (mut positions, mut runs) = (collected(columns, iter::empty())?, Vec::new());
             for (member, history, base) in with_bases(members, number, group) {
                 let (pages, drafts) = (&history.pages[number], &history.drafts);
                 let position =
                     |token: usize| drafts.get(token).map_or(member.start + token, |it| it.position);
-                positions.extend((0..self.width(member)).map(|token| position(token) as u32));
+                positions.extend((0..width(member)).map(|token| position(token) as u32));
                 longest = drafts
                     .iter()
                     .map(|it| it.position + 1)
@@ -178,14 +192,14 @@ fn with_bases<'a>(
 
 /// The slots among its own `pages` that a member's `token` sees. Padding sees none.
 fn seen(
-    Member { tokens, start, .. }: &Member,
+    Member { tokens, start, is_hidden, .. }: &Member,
     History { drafts, .. }: &History,
     pages: &Pages,
     group: &Group,
     token: usize,
 ) -> SmallVec<[Range<usize>; 2]> {
     let slots = |positions| group.slots(pages, positions);
-    if token >= tokens.count {
+    if token >= tokens.count || *is_hidden {
         return SmallVec::new();
     }
     let Some(&Draft { position, .. }) = drafts.get(token) else {

@@ -15,8 +15,8 @@ use comm_core::Communicator;
 use super::{
     layer::{copy, quantized},
     ledger::Change,
-    pool::RowCopy,
     slots::{Member, Packing, Slots},
+    step_plan::{Apart, StepPlan},
     store::{SharedStore, Store},
     tokens::Tokens,
 };
@@ -24,8 +24,8 @@ use crate::{
     device::{Device, Geometry, Strided, View},
     error::{Result, require},
     exec::{Incoming, Link, Outgoing, OwnKeys},
-    plan::{CachedKeys, Cluster, Partition, Partitions, ShardedSequence},
-    spec::{Kv, Layout, Quantization, Sequence, fingerprint},
+    plan::{Cluster, ShardedSequence},
+    spec::{Kv, Quantization, Sequence},
 };
 
 pub(crate) struct CacheStep {
@@ -38,17 +38,9 @@ pub(crate) struct CacheStep {
     /// The entries whose tokens are given to other ranks than those that keep them, by how far round
     /// the ring. Only a padded step has any but those of 0.
     by_shift: BTreeMap<usize, Vec<usize>>,
-    groups: Vec<GroupStep>,
+    groups: Vec<StepPlan>,
     pub(crate) quantization: Option<Quantization>,
     pub(crate) asked: Asked,
-}
-
-/// The step, for one group of layers.
-struct GroupStep {
-    sharded: Arc<ShardedSequence>,
-    /// For each entry, its page table, and where its new rows go.
-    tables: Vec<Vec<u32>>,
-    writes: Vec<Vec<RowCopy>>,
 }
 
 /// Which positions the user has asked a step for.
@@ -64,7 +56,7 @@ pub(crate) struct Asked {
 pub(crate) struct CacheLayer<'a> {
     step: &'a CacheStep,
     number: usize,
-    group: &'a GroupStep,
+    group: &'a StepPlan,
 }
 
 impl fmt::Display for CacheLayer<'_> {
@@ -83,44 +75,17 @@ impl CacheStep {
     ) -> Result<Self> {
         let store = &mut *shared.lock();
         let (members, change) = make_room(store, tokens, packing)?;
-        let columns = members.iter().map(|it| it.column + it.tokens.count).max().unwrap_or(0);
-        let origin = members.iter().map(|member| member.start).max().unwrap_or(0);
-        let histories = change.histories.iter().map(|(_, history)| history).collect();
-        let slots = Slots { members: &members, histories, packing, columns };
-
-        let (config, ranks) = (store.config(), cluster.ranks());
-        let (quantization, partition) = (config.quantization, slots.partition(ranks, origin));
-        let lineages = Vec::from_iter(slots.histories.iter().map(|history| history.lineage));
-        let sharded = store.ledger.groups.iter().enumerate().map(|(number, group)| {
-            let sequence = slots.sequence(number, group)?.strategy(config.strategy);
-            let places = Arc::new(slots.places(number, group)?);
-            let signature = format!(
-                "{columns} new tokens of {} sequences with up to {} keys{} {}",
-                members.len(),
-                places.longest,
-                quantization.map(|format| format!(" in {format}")).unwrap_or_default(),
-                fingerprint(&(&lineages, packing, group.window, config.rollback)),
-            );
-            let cached =
-                CachedKeys { partition: Partition::striped(sequence.keys, ranks, 0), places };
-            let partitions = Partitions { queries: partition.clone(), keys: partition.clone() };
-            let sharded = ShardedSequence::partitioned(
-                sequence,
-                Layout::Striped,
-                partitions,
-                cluster,
-                group.rank,
-            )?;
-            Ok(Arc::new(sharded.over(cached, signature)))
-        });
-        let sharded = sharded.collect::<Result<Vec<_>>>()?;
+        let histories = Vec::from_iter(change.histories.iter().map(|(_, history)| history));
+        let slots = Slots { members: &members, histories: &histories, packing };
+        let plan = |number| StepPlan::new(store, number, &slots, cluster);
+        let mut groups = (0..store.ledger.groups.len()).map(plan).collect::<Result<Vec<_>>>()?;
+        let (origin, ranks, quantization) =
+            (slots.origin(), cluster.ranks(), store.config().quantization);
 
         store.commit(change);
         store
             .await_layers(members.iter().map(|it| (it.tokens.sequence, it.start)).collect(), false);
-        // The pages may have been numbered anew.
-        let groups = addresses(store, &members, packing, columns, sharded);
-        let groups = groups.inspect_err(|_| store.abandon())?;
+        locate(store, &members, packing, &mut groups).inspect_err(|_| store.abandon())?;
         let mut by_shift = BTreeMap::<usize, Vec<usize>>::new();
         match packing {
             Packing::Packed => drop(by_shift.insert(0, vec![0])),
@@ -227,7 +192,7 @@ fn make_room(
             &ledger.groups,
             &mut change.pools,
         );
-        members.push(Member { tokens, start, entry, column });
+        members.push(Member { tokens, start, entry, column, is_hidden: false });
     }
     require!(total > 0, "a step needs at least one token");
     // Pages are taken only now that the windows have released theirs.
@@ -240,29 +205,26 @@ fn make_room(
     Ok((members, change))
 }
 
-/// Adds to each group's plan where its rows lie.
-fn addresses(
+fn locate(
     store: &Store,
     members: &[Member],
     packing: Packing,
-    columns: usize,
-    sharded: Vec<Arc<ShardedSequence>>,
-) -> Result<Vec<GroupStep>> {
+    groups: &mut [StepPlan],
+) -> Result<()> {
     let histories = members.iter().map(|member| store.ledger.history(member.tokens.sequence));
     let histories = histories.collect::<Result<Vec<_>>>()?;
-    let histories = histories.iter().map(AsRef::as_ref).collect();
-    let slots = Slots { members, histories, packing, columns };
-    let each = store.ledger.groups.iter().zip(sharded).enumerate();
-    each.map(|(number, (group, sharded))| {
-        let writes = slots.writes(number, group, &sharded.queries);
-        Ok(GroupStep { tables: slots.tables(number)?, writes, sharded })
-    })
-    .collect()
+    let histories = &Vec::from_iter(histories.iter().map(AsRef::as_ref));
+    let slots = Slots { members, histories, packing };
+    groups.iter_mut().enumerate().try_for_each(|(number, plan)| plan.locate(store, number, &slots))
 }
 
 impl<'a> CacheLayer<'a> {
     pub(crate) fn sharded(&self) -> &'a Arc<ShardedSequence> {
         &self.group.sharded
+    }
+
+    pub(crate) fn apart(&self) -> Option<&'a Apart> {
+        self.group.apart.as_ref()
     }
 
     /// Refuses `new` keys and values on this device that do not suit it.

@@ -40,7 +40,7 @@ impl HeadSplit<'_> {
 }
 
 /// The bytes of some `rows` of some `heads`, in every batch entry.
-pub(super) fn spans(
+pub(crate) fn spans(
     array: Geometry,
     heads: Range<usize>,
     rows: &IntervalSet<Local>,

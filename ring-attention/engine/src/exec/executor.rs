@@ -96,6 +96,10 @@ impl<D: Device> Circuit<'_, '_, D> {
     fn run(mut self, link: &mut Link<D>, kernel: &mut dyn Kernel<D::Memory>) -> Result<()> {
         const SUBJECT: &str = "rows of keys, values or their gradients";
         let (chunk, schedule) = (self.chunk, self.schedule);
+        if schedule.stages() == 1 && self.accumulators.as_ref().into_iter().all(Option::is_none) {
+            let all = Interval::new(0, schedule.home().shard.len());
+            return self.compute(link, kernel, 0, Some(all), true);
+        }
         if chunk.count(&schedule.exported) > 0 {
             self.exported = Some(chunk.pack(link, self.own, &schedule.exported)?);
         }

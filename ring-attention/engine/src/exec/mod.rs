@@ -9,7 +9,7 @@ mod head_chunk;
 mod link;
 mod pass_q;
 
-pub(crate) use all_to_all::{AllToAll, HeadSplit};
+pub(crate) use all_to_all::{AllToAll, HeadSplit, spans};
 pub(crate) use buffer_pool::BufferPool;
 pub(crate) use counters::Counters;
 pub use counters::Stats;

@@ -31,8 +31,8 @@ pub(super) struct Call {
     pub(super) visible_rows: Option<DenseRows>,
     quantization: Option<Quantization>,
     chunk_bytes: usize,
-    /// The options, the sequence and the method.
-    signature: String,
+    /// The score options as text, if there are other ranks to compare them with.
+    options: String,
 }
 
 /// The rows of a bias or a dense mask that several ranks have put together. A rank that has a single
@@ -89,7 +89,11 @@ impl Call {
         let share = plan.method.share(&dims, rank % plan.method.ulysses);
         let options_text = options.signature(dims.head_dim, attention.rank.seed());
         Ok(Self {
-            signature: format!("{options_text} ({}, {})", sharded.signature, plan.method),
+            options: if attention.rank.world_size() > 1 {
+                options_text.to_string()
+            } else {
+                String::new()
+            },
             scores: score_tables(options, sharded, &dims, &plan.queries, &share.heads)?,
             sharded: sharded.clone(),
             plan,
@@ -155,7 +159,7 @@ impl fmt::Display for Call {
                 write!(f, "{name} [{batch}, {heads}, _, {keys}] in {dtype}, ")?;
             }
         }
-        f.write_str(&self.signature)
+        write!(f, "{} ({}, {})", self.options, self.sharded.signature, self.plan.method)
     }
 }
 

@@ -7,6 +7,7 @@ use comm_core::{Communicator, ElementType};
 use super::{
     attention::Attention,
     call::{Call, check_output},
+    decodes::Decodes,
     inputs::{Inputs, Readable},
     max_logits::max_logits,
     saved::Saved,
@@ -55,7 +56,8 @@ impl<'a, D: Device> Forward<'a, D> {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Outcome<B> {
-    /// The strategy that ran. It is never [`Strategy::Auto`].
+    /// The strategy that ran. It is never [`Strategy::Auto`]. In a step of a cache whose decodes have a
+    /// pass of their own, it is that of the prefills.
     pub strategy: Strategy,
     /// The kernel that ran. On the CPU it is `amx` or `avx512-bf16` if that multiplied, else the
     /// [instruction set](crate::Cpu::kernel). On a GPU it is `cmma` on the matrix units, else `tiles`.
@@ -72,6 +74,7 @@ pub struct Outcome<B> {
 /// What the ranks agree on.
 struct Request<'a> {
     call: Call,
+    decodes: Option<Decodes<'a>>,
     layer: Option<CacheLayer<'a>>,
     device: &'static str,
 }
@@ -79,6 +82,9 @@ struct Request<'a> {
 impl fmt::Display for Request<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.layer.iter().try_for_each(|layer| write!(f, "{layer}: "))?;
+        self.decodes
+            .iter()
+            .try_for_each(|it| write!(f, "decodes by {}, and ", it.call.plan.method))?;
         write!(f, "{}{}", self.call, self.device)
     }
 }
@@ -121,12 +127,15 @@ impl Attention {
         check_output(device, "lse", lse, like(ElementType::F32, 1))?;
         let new = Kv { k: call.given.k, v: call.given.v };
         layer.iter().try_for_each(|layer| layer.admit(device, new))?;
-        Ok(Request { call, layer, device: device.signature() })
+        let apart = layer.and_then(|layer| layer.apart());
+        let both = apart.map(|apart| Decodes::plan(self, apart, arguments)).transpose()?.flatten();
+        let (call, decodes) = both.map_or((call, None), |(main, decodes)| (main, Some(decodes)));
+        Ok(Request { call, decodes, layer, device: device.signature() })
     }
 
     fn run<D: Device>(
         &self,
-        Request { mut call, layer, .. }: Request,
+        Request { mut call, decodes, layer, .. }: Request,
         Forward { device, inputs, scores, mut out, mut lse, .. }: Forward<D>,
         link: &mut Link<D>,
     ) -> Result<Outcome<D::Buffer>> {
@@ -136,18 +145,21 @@ impl Attention {
         let readable = Readable::inputs(device, inputs)?;
         let inputs = readable.as_ref().map(Readable::view);
         let given = OwnKeys::in_order(inputs.k, inputs.v);
-        let mut pass = |link: &mut Link<D>, keys: &OwnKeys<D::Memory>| {
-            let outputs = Outputs::new(out.view_mut(), lse.view_mut());
-            let plan = call.plan.clone();
-            match &plan.ulysses {
-                None => attend(&call, link, inputs, keys, outputs),
-                Some(members) if plan.method.strategy == Strategy::PassQ => {
-                    pass_queries(&mut call, AllToAll { link, members }, inputs, keys, outputs)
-                }
-                Some(members) => {
-                    trade_heads(&mut call, AllToAll { link, members }, inputs, outputs)
-                }
+        let pass = |link: &mut Link<D>, keys: &OwnKeys<D::Memory>| {
+            let made = by_strategy(
+                &mut call,
+                link,
+                inputs,
+                keys,
+                Outputs::new(out.view_mut(), lse.view_mut()),
+            )?;
+            if let Some(decodes) = decodes {
+                let outputs = Outputs::new(out.view_mut(), lse.view_mut());
+                decodes.run(device, inputs, outputs, |call, inputs, outputs| {
+                    by_strategy(call, link, inputs, keys, outputs).map(drop)
+                })?;
             }
+            Ok(made)
         };
         let made = match layer {
             Some(layer) => layer.append(link, given.arrays, pass)?,
@@ -169,6 +181,23 @@ impl Attention {
             inputs: made.inputs,
         });
         Ok(Outcome { strategy, kernel, seed, max_logits, saved })
+    }
+}
+
+fn by_strategy<D: Device>(
+    call: &mut Call,
+    link: &mut Link<D>,
+    inputs: Inputs<View<D::Memory>>,
+    keys: &OwnKeys<D::Memory>,
+    outputs: Outputs<ViewMut<D::Memory>>,
+) -> Result<Made<D::Buffer>> {
+    let plan = call.plan.clone();
+    match &plan.ulysses {
+        None => attend(call, link, inputs, keys, outputs),
+        Some(members) if plan.method.strategy == Strategy::PassQ => {
+            pass_queries(call, AllToAll { link, members }, inputs, keys, outputs)
+        }
+        Some(members) => trade_heads(call, AllToAll { link, members }, inputs, outputs),
     }
 }
 

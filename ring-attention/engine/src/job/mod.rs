@@ -5,6 +5,7 @@ mod backward;
 mod builder;
 mod cache;
 mod call;
+mod decodes;
 mod forward;
 mod inputs;
 mod labels;

@@ -230,6 +230,7 @@ impl Rank {
         let mut workspace = self.shared.workspace.lock().unwrap_or_else(PoisonError::into_inner);
         let end = |error: &Error| group.abort(&error.to_string());
         let signature = match &call {
+            Ok(_) if group.world_size() == 1 => String::new(),
             Ok(call) => call.to_string(),
             Err(Error::InvalidInput(_) | Error::Unsupported(_)) => {
                 "a call with invalid input".into()

@@ -33,6 +33,8 @@ pub(crate) use mask_checks::BatchSize;
 pub(crate) use page_table::{PAGE_ROWS, PageTable};
 pub use pattern::{Branch, Pattern, Rectangle};
 pub use quantization::Quantization;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use quantization::ROUNDER;
 pub(crate) use quantization::from_e4m3;
 pub use scores::ScoreOptions;
 pub use sequence::Sequence;

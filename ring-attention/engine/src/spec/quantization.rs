@@ -18,7 +18,7 @@ pub enum Quantization {
 }
 
 /// Adding this to a small f32 leaves it, rounded to the nearest even integer, in the lowest bits.
-const ROUNDER: f32 = (3 << 22) as f32;
+pub(crate) const ROUNDER: f32 = (3 << 22) as f32;
 /// The least normal E4M3 number, and the step between those below it.
 const LEAST_NORMAL: f32 = 1.0 / 64.0;
 const SUBNORMAL_STEP: f32 = 1.0 / 512.0;
@@ -50,6 +50,7 @@ impl Quantization {
     }
 
     /// Values that are not all finite get a scale of NaN. Those whose scale would be subnormal get 0.
+    #[inline(always)]
     pub(crate) fn encode(self, values: &[f32], row: &mut [u8]) {
         // Among numbers without a sign, the order of the bits puts infinity and NaN last.
         let size = f32::from_bits(values.iter().fold(0, |most, x| most.max(x.abs().to_bits())));

@@ -92,6 +92,8 @@ pub(super) struct Machine {
     pub(super) chunk_bytes: usize,
     /// Without it, the general kernel takes even the smallest jobs.
     pub(super) decode_kernel: bool,
+    /// Whether that multiplies int8 rows in integers, which rounds queries and weights.
+    pub(super) integers: bool,
 }
 
 impl Machine {
@@ -103,6 +105,7 @@ impl Machine {
             threads: 1,
             chunk_bytes: CHUNK_BYTES,
             decode_kernel: true,
+            integers: false,
         }
     }
 
@@ -114,7 +117,8 @@ impl Machine {
     pub(super) fn members_of(self, groups: Vec<Group>) -> Vec<Rank> {
         let rank = |group: Group| {
             let (isa, unit) = (self.isa, UnitChoice::Fixed(self.unit));
-            let kernels = Kernels { isa, unit, has_decode: self.decode_kernel };
+            let kernels =
+                Kernels { isa, unit, has_decode: self.decode_kernel, has_integers: self.integers };
             let cpu = Cpu::new(kernels, self.threads).unwrap();
             Rank::new(group, cpu, self.chunk_bytes, None).unwrap()
         };

@@ -212,6 +212,36 @@ impl<D: Device> Server<D> {
         assert_eq!((self.cache.bytes(), self.cache.reserved_bytes()), (0, 0));
     }
 
+    /// Checks one step: a decode and a tree after so many `keys`, a `prefill`, and another decode. Returns
+    /// how much `sent` has grown by in it.
+    pub(super) fn mixed_step(
+        &mut self,
+        keys: usize,
+        prefill: usize,
+        sent: impl Fn() -> u64,
+    ) -> u64 {
+        let (tokens, setup) =
+            (Vec::from_iter((0..keys + prefill).map(|_| self.token())), self.setup.clone());
+        let past = self.cache.load(keys).unwrap();
+        let [k, v] = [1, 2].map(|input| setup.rows(0, input, &[tokens[..keys].to_vec()]));
+        let [k, v] = [k, v].map(|rows| Placed::new(&self.device, &rows, setup.dtype, setup.order));
+        self.cache.write(&self.device, past, 0, k.view(), v.view()).unwrap();
+        let ([tree, other], new) =
+            ([(); 2].map(|()| self.cache.fork(past).unwrap()), self.cache.add());
+        let drafts = Tokens::tree(tree, [None, None, Some(1)]);
+        let step =
+            self.cache.step([(past, 1).into(), drafts, (new, prefill).into(), (other, 1).into()]);
+
+        let (old, more) = tokens.split_at(keys);
+        let paths = [&more[..1], &more[1..2], &more[2..3], &more[2..4], &more[4..5]];
+        let mut all = Vec::from(paths.map(|path| [old, path].concat()));
+        all.splice(4..4, (1..=prefill).map(|end| more[..end].to_vec()));
+        let queries = all.into_iter().map(|keys| Some(Query { position: keys.len() - 1, keys }));
+        let before = sent();
+        self.call(&step.unwrap(), 0, &[queries.collect()], keys + 2).unwrap();
+        sent() - before
+    }
+
     fn remove(&mut self, id: SequenceId) {
         self.cache.remove(id).unwrap();
         self.pasts.remove(&id);
@@ -273,7 +303,7 @@ impl<D: Device> Server<D> {
     /// Some new tokens of a sequence, and what it is after them.
     fn grow(&mut self, id: SequenceId, may_branch: bool) -> (Tokens, Vec<Query>, Past) {
         let (mut past, count) =
-            (self.pasts[&id].clone(), [0, 1, 1, 1, 2, 5, 13, 50][self.below(8)]);
+            (self.pasts[&id].clone(), [0, 1, 1, 1, 2, 5, 13, 66][self.below(8)]);
         let start = past.tokens.len();
         past.floor = past.floor.max(start.saturating_sub(self.setup.rollback));
         if may_branch && self.below(3) == 0 {

@@ -18,6 +18,7 @@ use crate::{
     Side,
     Strategy::{self as Way, AllGather, PassQ, Ring},
     Tokens, View, Window,
+    device::cpu::Isa,
 };
 
 fn serve(setup: Setup, machine: Machine, actions: usize) -> BTreeMap<&'static str, usize> {
@@ -60,6 +61,22 @@ fn a_long_run_under_a_budget_meets_every_operation() {
     assert!(done.keys().eq(all.iter().chain(&["too far back"])), "{done:?}");
 }
 
+#[test]
+fn int8_rows_in_integers_err_no_more_than_weights_in_f16() {
+    for (seed, columns) in (1..).zip([[16, 48], [32, 32], [128, 16]]) {
+        let setup = Setup::plain(&[None, Some((20, 2))]);
+        let (quantization, weights) = (Some(Quantization::Int8), ElementType::F16);
+        let setup = Setup { quantization, weights, columns, seed, positional: seed == 1, ..setup };
+        for isa in Isa::available().into_iter().filter(|isa| isa.name() == "avx2") {
+            serve(
+                setup.clone(),
+                Machine { isa, integers: true, ..Machine::with_ranks(seed as usize) },
+                40,
+            );
+        }
+    }
+}
+
 /// What a token takes in the layers of [`call`].
 const ROW: usize = 2 * (8 + 8) * 4;
 
@@ -73,6 +90,17 @@ fn extend(cache: &mut Cache, tokens: &[(SequenceId, usize)]) {
 
 fn alone() -> Rank {
     Machine::with_ranks(1).members().swap_remove(0)
+}
+
+#[test]
+fn a_prefill_moves_its_keys_while_the_decodes_beside_it_move_their_queries() {
+    let each = on_each_rank(Machine::with_ranks(2).members(), |rank| {
+        let setup = Setup { columns: [8, 8], ..Setup::plain(&[None]) };
+        Server::new(&rank, rank.cpu().clone(), setup)
+            .mixed_step(2000, 300, || rank.stats().bytes_sent)
+    });
+    // The prefill's keys and values, and for each of two decodes and three drafts a query and a state.
+    assert_eq!(each.iter().sum::<u64>(), (299 * ROW + 5 * 4 * (8 + 2 + 8) * 4) as u64);
 }
 
 #[test]

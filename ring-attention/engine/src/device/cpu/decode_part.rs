@@ -1,7 +1,9 @@
 //! One task of the [decode kernel](super::decode): a tile of queries, and some neighbouring keys.
 
+#[cfg(target_arch = "x86_64")]
+use super::decode_integers::InIntegers;
 use super::{
-    decode_products::{self, KeyRows},
+    decode_products::{self, DecodeProducts, InF32, KeyRows, Weights},
     floats::Floats,
     head_array::{Elements, HeadArray},
     isa::{MAX_WIDTH, VECTORS, Vectorised, width},
@@ -11,7 +13,7 @@ use super::{
     params::{CpuParams, HeadBlock},
     prefetch::StreamPrefetcher,
     score_options::ScoreTile,
-    simd::{Simd, Vector},
+    simd::Simd,
     softmax::{self, STATISTICS},
     stored::Stored,
     tile_ranges::{Cuts, KeyChunks, TileRanges},
@@ -23,7 +25,7 @@ use crate::{
 };
 
 /// The keys in one of this kernel's key chunks. Two pages of the next are fetched during each product.
-const KEYS_PER_CHUNK: usize = 4 * PAGE_ROWS;
+pub(super) const KEYS_PER_CHUNK: usize = 4 * PAGE_ROWS;
 /// About how many bytes a product could read in the time that the softmax takes for one vector.
 const SOFTMAX_BYTES: usize = 64;
 
@@ -65,11 +67,15 @@ impl Vectorised for WithScratch<'_, PartTask<'_>> {
         let (arrays, params) = (task.part.head.arrays, task.part.head.params);
         let scratch = scratch.parts(scratch_lens(params))?;
         match (arrays.k.elements, arrays.v.elements) {
-            (Floats(F16(k)), Floats(F16(v))) => task.attend(simd, Kv { k, v }, scratch),
-            (Floats(BF16(k)), Floats(BF16(v))) => task.attend(simd, Kv { k, v }, scratch),
-            (Floats(F32(k)), Floats(F32(v))) => task.attend(simd, Kv { k, v }, scratch),
-            (Int8(k), Int8(v)) => task.attend(simd, Kv { k, v }, scratch),
-            (Fp8(k), Fp8(v)) => task.attend(simd, Kv { k, v }, scratch),
+            (Floats(F16(k)), Floats(F16(v))) => task.attend(simd, InF32, Kv { k, v }, scratch),
+            (Floats(BF16(k)), Floats(BF16(v))) => task.attend(simd, InF32, Kv { k, v }, scratch),
+            (Floats(F32(k)), Floats(F32(v))) => task.attend(simd, InF32, Kv { k, v }, scratch),
+            #[cfg(target_arch = "x86_64")]
+            (Int8(k), Int8(v)) if let Some(integers) = InIntegers::new(simd, params) => {
+                task.attend(simd, integers, Kv { k, v }, scratch);
+            }
+            (Int8(k), Int8(v)) => task.attend(simd, InF32, Kv { k, v }, scratch),
+            (Fp8(k), Fp8(v)) => task.attend(simd, InF32, Kv { k, v }, scratch),
             _ => unreachable!("a block with rows has one dtype"),
         }
         Ok(())
@@ -81,6 +87,7 @@ impl PartTask<'_> {
     fn attend<S: Simd, T: Stored>(
         self,
         simd: S,
+        mut products: impl DecodeProducts<S, T>,
         elements: Kv<&[T]>,
         [queries, scores, statistics, means, masked, masks]: [&mut [f32]; 6],
     ) {
@@ -91,8 +98,8 @@ impl PartTask<'_> {
         let (queries, means) = (&mut queries[..count * head_dim], &mut means[..count * value_dim]);
         for (query, row) in queries.chunks_exact_mut(head_dim).zip(tiling.queries(kv_head, tile)) {
             params.q.scale(simd, row, params.options.scale, query);
-            decode_products::arrange::<S, T>(query);
         }
+        products.prepare(queries, head_dim);
         let ranges = TileRanges::new(tiling, tile, head_rows.ranges, span);
         let mut masks = MaskBuilder::new(masks);
         softmax::reset(statistics, width);
@@ -117,8 +124,7 @@ impl PartTask<'_> {
             };
 
             let prefetcher = &mut two_pages(of, first, of_scores * KEYS_PER_CHUNK);
-            decode_products::scores(simd, keys, queries, scores, prefetcher);
-            apply_scales(simd, keys, scores);
+            products.scores(simd, keys, queries, scores, prefetcher);
             score_tile.adjust(simd, scores, mask.bias, &mut []);
             mask.hide(simd, scores, f32::NEG_INFINITY);
             let blend = match count <= S::LEN {
@@ -127,7 +133,7 @@ impl PartTask<'_> {
             };
             score_tile.drop_out(simd, scores);
             if T::IS_SCALED {
-                apply_scales(simd, values, scores);
+                values.apply_scales(simd, scores, count);
                 mask.hide(simd, scores, 0.0);
             }
 
@@ -146,7 +152,14 @@ impl PartTask<'_> {
                     true => values,
                     false => seen_by(simd, &mask, lane, values, masked, &mut starts.k),
                 };
-                decode_products::weighted(simd, values, scores, lane, means, blend, prefetcher);
+                products.weighted(
+                    simd,
+                    values,
+                    Weights { tile: scores, lane },
+                    means,
+                    blend,
+                    prefetcher,
+                );
             }
         }
 
@@ -181,22 +194,12 @@ fn locate<'a, T>(
 #[inline(always)]
 fn two_pages(head: HeadBlock, first: usize, bytes: usize) -> StreamPrefetcher {
     let first = first / PAGE_ROWS * PAGE_ROWS;
-    let [one, other] = [first, first + PAGE_ROWS].map(|row| Interval::new(row, row + PAGE_ROWS));
-    StreamPrefetcher::new([head.regions(one), head.regions(other)], bytes)
-}
-
-/// Multiplies each key's scores or weights by the scale of its row, if rows have one.
-#[inline(always)]
-fn apply_scales<S: Simd, T: Stored>(simd: S, rows: KeyRows<T>, tile: &mut [f32]) {
-    if !T::IS_SCALED {
-        return;
-    }
-    for (lanes, &start) in tile.chunks_exact_mut(width::<S>()).zip(rows.starts) {
-        let scale = S::Vector::splat(simd, T::scale(&rows.elements[start..], rows.columns));
-        for lanes in lanes.chunks_exact_mut(S::LEN) {
-            (S::Vector::from_slice(simd, lanes) * scale).store_slice(lanes);
-        }
-    }
+    let (second, end) = (first + PAGE_ROWS, first + 2 * PAGE_ROWS);
+    StreamPrefetcher::new(
+        head.regions(Interval::new(first, second)),
+        head.regions(Interval::new(second, end)),
+        bytes,
+    )
 }
 
 /// The softmax of the first `USED` vectors of lanes, which keeps the prefetcher going.

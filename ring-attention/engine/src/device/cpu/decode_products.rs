@@ -31,6 +31,84 @@ impl<'a, T> KeyRows<'a, T> {
     }
 }
 
+impl<T: Stored> KeyRows<'_, T> {
+    /// Multiplies each key's scores or weights in the first so many `lanes` by the scale of its row.
+    #[inline(always)]
+    pub(super) fn apply_scales<S: Simd>(&self, simd: S, tile: &mut [f32], lanes: usize) {
+        for first in (0..lanes).step_by(S::LEN).filter(|_| T::IS_SCALED) {
+            for (row, &start) in tile.chunks_exact_mut(width::<S>()).zip(self.starts) {
+                let scale = S::Vector::splat(simd, T::scale(&self.elements[start..], self.columns));
+                let row = &mut row[first..][..S::LEN];
+                (S::Vector::from_slice(simd, row) * scale).store_slice(row);
+            }
+        }
+    }
+}
+
+/// A way to multiply a tile's queries with rows of `T`.
+pub(super) trait DecodeProducts<S: Simd, T> {
+    /// Turns `queries` of so many `columns`, in place, into what [`scores`](Self::scores) reads.
+    fn prepare(&mut self, queries: &mut [f32], columns: usize);
+
+    /// `out[key][query] = keys[key] · queries[query]`, with the key's scale.
+    fn scores(
+        &self,
+        simd: S,
+        keys: KeyRows<T>,
+        queries: &[f32],
+        out: &mut [f32],
+        prefetcher: &mut StreamPrefetcher,
+    );
+
+    /// Blends `Σ_key weights[key][query] · values[key]` into `sums[query]`. The weights have the scales
+    /// of the values in them.
+    fn weighted(
+        &self,
+        simd: S,
+        values: KeyRows<T>,
+        weights: Weights,
+        sums: &mut [f32],
+        blend: Blend<S>,
+        prefetcher: &mut StreamPrefetcher,
+    );
+}
+
+/// Rows are widened to f32 in registers.
+pub(super) struct InF32;
+
+impl<S: Simd, T: Stored> DecodeProducts<S, T> for InF32 {
+    #[inline(always)]
+    fn prepare(&mut self, queries: &mut [f32], columns: usize) {
+        queries.chunks_exact_mut(columns).for_each(arrange::<S, T>);
+    }
+
+    #[inline(always)]
+    fn scores(
+        &self,
+        simd: S,
+        keys: KeyRows<T>,
+        queries: &[f32],
+        out: &mut [f32],
+        prefetcher: &mut StreamPrefetcher,
+    ) {
+        scores(simd, keys, queries, out, prefetcher);
+        keys.apply_scales(simd, out, queries.len() / keys.columns);
+    }
+
+    #[inline(always)]
+    fn weighted(
+        &self,
+        simd: S,
+        values: KeyRows<T>,
+        weights: Weights,
+        sums: &mut [f32],
+        blend: Blend<S>,
+        prefetcher: &mut StreamPrefetcher,
+    ) {
+        weighted(simd, values, weights, sums, blend, prefetcher);
+    }
+}
+
 /// Calls `$work::<S, T, Q, N>(simd, first, ..., prefetcher)` for all `$count` queries, `Q` at a
 /// time. `N` is how many keys, or vectors of columns, go with them, so that `Q × N` sums fit in the
 /// registers. The prefetcher is passed by value and returned, so that it can stay in registers too.
@@ -49,7 +127,7 @@ macro_rules! by_queries {
 
 /// Puts a query's columns in the order in which [`scores`] loads those of a key.
 #[inline(always)]
-pub(super) fn arrange<S: Simd, T: Stored>(query: &mut [f32]) {
+fn arrange<S: Simd, T: Stored>(query: &mut [f32]) {
     let in_runs = if T::ALTERNATES { query.len() - query.len() % (RUN * S::LEN) } else { 0 };
     for two in query[..in_runs].chunks_exact_mut(2 * S::LEN) {
         let mut before = [0.0; 2 * MAX_LEN];
@@ -73,10 +151,8 @@ fn widen<S: Simd, T: Stored, const V: usize>(simd: S, row: &[T]) -> [S::Vector; 
     vectors
 }
 
-/// `out[key][query] = keys[key] · queries[query]`, for each key that `out` has a row for. The queries
-/// must have been through [`arrange`].
 #[inline(always)]
-pub(super) fn scores<S: Simd, T: Stored>(
+fn scores<S: Simd, T: Stored>(
     simd: S,
     keys: KeyRows<T>,
     queries: &[f32],
@@ -186,28 +262,35 @@ fn terms<S: Simd, T: Stored, const Q: usize, const K: usize, const V: usize>(
 
 /// The weights of some neighbouring queries, within those of their tile.
 #[derive(Clone, Copy)]
-struct Weights<'a> {
+pub(super) struct Weights<'a> {
     /// As `[key][lane]`.
-    tile: &'a [f32],
+    pub(super) tile: &'a [f32],
     /// The lane of the first query.
-    lane: usize,
+    pub(super) lane: usize,
 }
 
 /// A [`Blend`] as plain numbers, so that each query's can be read alone.
 #[derive(Clone, Copy)]
-struct BlendFactors<F> {
-    keep: F,
-    take: F,
+pub(super) struct BlendFactors<F> {
+    pub(super) keep: F,
+    pub(super) take: F,
 }
 
-/// Blends `Σ_key weights[key][lane] · values[key]` into `sums[query]`, where the lanes of the
-/// queries start at `lane`.
+impl BlendFactors<[f32; MAX_WIDTH]> {
+    #[inline(always)]
+    pub(super) fn new<S: Simd>(blend: Blend<S>) -> Self {
+        let mut factors = Self { keep: [0.0; MAX_WIDTH], take: [0.0; MAX_WIDTH] };
+        store::<S>(blend.keep, &mut factors.keep);
+        store::<S>(blend.take, &mut factors.take);
+        factors
+    }
+}
+
 #[inline(always)]
-pub(super) fn weighted<S: Simd, T: Stored>(
+fn weighted<S: Simd, T: Stored>(
     simd: S,
     values: KeyRows<T>,
-    weights: &[f32],
-    lane: usize,
+    weights: Weights,
     sums: &mut [f32],
     blend: Blend<S>,
     prefetcher: &mut StreamPrefetcher,
@@ -245,16 +328,8 @@ pub(super) fn weighted<S: Simd, T: Stored>(
         }
         prefetcher
     }
-    let count = sums.len() / values.columns;
-    let mut factors = BlendFactors { keep: [0.0; MAX_WIDTH], take: [0.0; MAX_WIDTH] };
-    store::<S>(blend.keep, &mut factors.keep);
-    store::<S>(blend.take, &mut factors.take);
-    by_queries!(
-        simd,
-        prefetcher,
-        count,
-        all(values, Weights { tile: weights, lane }, sums, &factors)
-    );
+    let (count, factors) = (sums.len() / values.columns, BlendFactors::new(blend));
+    by_queries!(simd, prefetcher, count, all(values, weights, sums, &factors));
 }
 
 /// Computes one strip of the weighted sums of `Q` queries: `V` vectors of columns, from `column`

@@ -57,7 +57,7 @@ impl<'a> ForwardKernel<'a> {
         goal: Goal,
         outputs: Outputs<ViewMut<'a>>,
     ) -> Result<Self> {
-        let Kernels { isa, has_decode, .. } = kernels;
+        let Kernels { isa, has_decode, has_integers, .. } = kernels;
         let general = match given.quantization {
             Some(_) => Arithmetic::Widened(isa),
             None => kernels.arithmetic(given.precision),
@@ -72,7 +72,7 @@ impl<'a> ForwardKernel<'a> {
                 && decode::is_faster(general, all.tiling.heads_per_kv * rows.len());
             let arithmetic = if decodes { Arithmetic::Widened(isa) } else { general };
             let tiling = QueryTiles::new(&given.dims, rows, arithmetic.width());
-            QueryGroup { params: CpuParams { arithmetic, tiling, ..all }, decodes }
+            QueryGroup { params: CpuParams { arithmetic, tiling, has_integers, ..all }, decodes }
         });
         let groups = groups.collect();
         let targets = outputs.try_map(|output| Target::new(output, &all.tiling))?;

@@ -1,24 +1,25 @@
 //! The CPU as a [`Device`].
 
 use std::{
-    borrow::{Borrow, BorrowMut},
+    borrow::BorrowMut,
     fmt,
     ops::Range,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use comm_core::{ElementType, Memory, Segment};
-use fearless_simd::Fallback;
+use comm_core::{ElementType, Segment};
 
 use super::{
     arithmetic::{Arithmetic, Unit},
     backward::BackwardKernel,
+    buffer::HostBuffer,
     floats::{self, FloatView},
     forward::ForwardKernel,
     isa::Isa,
     merge,
     params::CpuParams,
+    quantize::Quantize,
     workers::Workspace,
 };
 use crate::{
@@ -26,7 +27,7 @@ use crate::{
         Combine, Device, Goal, Kernel, KernelGradients, Outputs, Params, Staging, Strided,
         Unstaged, Upstream, View, ViewMut,
     },
-    error::{Result, collected, require, zeroed},
+    error::{Result, collected, require},
     plan::Rates,
     spec::{Precision, Quantization},
 };
@@ -49,6 +50,8 @@ pub(crate) struct Kernels {
     pub(crate) unit: UnitChoice,
     /// Without the decode kernel, the general one takes even the smallest jobs.
     pub(crate) has_decode: bool,
+    /// Whether that may multiply int8 rows in integers.
+    pub(crate) has_integers: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +64,7 @@ pub(crate) enum UnitChoice {
 impl Kernels {
     pub(crate) fn new(f32_products: bool) -> Self {
         let unit = if f32_products { UnitChoice::Fixed(None) } else { UnitChoice::Best };
-        Self { isa: Isa::best(), unit, has_decode: true }
+        Self { isa: Isa::best(), unit, has_decode: true, has_integers: !f32_products }
     }
 
     pub(super) fn arithmetic(self, precision: Precision) -> Arithmetic {
@@ -73,10 +76,6 @@ impl Kernels {
         unit.map_or(Arithmetic::Widened(self.isa), Arithmetic::Rounded)
     }
 }
-
-/// Host memory that is aligned for every dtype that attention takes.
-#[derive(Clone)]
-pub struct HostBuffer(Vec<f32>);
 
 impl Cpu {
     /// The same with another number of threads, from 1 to 4,096. Any call may take any `Cpu`.
@@ -141,12 +140,12 @@ impl Device for Cpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<HostBuffer> {
-        zeroed(&[bytes.div_ceil(4)]).map(HostBuffer)
+        HostBuffer::zeroed(bytes)
     }
 
     fn upload(&self, bytes: &[u8]) -> Result<HostBuffer> {
         let mut buffer = self.allocate(bytes.len())?;
-        cast_slice_mut(&mut buffer.0)[..bytes.len()].copy_from_slice(bytes);
+        BorrowMut::<[u8]>::borrow_mut(&mut buffer)[..bytes.len()].copy_from_slice(bytes);
         Ok(buffer)
     }
 
@@ -229,13 +228,12 @@ impl Device for Cpu {
         target: &mut [u8],
         row_bytes: usize,
     ) -> Result<()> {
-        let (source, [batch, heads, tokens, columns]) = (FloatView::new(source)?, source.shape());
-        let mut values = vec![0.0; columns];
-        for (number, row) in (0..batch * heads * tokens).zip(target.chunks_exact_mut(row_bytes)) {
-            let start = source.geometry.start_in_head(number / tokens, number % tokens);
-            source.elements.scale(Fallback::new(), start, 1.0, &mut values);
-            format.encode(&values, row);
-        }
+        self.kernels.isa.run(Quantize {
+            format,
+            source: FloatView::new(source)?,
+            target,
+            row_bytes,
+        });
         Ok(())
     }
 
@@ -267,37 +265,5 @@ impl Device for Cpu {
         let arithmetic = self.kernels.arithmetic(params.precision);
         let params = CpuParams::new(params, arithmetic)?;
         Ok(Box::new(BackwardKernel::new(self.workspace(), params, upstream, gradients)?))
-    }
-}
-
-impl Borrow<[u8]> for HostBuffer {
-    fn borrow(&self) -> &[u8] {
-        cast_slice(&self.0)
-    }
-}
-
-impl BorrowMut<[u8]> for HostBuffer {
-    fn borrow_mut(&mut self) -> &mut [u8] {
-        cast_slice_mut(&mut self.0)
-    }
-}
-
-impl Memory for HostBuffer {
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-
-    fn host(&self) -> Option<&[u8]> {
-        self.0.host()
-    }
-
-    fn host_mut(&mut self) -> Option<&mut [u8]> {
-        self.0.host_mut()
-    }
-}
-
-impl fmt::Debug for HostBuffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "HostBuffer({} bytes)", self.size())
     }
 }

@@ -24,7 +24,10 @@ mod arithmetic;
 mod backward;
 mod bias;
 mod blocking;
+mod buffer;
 mod decode;
+#[cfg(target_arch = "x86_64")]
+mod decode_integers;
 mod decode_part;
 mod decode_products;
 mod epilogue;
@@ -45,6 +48,7 @@ mod prefetch;
 mod products;
 mod q_block;
 mod qk_block;
+mod quantize;
 mod row_state;
 mod score_options;
 mod shared_rows;
@@ -60,6 +64,6 @@ mod unit;
 mod workers;
 
 pub(crate) use host::Kernels;
-pub use host::{Cpu, HostBuffer};
 #[cfg(test)]
 pub(crate) use {arithmetic::Unit, host::UnitChoice, isa::Isa};
+pub use {buffer::HostBuffer, host::Cpu};

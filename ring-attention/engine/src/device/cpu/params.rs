@@ -21,6 +21,8 @@ pub(super) struct CpuParams<'a> {
     /// The arguments in the form that every device receives.
     pub(super) given: Params<'a, [u8]>,
     pub(super) arithmetic: Arithmetic,
+    /// Whether the decode kernel may multiply int8 rows in integers.
+    pub(super) has_integers: bool,
     pub(super) dims: Dimensions,
     pub(super) options: &'a ScoreTables,
     pub(super) tiling: QueryTiles,
@@ -34,6 +36,7 @@ impl<'a> CpuParams<'a> {
         let bias = given.bias.as_ref().map(|bias| FloatView::new(bias.view)).transpose()?;
         Ok(Self {
             arithmetic,
+            has_integers: false,
             dims: given.dims,
             options: given.scores,
             tiling: QueryTiles::new(&given.dims, 0..given.dims.queries, arithmetic.width()),

@@ -47,7 +47,7 @@ struct Walk {
     next: [*const u8; 2],
     /// The bytes from where a row's lines end to the start of the next row.
     gaps: [usize; 2],
-    /// The lines in a row, and those that are left of this one.
+    /// The hops in a row, and those that are left of this one.
     row_lines: usize,
     left: usize,
 }
@@ -57,9 +57,14 @@ impl Walk {
 
     /// Regions with no gaps are walked as one endless row.
     #[inline(always)]
-    fn new(Kv { k, v }: Kv<Region>) -> Self {
+    fn new(both @ Kv { k, v }: Kv<Region>) -> Self {
         let contiguous = k.is_contiguous() && v.is_contiguous();
         let row_lines = if contiguous { Self::ENDLESS } else { k.row_lines().max(v.row_lines()) };
+        Self::over_rows(both, row_lines)
+    }
+
+    #[inline(always)]
+    fn over_rows(Kv { k, v }: Kv<Region>, row_lines: usize) -> Self {
         let gap = |region: Region| region.stride.wrapping_sub(row_lines.wrapping_mul(LINE));
         Self { next: [k.start, v.start], gaps: [gap(k), gap(v)], row_lines, left: row_lines }
     }
@@ -69,7 +74,7 @@ impl Walk {
         self.row_lines != Self::ENDLESS
     }
 
-    /// Within rows, each of the `hops` must be a line.
+    /// Within rows, the `hops` must add up to the lines of each.
     #[inline(always)]
     fn advance(&mut self, hops: [usize; 2]) {
         let moved =
@@ -83,35 +88,37 @@ impl Walk {
 }
 
 /// The decode kernel's prefetcher. It asks for the keys and values of two pages of the next key chunk,
-/// little by little, while a product runs. A core gets more bandwidth from several streams than from one.
+/// little by little, while a product runs. More streams than those two are no faster.
 #[derive(Clone, Copy)]
 pub(super) struct StreamPrefetcher {
-    /// That of the first page.
     walk: Walk,
-    /// The bytes from the first page to the second, for the keys and for the values.
-    spacing: [usize; 2],
     /// The bytes that the products read between two bursts of prefetches, and how many of them are
     /// left until the next burst.
     period: isize,
     left: isize,
 }
 
+/// The cache lines of each array in a burst.
+const BURST: usize = 2;
+
 impl StreamPrefetcher {
     /// Prepares to fetch both pages, while the calls of [`follow`](Self::follow) add up to `bytes`.
     #[inline(always)]
-    pub(super) fn new([first, second]: [Kv<Region>; 2], bytes: usize) -> Self {
-        let walk = Walk::new(first);
-        let lines = match walk.has_rows() {
-            true => first.k.rows * walk.row_lines,
-            false => first.k.bytes().max(first.v.bytes()).div_ceil(LINE),
+    pub(super) fn new(first: Kv<Region>, second: Kv<Region>, bytes: usize) -> Self {
+        // A page whose rows have no gaps is walked as one row.
+        let as_rows = |first: Region, second: Region| match first.is_contiguous() {
+            true => {
+                let stride = second.start.addr().wrapping_sub(first.start.addr());
+                Region { rows: 2, row_bytes: first.bytes(), stride, ..first }
+            }
+            false => Region { rows: 2 * first.rows, ..first },
         };
-        let spacing = |from: Region, to: Region| to.start.addr().wrapping_sub(from.start.addr());
-        Self {
-            walk,
-            spacing: [spacing(first.k, second.k), spacing(first.v, second.v)],
-            period: (bytes as u32 / lines as u32).max(1) as isize,
-            left: 0,
-        }
+        let both = Kv { k: as_rows(first.k, second.k), v: as_rows(first.v, second.v) };
+        let lines = both.k.row_lines().max(both.v.row_lines()).next_multiple_of(BURST);
+        let bursts = both.k.rows.max(both.v.rows) * lines / BURST;
+        let mut walk = Walk::over_rows(both, lines);
+        (walk.row_lines, walk.left) = (lines / BURST, lines / BURST);
+        Self { walk, period: (bytes as u32 / bursts as u32).max(1) as isize, left: 0 }
     }
 
     /// Reports that a product has read `bytes` more, and prefetches enough to keep pace.
@@ -120,11 +127,11 @@ impl StreamPrefetcher {
         self.left -= bytes as isize;
         while self.left < 0 {
             self.left += self.period;
-            for (next, spacing) in self.walk.next.into_iter().zip(self.spacing) {
-                prefetch(simd, next.cast());
-                prefetch(simd, next.wrapping_add(spacing).cast());
+            for line in 0..BURST {
+                prefetch(simd, self.walk.next[0].wrapping_add(line * LINE).cast());
+                prefetch(simd, self.walk.next[1].wrapping_add(line * LINE).cast());
             }
-            self.walk.advance([LINE; 2]);
+            self.walk.advance([BURST * LINE; 2]);
         }
     }
 }

@@ -67,7 +67,7 @@ pub(super) fn weigh<S: Simd, const USED: usize>(
     let (mut max, mut other) = (before, before);
     for pair in scores.chunks_exact(2 * width::<S>()) {
         let pair = vectors::<S, PAIR>(simd, pair);
-        for i in 0..VECTORS {
+        for i in 0..USED {
             (max[i], other[i]) = (max[i].max(pair[i]), other[i].max(pair[VECTORS + i]));
         }
     }
