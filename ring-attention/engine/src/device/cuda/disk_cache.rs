@@ -5,19 +5,24 @@
 
 use std::{
     env,
-    fs::{self, DirBuilder},
+    fs::{self, DirBuilder, TryLockError},
     hash::{Hash, Hasher},
     io::{self, Read, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::PathBuf,
+    thread,
+    time::{Duration, Instant},
 };
 
+use rustix::fs::{Mode, OFlags};
 use twox_hash::XxHash64;
 
 use crate::error::Result;
 
 /// No module comes near this size.
 const MAX_BYTES: u64 = 64 << 20;
+/// The longest wait for another's compilation. After that, a rank compiles for itself.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(super) struct DiskCache {
     folder: Option<PathBuf>,
@@ -53,6 +58,10 @@ impl DiskCache {
         if let Ok(image) = entry.read() {
             return Ok(image);
         }
+        let _turn = entry.take_turn();
+        if let Ok(image) = entry.read() {
+            return Ok(image);
+        }
         let image = compile()?;
         if let Err(error) = entry.write(&image) {
             tracing::debug!(%error, folder = %folder.display(), "a compiled kernel is not kept");
@@ -68,6 +77,18 @@ struct Entry<'a> {
     seed: u64,
 }
 
+/// The right to compile one module. The system ends it if the process dies.
+struct Turn {
+    path: PathBuf,
+    _lock: fs::File,
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        fs::remove_file(&self.path).ok();
+    }
+}
+
 impl Entry<'_> {
     fn checksum(&self, image: &[u8]) -> [u8; 8] {
         XxHash64::oneshot(self.seed, image).to_le_bytes()
@@ -75,7 +96,6 @@ impl Entry<'_> {
 
     fn read(&self) -> io::Result<Vec<u8>> {
         // It does not wait for the other end of a pipe that has taken the file's place.
-        use rustix::fs::{Mode, OFlags};
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let mut file = fs::File::from(rustix::fs::open(&self.path, flags, Mode::empty())?);
         // The GPU runs what is read, so only this user may have written it.
@@ -95,8 +115,21 @@ impl Entry<'_> {
         }
     }
 
-    fn write(&self, image: &[u8]) -> io::Result<()> {
+    /// Makes the folder, and waits for any thread or process that is compiling the same.
+    fn take_turn(&self) -> io::Result<Turn> {
         DirBuilder::new().recursive(true).mode(0o700).create(self.folder)?;
+        let (path, start) = (self.path.with_extension("lock"), Instant::now());
+        let flags =
+            OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = fs::File::from(rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR)?);
+        while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) && start.elapsed() < PATIENCE
+        {
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(Turn { path, _lock: file })
+    }
+
+    fn write(&self, image: &[u8]) -> io::Result<()> {
         let mut draft = tempfile::NamedTempFile::new_in(self.folder)?;
         draft.write_all(&self.checksum(image))?;
         draft.write_all(image)?;
@@ -107,7 +140,7 @@ impl Entry<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::{cell::Cell, fs::Permissions, os::unix::fs::PermissionsExt, path::Path, thread};
+    use std::{cell::Cell, fs::Permissions, os::unix::fs::PermissionsExt, path::Path};
 
     use super::*;
 
@@ -116,6 +149,7 @@ mod tests {
         let (compiled, image) = (Cell::new(false), key.repeat(5000).into_bytes());
         let compile = || {
             compiled.set(true);
+            thread::sleep(Duration::from_millis(30));
             Ok(image.clone())
         };
         assert_eq!(DiskCache { folder: Some(folder.into()) }.get(key, compile).unwrap(), image);
@@ -127,14 +161,14 @@ mod tests {
     }
 
     #[test]
-    fn ranks_that_fill_the_kernel_cache_together_leave_one_whole_file_for_each_key() {
+    fn ranks_that_fill_the_kernel_cache_together_compile_each_module_once() {
         let root = tempfile::tempdir().unwrap();
         let folder = &root.path().join("not/yet");
-        thread::scope(|scope| {
-            for _ in 0..4 {
-                scope.spawn(|| ["a", "b", "c"].map(|key| compiles(folder, key)));
-            }
+        let compiled = thread::scope(|scope| {
+            let rank = |()| scope.spawn(|| ["a", "b", "c"].map(|key| compiles(folder, key)));
+            [(); 4].map(rank).map(|rank| rank.join().unwrap())
         });
+        assert_eq!(compiled.as_flattened().iter().filter(|&&it| it).count(), 3);
         assert_eq!(files(folder).len(), 3);
         assert_eq!(
             ["a", "b", "c", "d"].map(|key| compiles(folder, key)),
