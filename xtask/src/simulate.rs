@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::{
     ci::UNOPTIMISED,
-    python,
+    kernel_gate, python,
     shell::{self, cargo},
 };
 
@@ -70,7 +70,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     Err(error).with_context(|| format!("cannot start {}", program.display()))
 }
 
-/// Tests the simulator, and then the kernels on it.
+/// Tests the simulator, and then the kernels on it and their machine code.
 pub(crate) fn check() -> Result<()> {
     let (python, simulator, logs) =
         (python::environment(None)?, Simulator::build()?, TempDir::new()?);
@@ -105,7 +105,7 @@ pub(crate) fn check() -> Result<()> {
         "the kernels use forms that no PTX of Triton's has calibrated: {unproven:#?}"
     );
     println!("All {} forms that the kernels use are calibrated.", used.len());
-    Ok(())
+    kernel_gate::check(&simulator, &format!("{UNOPTIMISED} {TEST}"))
 }
 
 /// Those of all the launches in one of the simulator's logs.
