@@ -191,6 +191,14 @@ export! {
     fn standInDelay(handle: usize, milliseconds: u64) {
         stream(handle).enqueue("a delay", move |_| thread::sleep(Duration::from_millis(milliseconds)));
     }
+    // One that runs until a word of the host's is not 0, for tests that must not depend on a clock.
+    fn standInHold(handle: usize, is_released: &'static std::sync::atomic::AtomicU32) {
+        stream(handle).enqueue("a hold", move |_| {
+            while is_released.load(Relaxed) == 0 {
+                thread::sleep(Duration::from_millis(1));
+            }
+        });
+    }
 
     fn cuEventCreate(event: *mut usize, _flags: u32) {
         *event = HANDLES.fetch_add(1, Relaxed);

@@ -53,15 +53,6 @@ class Gpu:
     def synchronize(self, *_):
         self.call("cuStreamSynchronize", self.stream)
 
-    def mark(self):
-        event = ctypes.c_void_p()
-        self.call("cuEventCreate", ctypes.byref(event), 2)
-        self.call("cuEventRecord", event, self.stream)
-        return event
-
-    def has_reached(self, event):
-        return self.driver.cuEventQuery(event) == 0
-
     def register(self, storage):
         address, size = storage.data_ptr(), storage.nbytes()
         if size and address not in self.storages:

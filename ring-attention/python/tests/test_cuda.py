@@ -75,10 +75,11 @@ def check_queue(ring):
     want, step = prepared("cpu")(), prepared(gpu.device)
     step()
     gpu.synchronize()
-    gpu.call("standInDelay", gpu.stream, ctypes.c_uint64(3000))
-    event, allocations = gpu.mark(), gpu.allocations
+    # A step that waited for the stream would hang.
+    release, allocations = ctypes.c_uint32(0), gpu.allocations
+    gpu.call("standInHold", gpu.stream, ctypes.byref(release))
     got = step()
-    assert not gpu.has_reached(event)
+    release.value = 1
     assert gpu.allocations > allocations
     torch.testing.assert_close([x.cpu() for x in got], list(want))
 

@@ -3,15 +3,18 @@
 #![allow(unsafe_code)]
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use comm_core::{CommError, Communicator, Group, Limits, testing::on_each_rank};
 use comm_nccl::{
     NcclComm,
-    cudarc::driver::{CudaContext, CudaEvent, CudaStream, sys},
+    cudarc::driver::{CudaContext, CudaStream, sys},
 };
 
 use super::case::{Case, Machine};
@@ -43,15 +46,16 @@ impl Slow {
         // SAFETY: the stream is of the primary context, and is never destroyed.
         let cuda = unsafe { rank.cuda(rank.rank()).unwrap().with_stream(stream.cu_stream() as _) };
         assert!(cuda.is_direct());
-        Self { cuda, stream }
+        // The simulator's new memory is NaN, which would pass for a block that has been spoilt.
+        let plain = cuda.clone();
+        Self { cuda: cuda.with_allocator(move |bytes| plain.zeros(&[bytes], 1)), stream }
     }
 
-    /// Queues so many seconds of other work, and returns its end.
-    fn hold_up(&self, seconds: u64) -> CudaEvent {
+    /// Queues other work, which ends when `release` is set to 1.
+    fn hold_up(&self, release: &'static AtomicU32) {
         // SAFETY: that is its type.
-        let delay = unsafe { sys::culib().get::<extern "C" fn(usize, u64)>("standInDelay") };
-        delay.unwrap()(self.stream.cu_stream() as _, 1000 * seconds);
-        self.stream.record_event(None).unwrap()
+        let hold = unsafe { sys::culib().get::<extern "C" fn(usize, &AtomicU32)>("standInHold") };
+        hold.unwrap()(self.stream.cu_stream() as _, release);
     }
 }
 
@@ -97,9 +101,14 @@ fn over_nccl_a_call_returns_before_its_device_starts_and_leaving_waits_for_it() 
         let expected = first.out.read();
         rank.barrier().unwrap();
 
-        let busy = gpu.hold_up(2);
+        // A call that waited for the device would hang here.
+        let release: &AtomicU32 = Box::leak(Box::default());
+        gpu.hold_up(release);
         second.forward().unwrap();
-        assert!(!busy.is_complete());
+        thread::spawn(move || {
+            thread::sleep(Duration::from_millis(500));
+            release.store(1, Relaxed);
+        });
         rank.close().unwrap();
         [expected.values, second.out.read().values]
     });
@@ -109,7 +118,7 @@ fn over_nccl_a_call_returns_before_its_device_starts_and_leaving_waits_for_it() 
 /// Has rank 1 do some `harm` after a call that its device has not begun. Returns the error of rank 0's
 /// next call.
 fn after_a_late_failure(deadline: Duration, harm: fn(&Rank)) -> Error {
-    const HELD: u64 = 5;
+    let release: &AtomicU32 = Box::leak(Box::default());
     let mut limits = Limits::default();
     limits.deadline = deadline;
     let case = case(Sequence::new(70).strategy(Strategy::Ring));
@@ -120,17 +129,19 @@ fn after_a_late_failure(deadline: Duration, harm: fn(&Rank)) -> Error {
     let [_, groups] = routes(2, limits);
     let mut errors = on_each_rank(Machine::with_ranks(2).members_of(groups), move |rank| {
         let (gpu, attention) = (Slow::new(&rank), rank.prepare(case.sequence.clone()).unwrap());
-        let (mut shard, start) = (case.shard(&gpu.cuda, &attention), Instant::now());
-        let _busy = (rank.rank() == 1).then(|| gpu.hold_up(HELD));
+        let mut shard = case.shard(&gpu.cuda, &attention);
+        if rank.rank() == 1 {
+            gpu.hold_up(release);
+        }
         shard.forward().unwrap();
         rank.barrier().unwrap();
         if rank.rank() == 1 {
-            thread::sleep(Duration::from_millis(100));
             harm(&rank);
             return gpu.cuda.synchronize().err();
         }
-        assert!(shard.out.read().values.iter().all(|value| value.is_nan()));
-        assert!(start.elapsed().as_secs() < HELD);
+        let out = shard.out.read();
+        release.store(1, Relaxed);
+        assert!(out.values.iter().all(|value| value.is_nan()));
         shard.forward().err()
     });
     errors.swap_remove(0).unwrap()
@@ -141,7 +152,7 @@ fn after_a_late_failure(deadline: Duration, harm: fn(&Rank)) -> Error {
 fn a_rank_that_fails_or_sticks_after_the_call_gives_nan_and_then_an_error() {
     let error = after_a_late_failure(Duration::from_secs(60), |rank| rank.abort("on purpose"));
     assert!(error.to_string().contains("on purpose"), "{error}");
-    let error = after_a_late_failure(Duration::from_secs(1), |_| ());
+    let error = after_a_late_failure(Duration::from_secs(5), |_| ());
     assert!(matches!(error, Error::Comm(CommError::Timeout { .. })), "{error}");
     assert!(error.to_string().contains("for NCCL to finish a transfer"), "{error}");
 }
