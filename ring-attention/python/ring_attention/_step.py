@@ -52,8 +52,6 @@ class Step:
         whole: Tensor = _operators.gather(handle, x, dim % x.dim(), False, self.indices, tokens)
         return whole
 
-    # A call changes the cache, so the compiler must neither drop it nor move it.
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(
         self,
         q: Tensor,
@@ -76,6 +74,12 @@ class Step:
         `bias` or of `visible` counts positions within a sequence, up to the length of the longest.
         """
         given = q, k, v, sinks, bias, visible, alibi_slopes, scale, softcap, dropout_p
+        # A call changes the cache, so the compiler must neither drop it nor move it. A decorator would
+        # import the compiler with this package.
+        attend = torch.compiler.disable(self._attend) if torch.compiler.is_compiling() else self._attend
+        return attend(given, layer, return_lse)
+
+    def _attend(self, given: _operators.Given, layer: int, return_lse: bool) -> Any:
         given, seed, training = checked(self._rank, given)
         if training:
             self._rank.refuse("a cache is for inference and has no gradients: use torch.no_grad()")

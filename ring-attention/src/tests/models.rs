@@ -105,3 +105,28 @@ fn a_rotary_layer_decodes_entries_of_different_lengths() {
         }
     });
 }
+
+#[test]
+fn a_model_gives_a_moved_sequence_in_a_packed_step_what_it_gives_the_whole() {
+    let results = on_each_rank(rings(3), |ring| {
+        let (device, x) = (Device::flex(), random([1, 41, 16], 1));
+        let layer = SelfAttentionConfig::new(16, 2).rotary(1e4).init(&device).unwrap();
+        let layer = ring.replicate(layer).unwrap();
+        let run = |attention: crate::Attention, x: Tensor<3>| {
+            let out = layer.forward(attention.shard(x, 1).unwrap(), &attention.layer(0).unwrap());
+            attention.gather(out.unwrap(), 1).unwrap()
+        };
+        let whole = run(ring.prepare(Sequence::new(41).causal()).unwrap(), x.clone());
+
+        let [mut first, mut second] = [(); 2].map(|()| ring.cache(CacheConfig::new(1)).unwrap());
+        let saved = first.add();
+        run(first.step([(saved, 40)]).unwrap(), x.clone().narrow(1, 0, 40));
+        let ([k, v], moved) = (first.read(saved, 0, &device).unwrap(), second.load(40).unwrap());
+        second.write(moved, 0, k, v).unwrap();
+        let (new, packed) = (second.add(), |x: Tensor<3>| {
+            Tensor::cat(vec![x.clone().narrow(1, 40, 1), x.narrow(1, 0, 7)], 1)
+        });
+        [run(second.step([(moved, 1), (new, 7)]).unwrap(), packed(x)), packed(whole)].map(Array::of)
+    });
+    results.iter().for_each(|[got, expected]| got.assert_near(expected, "the packed step"));
+}

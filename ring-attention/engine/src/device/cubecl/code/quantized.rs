@@ -12,7 +12,7 @@ pub fn widen(word: u32, #[comptime] format: Quantization) -> f32 {
     if comptime!(format == Quantization::Int8) {
         f32::cast_from(size) - f32::cast_from(word & 0x80)
     } else {
-        let subnormal = u32::reinterpret(f32::cast_from(size) / 512.0);
+        let subnormal = u32::reinterpret(f32::cast_from(size) / 512.0f32);
         f32::reinterpret((word & 0x80) << 24 | select(size < 8, subnormal, (size + 960) << 20))
     }
 }
@@ -21,13 +21,13 @@ pub fn widen(word: u32, #[comptime] format: Quantization) -> f32 {
 #[cube]
 fn narrow(value: f32, #[comptime] format: Quantization) -> u32 {
     if comptime!(format == Quantization::Int8) {
-        u32::cast_from(f32::round(value) + 256.0) & 0xff
+        u32::cast_from(f32::round(value) + 256.0f32) & 0xff
     } else {
         let bits = u32::reinterpret(value) & 0x7fff_ffff;
         let size = f32::reinterpret(bits);
         let normal = ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20) - 960;
-        let subnormal = u32::cast_from(f32::round(size * 512.0));
-        u32::reinterpret(value) >> 24 & 0x80 | select(size < 1.0 / 64.0, subnormal, normal)
+        let subnormal = u32::cast_from(f32::round(size * 512.0f32));
+        u32::reinterpret(value) >> 24 & 0x80 | select(size < 0.015_625f32, subnormal, normal)
     }
 }
 
