@@ -111,7 +111,7 @@ fn a_model_gives_a_moved_sequence_in_a_packed_step_what_it_gives_the_whole() {
     let results = on_each_rank(rings(3), |ring| {
         let (device, x) = (Device::flex(), random([1, 41, 16], 1));
         let layer = SelfAttentionConfig::new(16, 2).rotary(1e4).init(&device).unwrap();
-        let layer = ring.replicate(layer).unwrap();
+        let layer = ring.replicate(&layer).unwrap();
         let run = |attention: crate::Attention, x: Tensor<3>| {
             let out = layer.forward(attention.shard(x, 1).unwrap(), &attention.layer(0).unwrap());
             attention.gather(out.unwrap(), 1).unwrap()
