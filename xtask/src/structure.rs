@@ -59,10 +59,11 @@ fn check_layers(source: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Those of a module, which is a folder or a single file.
+/// The Rust files of a module, which is a folder or a single file.
 fn files(module: &Path) -> Result<Vec<PathBuf>> {
     if !module.is_dir() {
-        return Ok(vec![module.with_extension("rs")]);
+        let is_rust = module.extension().is_none_or(|it| it == "rs");
+        return Ok(Vec::from_iter(is_rust.then(|| module.with_extension("rs"))));
     }
     let nested = fs::read_dir(module)?.map(|entry| files(&entry?.path()));
     Ok(nested.collect::<Result<Vec<_>>>()?.concat())
