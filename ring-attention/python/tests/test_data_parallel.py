@@ -85,6 +85,7 @@ def check_wrappers():
         assert_near(got / 4, want, f"{name}: the losses")
         assert ("the mean of the gradients" in counted.reduced) != covers_ring, name
 
+    ring._rank = counted.inner
     plain, split = tiny.pair(ring)
     for module in (*split.model.layers, split):
         fully_shard(module, mesh=mesh)
