@@ -1,7 +1,7 @@
 //! The transport between threads.
 //!
-//! Each rank has a channel of events in front of its inbox. A thread that queues an event also
-//! handles all the queued events, unless another thread is doing so already. So transfers need no
+//! A thread that has an event for a rank handles it in that rank's inbox. If another thread is there,
+//! it leaves the event in a channel, which that thread empties before it goes. So transfers need no
 //! thread of their own, and a thread that posts never waits for a lock while another copies a
 //! payload.
 
@@ -21,14 +21,16 @@ use comm_core::{
 use crossbeam_channel::{Receiver, Sender};
 
 enum Event {
-    Posted { poster: usize, transfer: Box<Transfer> },
+    Posted { poster: usize, transfer: Transfer },
     Left(usize),
     Failed,
 }
 
+/// No two share a cache line.
+#[repr(align(128))]
 struct RankState {
-    queue: Sender<Event>,
-    events: Receiver<Event>,
+    queue: Sender<Box<Event>>,
+    events: Receiver<Box<Event>>,
     inbox: Mutex<Inbox>,
     last_progress: Mutex<Option<Instant>>,
 }
@@ -61,22 +63,29 @@ pub(crate) fn connect(ranks: usize, limits: &Limits) -> impl Iterator<Item = Thr
 
 impl Job {
     fn dispatch(&self, rank: usize, event: Event) {
-        let state = &self.states[rank];
-        // The state holds the receiver, so the channel is open.
-        state.queue.send(event).ok();
+        let (state, mut own) = (&self.states[rank], Some(event));
         loop {
-            // The thread that holds the lock runs this same fence after it unlocks. So either this
-            // thread sees the lock free, or that one sees the event.
+            let inbox = match state.inbox.try_lock() {
+                Ok(inbox) => Some(inbox),
+                Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+                Err(TryLockError::WouldBlock) => None,
+            };
+            match (inbox, own.take()) {
+                // This thread's earlier events may be among those that are queued.
+                (Some(mut inbox), own) => defer_wakes(move || {
+                    let all = state.events.try_iter().map(|event| *event).chain(own);
+                    all.for_each(|event| self.handle(&mut inbox, event));
+                }),
+                // The state holds the receiver, so the channel is open.
+                (None, Some(event)) => drop(state.queue.send(event.into())),
+                (None, None) => return,
+            }
+            // A thread that has queued an event and one that has unlocked both run this fence. So
+            // either the first sees the lock free, or the second sees the event.
             fence(Ordering::SeqCst);
             if state.events.is_empty() {
                 return;
             }
-            let mut inbox = match state.inbox.try_lock() {
-                Ok(inbox) => inbox,
-                Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-                Err(TryLockError::WouldBlock) => return,
-            };
-            defer_wakes(move || state.events.try_iter().for_each(|e| self.handle(&mut inbox, e)));
         }
     }
 
@@ -85,7 +94,7 @@ impl Job {
             return inbox.clear();
         }
         let outcome = match event {
-            Event::Posted { poster, transfer } => inbox.post(poster, *transfer),
+            Event::Posted { poster, transfer } => inbox.post(poster, transfer),
             Event::Left(peer) => inbox.left(peer),
             Event::Failed => Ok(()),
         };
@@ -115,8 +124,7 @@ impl Transport for Threads {
     fn post(&self, batch: Vec<Transfer>) {
         for transfer in batch {
             let receiver = if let Transfer::Send(send) = &transfer { send.peer } else { self.rank };
-            self.job
-                .dispatch(receiver, Event::Posted { poster: self.rank, transfer: transfer.into() });
+            self.job.dispatch(receiver, Event::Posted { poster: self.rank, transfer });
         }
     }
 
