@@ -82,8 +82,17 @@ impl Geometry {
         })
     }
 
-    /// The bytes of all its rows, in order.
-    pub(crate) fn all_spans(self) -> impl Iterator<Item = Range<usize>> {
+    /// The bytes of all its rows, in order. A contiguous array is one span.
+    pub(crate) fn all_spans(mut self) -> impl Iterator<Item = Range<usize>> {
+        let [batch, heads, tokens, columns] = self.shape;
+        let follows = |axis: usize, step| self.shape[axis] == 1 || self.strides[axis] == step;
+        if !self.is_empty()
+            && follows(2, columns)
+            && follows(1, tokens * columns)
+            && follows(0, heads * tokens * columns)
+        {
+            (self.shape, self.strides[2]) = ([1, 1, batch * heads * tokens, columns], columns);
+        }
         let heads = if self.is_empty() { 0 } else { self.shape[0] * self.shape[1] };
         (0..heads).flat_map(move |head| self.spans(head, 0..self.shape[2]))
     }

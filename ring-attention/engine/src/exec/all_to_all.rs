@@ -39,17 +39,26 @@ impl HeadSplit<'_> {
     }
 }
 
-/// The bytes of some `rows` of some `heads`, in every batch entry.
+/// The bytes of some `rows` of some `heads`, in every batch entry, as the fewest spans.
 pub(crate) fn spans(
     array: Geometry,
     heads: Range<usize>,
     rows: &IntervalSet<Local>,
 ) -> Vec<Range<usize>> {
-    let [batch, all_heads, ..] = array.shape;
-    let heads =
-        (0..batch).flat_map(|entry| heads.clone().map(move |head| entry * all_heads + head));
-    let runs = |head| rows.iter().flat_map(move |run| array.spans(head, run.start()..run.end()));
-    heads.flat_map(runs).collect()
+    let ([batch, all_heads, ..], mut spans) = (array.shape, Vec::<Range<usize>>::new());
+    for entry in 0..batch {
+        for head in heads.clone().map(|head| entry * all_heads + head) {
+            for run in rows.iter() {
+                for span in array.spans(head, run.start()..run.end()) {
+                    match spans.last_mut() {
+                        Some(last) if last.end == span.start => last.end = span.end,
+                        _ => spans.push(span),
+                    }
+                }
+            }
+        }
+    }
+    spans
 }
 
 /// A member's part in its group's exchanges.
