@@ -29,12 +29,17 @@ pub(super) trait Stored: bytemuck::Pod + Sync {
     /// Loads and widens as many elements as a vector has lanes.
     #[inline(always)]
     fn load<S: Simd>(simd: S, elements: &[Self]) -> S::Vector {
-        S::Vector::from_fn(
-            simd,
-            #[inline(always)]
-            |lane| elements[lane].wide(),
-        )
+        widen_each(simd, elements)
     }
+}
+
+#[inline(always)]
+fn widen_each<S: Simd, T: Stored>(simd: S, elements: &[T]) -> S::Vector {
+    S::Vector::from_fn(
+        simd,
+        #[inline(always)]
+        |lane| elements[lane].wide(),
+    )
 }
 
 impl Stored for f32 {
@@ -88,20 +93,12 @@ impl Stored for f16 {
         f32::from_bits(sign | if size < 0x400 { tiny } else { (size << 13) + (rebias << 23) })
     }
 
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn load<S: Simd>(simd: S, elements: &[Self]) -> S::Vector {
-        let mut wide = [0.0; super::simd::MAX_LEN];
-        let wide = &mut wide[..S::LEN];
-        match fearless_simd::Simd::level(simd.base()).as_avx2() {
-            Some(avx2) => {
-                for (wide, eight) in wide.as_chunks_mut().0.iter_mut().zip(elements.as_chunks().0) {
-                    *wide = widen(avx2, *eight);
-                }
-            }
-            None => wide.iter_mut().zip(elements).for_each(|(wide, x)| *wide = x.wide()),
-        }
-        S::Vector::from_slice(simd, wide)
+        S::Vector::from_f16(simd, &elements[..S::LEN]).unwrap_or_else(
+            #[inline(always)]
+            || widen_each(simd, elements),
+        )
     }
 }
 
@@ -160,14 +157,6 @@ fn as_f16(codes: &[E4m3]) -> [f16; 2 * super::simd::MAX_LEN] {
     }
     all
 }
-
-#[cfg(target_arch = "x86_64")]
-fearless_simd::kernel!(
-    #[inline(always)]
-    fn widen(avx2: Avx2, eight: [f16; 8]) -> [f32; 8] {
-        bytemuck::cast(std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(eight)))
-    }
-);
 
 #[cfg(test)]
 mod tests {

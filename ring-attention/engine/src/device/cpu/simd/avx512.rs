@@ -4,6 +4,7 @@
 use std::{arch::x86_64::*, array, mem::transmute, ops, sync::LazyLock};
 
 use fearless_simd::{Avx2, Level};
+use half::f16;
 
 use super::traits::{PairSimd, Simd, Vector};
 
@@ -100,6 +101,12 @@ impl<const BF16: bool> Vector<Avx512<BF16>> for Register {
     fn from_slice(_: Avx512<BF16>, values: &[f32]) -> Self {
         // SAFETY: the machine has the instruction, and it reads the 16 values of this slice.
         Self(unsafe { _mm512_loadu_ps(values[..16].as_ptr()) })
+    }
+
+    #[inline(always)]
+    fn from_f16(_: Avx512<BF16>, values: &[f16]) -> Option<Self> {
+        let values = bytemuck::cast::<[f16; 16], __m256i>(*values.first_chunk()?);
+        Some(Self(on_registers!(_mm512_cvtph_ps(values))))
     }
 
     #[inline(always)]

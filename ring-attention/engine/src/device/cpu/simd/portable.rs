@@ -33,6 +33,19 @@ where
         SimdBase::from_slice(simd, values)
     }
 
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn from_f16(simd: S, values: &[half::f16]) -> Option<Self> {
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn widen(avx2: Avx2, eight: [half::f16; 8]) -> [f32; 8] {
+                bytemuck::cast(std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(eight)))
+            }
+        );
+        let wide = widen(simd.level().as_avx2()?, values.try_into().ok()?);
+        Some(SimdBase::from_slice(simd, &wide))
+    }
+
     #[inline(always)]
     fn store_slice(self, values: &mut [f32]) {
         SimdBase::store_slice(&self, values);

@@ -2,6 +2,8 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
+use half::f16;
+
 /// Lanes in the widest vector.
 pub(crate) const MAX_LEN: usize = 16;
 
@@ -58,6 +60,12 @@ pub(crate) trait Vector<S: Simd>:
     /// Alternates the lanes of the two vectors, starting with the first lane of `self`. Returns the
     /// low half of the result, and then the high half.
     fn interleave(self, other: Self) -> (Self, Self);
+
+    /// Widens `values`, if there is an instruction for that.
+    #[inline(always)]
+    fn from_f16(_simd: S, _values: &[f16]) -> Option<Self> {
+        None
+    }
 
     /// Computes each lane by `lane`. If that is simple, the compiler turns the loop into vector
     /// instructions.
