@@ -14,10 +14,10 @@ use super::{
     server::{Server, Setup},
 };
 use crate::{
-    Attention, Cache, CacheConfig, ElementType, Error, Quantization, Rank, Result, SequenceId,
-    Side,
+    Attention, Cache, CacheConfig, ElementType, Error, Forward, Inputs, Quantization, Rank, Result,
+    SequenceId, Side,
     Strategy::{self as Way, AllGather, PassQ, Ring},
-    Tokens, View, Window,
+    Tokens, View, ViewMut, Window,
     device::cpu::Isa,
 };
 
@@ -63,17 +63,39 @@ fn a_long_run_under_a_budget_meets_every_operation() {
 
 #[test]
 fn int8_rows_in_integers_err_no_more_than_weights_in_f16() {
-    for (seed, columns) in (1..).zip([[16, 48], [32, 32], [128, 16]]) {
+    for (seed, columns) in (1..).zip([[32, 96], [16, 48], [128, 64]]) {
         let setup = Setup::plain(&[None, Some((20, 2))]);
         let (quantization, weights) = (Some(Quantization::Int8), ElementType::F16);
         let setup = Setup { quantization, weights, columns, seed, positional: seed == 1, ..setup };
-        for isa in Isa::available().into_iter().filter(|isa| isa.name() == "avx2") {
+        for isa in Isa::available().into_iter().filter(|isa| isa.name().starts_with("avx")) {
             serve(
                 setup.clone(),
                 Machine { isa, integers: true, ..Machine::with_ranks(seed as usize) },
                 40,
             );
         }
+    }
+}
+
+#[test]
+fn the_largest_int8_codes_of_the_largest_head_overflow_no_integer() {
+    for isa in Isa::available() {
+        let rank =
+            Machine { isa, integers: true, ..Machine::with_ranks(1) }.members().swap_remove(0);
+        let mut cache = rank.cache(CacheConfig::new(1).quantize(Quantization::Int8)).unwrap();
+        let (id, ones) = (cache.load(127).unwrap(), vec![1f32; 127 * 1024]);
+        let [past, new] = [127, 1].map(|tokens| View::from_slice(&ones, [1, 1, tokens, 1024]));
+        cache.write(rank.cpu(), id, 0, past, past).unwrap();
+        let (mut out, mut lse) = ([0f32; 1024], [0f32]);
+        let forward = Forward::new(
+            rank.cpu(),
+            Inputs::new(new, new, new),
+            ViewMut::from_slice(&mut out, [1, 1, 1, 1024]),
+            ViewMut::from_slice(&mut lse, [1; 4]),
+        );
+        cache.step([(id, 1)]).unwrap().forward(forward).unwrap();
+        assert!((lse[0] - 32.0 - 128f32.ln()).abs() < 1e-4, "{isa:?}: {lse:?}");
+        assert!(out.iter().all(|x| (x - 1.0).abs() < 1e-5), "{isa:?}: {}", out[0]);
     }
 }
 

@@ -1,7 +1,14 @@
 //! One task of the [decode kernel](super::decode): a tile of queries, and some neighbouring keys.
 
 #[cfg(target_arch = "x86_64")]
-use super::decode_integers::InIntegers;
+use {
+    super::{
+        decode_integers::InIntegers,
+        simd::{IntegerSimd, Vnni},
+    },
+    fearless_simd::Avx2,
+};
+
 use super::{
     decode_products::{self, DecodeProducts, InF32, KeyRows, Weights},
     floats::Floats,
@@ -71,7 +78,17 @@ impl Vectorised for WithScratch<'_, PartTask<'_>> {
             (Floats(BF16(k)), Floats(BF16(v))) => task.attend(simd, InF32, Kv { k, v }, scratch),
             (Floats(F32(k)), Floats(F32(v))) => task.attend(simd, InF32, Kv { k, v }, scratch),
             #[cfg(target_arch = "x86_64")]
-            (Int8(k), Int8(v)) if let Some(integers) = InIntegers::new(simd, params) => {
+            (Int8(k), Int8(v))
+                if const { S::LEN == Avx2::LANES }
+                    && let Some(integers) = InIntegers::<Avx2>::new(simd, params) =>
+            {
+                task.attend(simd, integers, Kv { k, v }, scratch);
+            }
+            #[cfg(target_arch = "x86_64")]
+            (Int8(k), Int8(v))
+                if const { S::LEN == Vnni::LANES }
+                    && let Some(integers) = InIntegers::<Vnni>::new(simd, params) =>
+            {
                 task.attend(simd, integers, Kv { k, v }, scratch);
             }
             (Int8(k), Int8(v)) => task.attend(simd, InF32, Kv { k, v }, scratch),
@@ -118,12 +135,12 @@ impl PartTask<'_> {
             let keys = locate(elements.k, arrays.k, seen, &mut starts.k);
             let values = locate(elements.v, arrays.v, seen, &mut starts.v);
             let score_tile = ScoreTile::new(head, tile, seen);
-            let (of, first) = match piece.end() < span.end() {
-                true => (head, piece.end()),
-                false => (next.head, next.span.start()),
+            let (of, coming) = match piece.end() < span.end() {
+                true => (head, Interval::new(piece.end(), span.end())),
+                false => (next.head, next.span),
             };
 
-            let prefetcher = &mut two_pages(of, first, of_scores * KEYS_PER_CHUNK);
+            let prefetcher = &mut two_pages(of, coming, 0, of_scores * seen.len());
             products.scores(simd, keys, queries, scores, prefetcher);
             score_tile.adjust(simd, scores, mask.bias, &mut []);
             mask.hide(simd, scores, f32::NEG_INFINITY);
@@ -145,8 +162,7 @@ impl PartTask<'_> {
                     |keys| keys.map(move |key| values.row(key)),
                 );
             let lanes = if together { count } else { 1 };
-            let prefetcher =
-                &mut two_pages(of, first + 2 * PAGE_ROWS, read(value_dim) * KEYS_PER_CHUNK);
+            let prefetcher = &mut two_pages(of, coming, 2, read(value_dim) * seen.len());
             for (lane, means) in means.chunks_exact_mut(lanes * value_dim).enumerate() {
                 let values = match together {
                     true => values,
@@ -190,14 +206,22 @@ fn locate<'a, T>(
     KeyRows { elements, starts: &starts[..count], columns }
 }
 
-/// Fetches the page of the key `first` and the page after it, while products read so many `bytes`.
+/// Fetches two of the pages that some `keys` lie in, from the one of this `number` on, while products read
+/// so many `bytes`.
 #[inline(always)]
-fn two_pages(head: HeadBlock, first: usize, bytes: usize) -> StreamPrefetcher {
-    let first = first / PAGE_ROWS * PAGE_ROWS;
-    let (second, end) = (first + PAGE_ROWS, first + 2 * PAGE_ROWS);
+fn two_pages(
+    head: HeadBlock,
+    keys: Interval<Packed>,
+    number: usize,
+    bytes: usize,
+) -> StreamPrefetcher {
+    // The last page stands in for those past it, as to fetch it again costs no bandwidth.
+    let last = keys.end().saturating_sub(1) / PAGE_ROWS;
+    let first = (keys.start() / PAGE_ROWS + number).min(last) * PAGE_ROWS;
+    let second = (first + PAGE_ROWS).min(last * PAGE_ROWS);
     StreamPrefetcher::new(
-        head.regions(Interval::new(first, second)),
-        head.regions(Interval::new(second, end)),
+        head.regions(Interval::new(first, first + PAGE_ROWS)),
+        head.regions(Interval::new(second, second + PAGE_ROWS)),
         bytes,
     )
 }

@@ -5,6 +5,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod integers;
 #[cfg(test)]
 mod plain;
 mod portable;
@@ -12,6 +14,8 @@ mod traits;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx512::Avx512;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use integers::{IntegerSimd, Vnni};
 #[cfg(test)]
 pub(crate) use plain::{Plain, unpair};
 pub(crate) use traits::{MAX_LEN, PairSimd, Simd, Vector};
