@@ -60,7 +60,8 @@ pub struct Outcome<B> {
     /// pass of their own, it is that of the prefills.
     pub strategy: Strategy,
     /// The kernel that ran. On the CPU it is `amx` or `avx512-bf16` if that multiplied, else the
-    /// [instruction set](crate::Cpu::kernel). On a GPU it is `cmma` on the matrix units, else `tiles`.
+    /// [instruction set](crate::Cpu::kernel). On CUDA it is `wgmma` for Hopper's, `fma` in f32, else `mma`.
+    /// On wgpu it is `cmma` on the matrix units, else `tiles`.
     pub kernel: &'static str,
     /// The seed that dropout used, if there was any. A call that is given it drops the same weights.
     pub seed: Option<u64>,
