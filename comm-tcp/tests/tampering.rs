@@ -111,6 +111,19 @@ fn a_flipped_bit_on_a_link_of_the_job_is_named_on_every_rank() {
     }
 }
 
+/// Rank 1 loses its only link, and so can tell rank 0 only once that has dialled. Which comes first is up to
+/// the scheduler, so many jobs compete for the cores.
+#[test]
+fn a_rank_that_fails_before_it_is_watched_is_not_taken_to_have_left() {
+    let flip = Flip { link: Link::Liveness, sender: 1, offset: HANDSHAKE[1] };
+    on_each_rank(vec![(); 8], move |()| {
+        for outcome in (0..25).flat_map(|_| run(TcpComm::builder(), flip)) {
+            let error = outcome.unwrap_err().to_string();
+            assert!(error.contains("reordered on the link from rank 1"), "{error}");
+        }
+    });
+}
+
 #[test]
 fn a_flipped_bit_in_the_handshake_of_a_link_is_an_error_on_every_rank() {
     for (link, sender) in [(Link::Liveness, 1), (Link::Data, 0)] {

@@ -29,6 +29,11 @@ pub(super) enum Phase {
     Ended(Control),
 }
 
+/// How many places apart the ends of the liveness links are, while no rank has left.
+pub(super) fn distances(ranks: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some(1), |d| Some(d * 2)).take_while(move |&d| d < ranks)
+}
+
 impl Links {
     pub(super) fn heartbeat(&self) -> Duration {
         (self.roster.timeout / 4).clamp(Duration::from_millis(2), Duration::from_secs(1))
@@ -42,7 +47,7 @@ impl Links {
 
     pub(super) fn watch_neighbours(&mut self) {
         let (rank, ranks) = (self.rank, self.roster.addresses.len());
-        for distance in std::iter::successors(Some(1), |d| Some(d * 2)).take_while(|&d| d < ranks) {
+        for distance in distances(ranks) {
             let mut onwards = (distance..ranks).map(|places| (rank + places) % ranks);
             let Some(peer) = onwards.find(|peer| !self.departed.contains(peer)) else { return };
             let key = ChannelKey { peer, role: Role::Watching };
@@ -168,12 +173,15 @@ impl Links {
 
     /// Whether the thread may end: the peers have hung up, or have had long enough to.
     pub(super) fn has_left(&self) -> bool {
-        let (ended, longest) = match self.phase {
-            Phase::Ended(Control::Abort(_)) => (true, LINGER.min(self.timeout)),
+        let (is_done, longest) = match self.phase {
+            // A watcher whose first dial found nobody would take the failure for a departure.
+            Phase::Ended(Control::Abort(_)) => {
+                (self.yet_to_dial.is_subset(&self.departed), LINGER.min(self.timeout))
+            }
             Phase::Ended(_) => (true, self.timeout),
             Phase::Running | Phase::Flushing => (false, self.timeout),
         };
-        let hung_up = ended && self.channels.is_empty();
+        let hung_up = is_done && self.channels.is_empty();
         self.leaving_since.is_some_and(|since| hung_up || self.clock.now() - since >= longest)
     }
 }

@@ -18,7 +18,7 @@ use comm_core::{
     transport::{Engine, Inbox, Transfer},
     wire::{Fault, Session},
 };
-use liveness::Phase;
+use liveness::{Phase, distances};
 use mio::net::TcpStream;
 pub(crate) use progress::Announcements;
 
@@ -52,6 +52,8 @@ pub(crate) struct Links {
     /// For messages to this rank itself.
     inbox: Inbox,
 
+    /// The ranks that watch this one from the start, until they have dialled or failed.
+    yet_to_dial: BTreeSet<usize>,
     departed: BTreeSet<usize>,
     pub(crate) progress: Announcements,
     phase: Phase,
@@ -129,6 +131,7 @@ impl Links {
         failure: Arc<OnceLock<CommError>>,
         linked: Sender<()>,
     ) -> Self {
+        let ranks = roster.addresses.len();
         let mut links = Self {
             rank: config.rank,
             timeout: config.settings.timeout,
@@ -140,6 +143,7 @@ impl Links {
             busy: BTreeSet::new(),
             closed_sessions: BTreeMap::new(),
             inbox: Inbox::new(config.rank, &limits),
+            yet_to_dial: distances(ranks).map(|d| (config.rank + ranks - d) % ranks).collect(),
             departed: BTreeSet::new(),
             progress: Announcements::default(),
             phase: Phase::Running,
@@ -191,6 +195,9 @@ impl Links {
         if peer >= self.roster.addresses.len() || peer == self.rank || is_open == Some(true) {
             return self.acceptor.refuse(link, format!("no link from rank {peer} is expected"));
         }
+        if role.is_liveness() {
+            self.yet_to_dial.remove(&peer);
+        }
         link.say(&Control::Welcome);
         let mut channel = Channel::new(Ok(link), self.clock.now());
         self.catch_up(role, &mut channel);
@@ -233,6 +240,7 @@ impl Links {
                 self.spread_progress(rank, number, age)
             }
             (Control::Abort(error), ..) => {
+                self.yet_to_dial.remove(&peer);
                 self.fail(error);
                 self.channels.remove(&key);
             }
